@@ -1,0 +1,91 @@
+cmake_minimum_required(VERSION 3.25)
+project(gatherops VERSION 0.1.0 LANGUAGES CXX)
+
+option(GATHEROPS_PYTHON "Build the Python module" OFF)
+option(GATHEROPS_TESTS "Build the C++ tests" OFF)
+option(GATHEROPS_WERROR "Treat warnings as errors" OFF)
+set(GATHEROPS_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(GATHEROPS_GOOGLETEST_SOURCE "" CACHE PATH "Build GoogleTest from this source folder")
+set(GATHEROPS_DOWNLOAD_DIR "${PROJECT_BINARY_DIR}/downloads" CACHE PATH "For fetched dependencies")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(GATHEROPS_SANITIZE)
+  add_compile_options(-fsanitize=${GATHEROPS_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${GATHEROPS_SANITIZE})
+endif()
+
+include(cmake/Dependencies.cmake)
+find_package(Threads REQUIRED)
+gatherops_find_highway(highway_headers)
+
+# For every target that sees the private headers.
+function(gatherops_internal target)
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  target_include_directories(${target} SYSTEM PRIVATE ${highway_headers})
+  # Kernels fuse where they say so. Were the compiler to choose, two instantiations of one sum could
+  # round differently, and results would depend on the thread count.
+  target_compile_options(${target} PRIVATE -ffp-contract=off -Wall -Wextra -Wshadow -Wno-psabi
+                         $<$<BOOL:${GATHEROPS_WERROR}>:-Werror>)
+endfunction()
+
+add_library(gatherops
+  src/core/checker.cc
+  src/core/element.cc
+  src/core/overlap.cc
+  src/core/parallel.cc
+  src/core/scratch.cc
+  src/core/tensor.cc
+  src/core/thread_pool.cc
+  src/simd/backends.cc
+  src/ops/attention/attention.cc
+  src/ops/attention/cpu.cc
+  src/ops/attention/cpu_mask.cc
+  src/ops/attention/cpu_plan.cc
+  src/ops/attention/merge_attention.cc
+  src/ops/attention/reference.cc
+  src/ops/attention/sequences.cc
+  src/ops/attention/write_kv_cache.cc
+  src/ops/deform_attn/cpu_forward.cc
+  src/ops/deform_attn/cpu_plan.cc
+  src/ops/deform_attn/cpu_point_gradients.cc
+  src/ops/deform_attn/cpu_value_gradient.cc
+  src/ops/deform_attn/deform_attn.cc
+  src/ops/deform_attn/reference.cc
+  src/ops/rope/cpu.cc
+  src/ops/rope/reference.cc
+  src/ops/rope/rope.cc
+  src/ops/rope/rope_table.cc)
+add_library(gatherops::gatherops ALIAS gatherops)
+gatherops_internal(gatherops)
+target_compile_features(gatherops PUBLIC cxx_std_20)
+target_include_directories(gatherops PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+target_link_libraries(gatherops PRIVATE Threads::Threads)
+include(cmake/Install.cmake)
+
+if(GATHEROPS_PYTHON OR GATHEROPS_TESTS)
+  # Shared by the C++ tests and `python -m gatherops check`.
+  add_library(gatherops_conformance STATIC
+    src/conformance/attention_cases.cc
+    src/conformance/deform_attn_cases.cc
+    src/conformance/guarded_tensor.cc
+    src/conformance/harness.cc
+    src/conformance/rope_cases.cc)
+  gatherops_internal(gatherops_conformance)
+  target_link_libraries(gatherops_conformance PUBLIC gatherops)
+endif()
+
+if(GATHEROPS_PYTHON)
+  add_subdirectory(bindings/python)
+endif()
+
+if(GATHEROPS_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,80 @@
+# Every target sets up what it needs, in .venv and build/.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+BUILD_INPUTS := pyproject.toml CMakeLists.txt \
+	$(shell find include src bindings cmake tests/cpp -type f -not -name '*.pyc')
+CXX_FILES := $(shell find include src bindings tests examples -name '*.h' -o -name '*.cc')
+DOWNLOADS := GATHEROPS_DOWNLOAD_DIR=$(CURDIR)/build/downloads
+CONFIGURE := $(BIN)/cmake -G Ninja -D$(DOWNLOADS) -DGATHEROPS_TESTS=ON -DGATHEROPS_WERROR=ON
+CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(shell getconf _NPROCESSORS_ONLN)
+# More CMake settings for the development build, such as DEFINES=GATHEROPS_WERROR=ON.
+DEFINES ?=
+
+.PHONY: build demo test test-cpp test-python test-sanitize test-neon bench lint format clean
+
+build: .venv/.built
+
+demo: build .venv/.group-demo
+	$(BIN)/python examples/detect.py
+	$(BIN)/python examples/generate.py
+
+test: test-cpp test-python
+
+test-cpp: build
+	$(BIN)/cmake --build build/dev --target gatherops_tests
+	$(CTEST) --test-dir build/dev
+
+test-python: build .venv/.group-test
+	$(BIN)/python -m pytest $(ARGS)
+
+test-sanitize: .venv/.group-build
+	$(CONFIGURE) -B build/sanitize -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1' \
+		-DGATHEROPS_SANITIZE=address,undefined,float-cast-overflow
+	$(BIN)/cmake --build build/sanitize --target gatherops_tests
+	$(CTEST) --test-dir build/sanitize
+
+# Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
+test-neon: .venv/.group-build
+	$(CONFIGURE) -B build/neon --toolchain cmake/aarch64-qemu.cmake
+	$(BIN)/cmake --build build/neon --target gatherops_tests
+	$(CTEST) --test-dir build/neon
+
+bench: build .venv/.group-demo .venv/.group-peers
+	$(BIN)/python -m gatherops bench $(ARGS)
+
+lint: build .venv/.group-lint .venv/.group-test
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | \
+		xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(BIN)/clang-tidy --quiet -p build/dev
+
+format: .venv/.group-lint
+	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --select I --fix --quiet
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build .venv/.built
+
+.venv/.created:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
+	touch $@
+
+.PRECIOUS: .venv/.group-%
+.venv/.group-%: pyproject.toml .venv/.created
+	$(BIN)/python -m pip install --group $*
+	touch $@
+
+# One CMake tree serves the Python module and the C++ tests, so an edit recompiles only its file.
+.venv/.built: $(BUILD_INPUTS) .venv/.group-build
+	@echo 'Building gatherops; the first time takes a few minutes.'
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . -Cbuild-dir=build/dev \
+		$(addprefix -Ccmake.define.,GATHEROPS_TESTS=ON CMAKE_EXPORT_COMPILE_COMMANDS=ON $(DOWNLOADS) $(DEFINES))
+	touch $@

@@ -1,0 +1,21 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+gatherops_find_dlpack(dlpack_headers)
+
+nanobind_add_module(_C NB_SUPPRESS_WARNINGS NOMINSIZE
+  attention.cc
+  deform_attn.cc
+  module.cc
+  rope.cc
+  tensors.cc
+  tools.cc
+  torch_context.cc
+  "${PROJECT_SOURCE_DIR}/src/probes/probes.cc")
+gatherops_internal(_C)
+target_include_directories(_C SYSTEM PRIVATE ${dlpack_headers})
+target_link_libraries(_C PRIVATE gatherops gatherops_conformance ${CMAKE_DL_LIBS})
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Another copy of the C++ library in the process must not replace ours.
+  target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+install(TARGETS _C LIBRARY DESTINATION gatherops COMPONENT python)

@@ -1,0 +1,34 @@
+#include <exception>
+
+#include "bindings.h"
+#include "gatherops/error.h"
+#include "tensors.h"
+#include "torch_context.h"
+
+namespace gatherops::python {
+namespace {
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyErr_SetString(error.kind() == Error::Kind::kDType ? PyExc_TypeError : PyExc_ValueError,
+                    error.what());
+  }
+}
+
+}  // namespace
+}  // namespace gatherops::python
+
+NB_MODULE(_C, module) {
+  namespace python = gatherops::python;
+  const nanobind::module_ torch = nanobind::module_::import_("torch");
+  python::connect_tensors(torch);
+  python::connect_threads(torch);
+  nanobind::register_exception_translator(python::translate);
+  module.def("all_plain", python::all_plain);
+  python::bind_deform_attn(module);
+  python::bind_attention(module);
+  python::bind_rope(module);
+  python::bind_tools(module);
+}

@@ -1,0 +1,104 @@
+#include "tensors.h"
+
+#include <dlpack/dlpack.h>
+
+#include <span>
+#include <string>
+
+#include "core/checker.h"
+
+namespace gatherops::python {
+namespace {
+
+nb::handle tensor_type;
+const DLPackExchangeAPI* exchange = nullptr;
+
+std::optional<DType> dtype_of(DLDataType type) {
+  if (type.lanes != 1) return std::nullopt;
+  if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
+  if (type.code == kDLFloat && type.bits == 16) return DType::kFloat16;
+  if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
+  if (type.code == kDLFloat && type.bits == 64) return DType::kFloat64;
+  if (type.code == kDLInt && type.bits == 32) return DType::kInt32;
+  if (type.code == kDLInt && type.bits == 64) return DType::kInt64;
+  if (type.code == kDLBool && type.bits == 8) return DType::kBool;
+  return std::nullopt;
+}
+
+bool is_tensor(nb::handle object) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0;
+}
+
+std::string attribute(nb::handle tensor, const char* name) {
+  return nb::str(nb::object(tensor.attr(name))).c_str();
+}
+
+}  // namespace
+
+void connect_tensors(const nb::module_& torch) {
+  tensor_type = nb::object(torch.attr("Tensor")).release();
+  const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) {
+    throw nb::import_error("gatherops needs torch 2.10 or later");
+  }
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
+    header = header->prev_api;
+  }
+  exchange = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  if (exchange == nullptr || exchange->dltensor_from_py_object_no_sync == nullptr) {
+    throw nb::import_error(
+        "this torch's DLPack version is unknown to gatherops; upgrade gatherops");
+  }
+}
+
+bool all_plain(const nb::tuple& inputs, bool gradients_matter) {
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  for (const nb::handle input : inputs) {
+    if (!input.type().is(tensor_type)) {
+      if (is_tensor(input)) return false;
+    } else if (nb::cast<bool>(input.attr(is_neg)()) ||
+               (gradients_matter && nb::cast<bool>(input.attr(requires_grad)))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+MutableTensorView Borrower::operator()(std::string_view name, nb::handle tensor) const {
+  if (!is_tensor(tensor)) {
+    Checker(op_).fail_dtype(name, " must be a tensor, got ", nb::inst_name(tensor).c_str());
+  }
+  DLTensor raw;
+  if (exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &raw) != 0) {
+    PyErr_Clear();
+    Checker(op_).fail(name, " must be a plain strided tensor, got ", attribute(tensor, "dtype"),
+                      " with layout ", attribute(tensor, "layout"), " on ",
+                      attribute(tensor, "device"));
+  }
+  const std::optional<DType> dtype = dtype_of(raw.dtype);
+  if (!dtype) {
+    Checker(op_).fail_dtype(name, " must have a 16-, 32- or 64-bit floating dtype, or be int32 or ",
+                            "int64 if it holds indices, got ", attribute(tensor, "dtype"));
+  }
+  if (raw.device.device_type != kDLCPU && raw.device.device_type != kDLCUDA) {
+    Checker(op_).fail(name, " must be on the CPU, got ", attribute(tensor, "device"));
+  }
+  if (raw.ndim > Dims::kMaxRank) {
+    Checker(op_).fail(name, " must have at most ", Dims::kMaxRank, " axes, got ", raw.ndim);
+  }
+
+  const auto dims = [&](const std::int64_t* values) {
+    return Dims(std::span(values, static_cast<std::size_t>(raw.ndim)));
+  };
+  const Dims shape = dims(raw.shape);
+  const Device device = raw.device.device_type == kDLCPU
+                            ? Device{}
+                            : Device{.type = DeviceType::kCuda, .index = raw.device.device_id};
+  return {static_cast<std::byte*>(raw.data) + raw.byte_offset, *dtype, shape,
+          raw.strides != nullptr ? dims(raw.strides) : contiguous_strides(shape), device};
+}
+
+}  // namespace gatherops::python

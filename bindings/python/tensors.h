@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "bindings.h"
+#include "gatherops/tensor.h"
+
+namespace gatherops::python {
+
+/// Finds torch's DLPack exchange API. Call once, before any Borrower.
+void connect_tensors(const nb::module_& torch);
+
+/// Whether every tensor among `inputs` is just its memory: no subclass, no lazy negation, and no
+/// need of a gradient if `gradients_matter`.
+bool all_plain(const nb::tuple& inputs, bool gradients_matter);
+
+/// Views torch tensors without linking torch. A view holds copies of the shape and strides, so it
+/// stays sound after the GIL is released.
+class Borrower {
+ public:
+  explicit Borrower(std::string_view op) : op_(op) {}
+
+  MutableTensorView operator()(std::string_view name, nb::handle tensor) const;
+
+  [[nodiscard]] std::optional<MutableTensorView> unless_none(std::string_view name,
+                                                             nb::handle tensor) const {
+    return tensor.is_none() ? std::nullopt : std::optional((*this)(name, tensor));
+  }
+
+ private:
+  std::string_view op_;
+};
+
+}  // namespace gatherops::python

@@ -1,0 +1,94 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "bindings.h"
+#include "conformance/harness.h"
+#include "core/checker.h"
+#include "probes/probes.h"
+#include "simd/backends.h"
+#include "tensors.h"
+#include "torch_context.h"
+
+namespace gatherops::python {
+namespace {
+
+void bind_backends(nb::module_& module) {
+  module.def("available_backends", [] {
+    std::vector<std::string_view> names;
+    for (const CpuBackend backend : available_cpu_backends()) names.push_back(name_of(backend));
+    return names;
+  });
+  module.def("current_backend",
+             [] { return name_of(Checker("gatherops").cpu_backend(torch_context())); });
+  module.def(
+      "force_backend",
+      [](const std::optional<std::string>& name) {
+        force_cpu_backend(name ? simd::backend_named(*name, "force_backend") : CpuBackend::kAuto);
+      },
+      nb::arg("name").none());
+  module.attr("compiler") =
+#ifdef __clang__
+      __VERSION__;
+#else
+      "GCC " __VERSION__;
+#endif
+}
+
+void bind_conformance(nb::module_& module) {
+  module.def("conformance_suites", [] {
+    std::vector<std::pair<std::string_view, int>> suites;
+    for (const auto& suite : conformance::all_suites())
+      suites.emplace_back(suite.name, suite.cases);
+    return suites;
+  });
+  module.def(
+      "run_conformance_case",
+      [](std::size_t suite, unsigned short index) {
+        std::vector<std::tuple<std::string_view, double, std::string>> verdicts;
+        for (const auto& verdict : run_case(conformance::all_suites().at(suite).make_case(index))) {
+          verdicts.emplace_back(name_of(verdict.backend), verdict.worst_error, verdict.failure);
+        }
+        return verdicts;
+      },
+      nb::call_guard<nb::gil_scoped_release>());
+}
+
+void bind_probes(nb::module_& module) {
+  module.def("probe_multiply_add", [](Index rounds) {
+    const Context context = torch_context();
+    return probes::multiply_add(context, context.executor->num_threads(), rounds).count;
+  });
+  module.def("probe_read", [](nb::handle tensor) {
+    const TensorView data = Borrower("probe_read")("data", tensor);
+    Checker check("probe_read");
+    check.input({.name = "data", .view = data});
+    if (data.dtype() != DType::kFloat32 || data.strides() != Dims{1}) {
+      check.fail("data must be a contiguous float32 vector");
+    }
+    const Context context = torch_context();
+    return probes::read(
+        context, context.executor->num_threads(),
+        {static_cast<const float*>(data.data()), static_cast<std::size_t>(data.shape()[0])});
+  });
+}
+
+}  // namespace
+
+void bind_tools(nb::module_& module) {
+  bind_backends(module);
+  bind_conformance(module);
+  bind_probes(module);
+}
+
+}  // namespace gatherops::python

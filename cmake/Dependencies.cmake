@@ -1,0 +1,78 @@
+# Each dependency is used where it is installed, and otherwise unpacked from conda-forge.
+
+# Sets `result` to the folder of the unpacked package.
+function(gatherops_fetch result package sha256 advice)
+  cmake_path(GET package STEM LAST_ONLY name)
+  set(folder "${GATHEROPS_DOWNLOAD_DIR}/${name}")
+  if(NOT EXISTS "${folder}")
+    message(STATUS "Fetching ${name} from conda-forge")
+    find_package(Python QUIET COMPONENTS Interpreter)
+    set(failed TRUE)
+    if(Python_Interpreter_FOUND)
+      file(MAKE_DIRECTORY "${GATHEROPS_DOWNLOAD_DIR}")
+      execute_process(
+        COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fetch_packages.py"
+                "${package}" "${sha256}" "${folder}"
+        RESULT_VARIABLE failed)
+    endif()
+    if(failed)
+      message(FATAL_ERROR "Could not fetch ${name}, which takes Python and a network. ${advice}")
+    endif()
+  endif()
+  set(${result} "${folder}" PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to an include folder. Headers are the same on every platform.
+function(gatherops_find_highway result)
+  find_package(hwy 1.4 CONFIG QUIET)
+  if(hwy_FOUND)
+    get_target_property(headers hwy::hwy INTERFACE_INCLUDE_DIRECTORIES)
+  else()
+    gatherops_fetch(folder linux-64/libhwy-1.4.0-h57c4cff_2.conda
+      06ab9eb5db305b29f0f671dced4a43eca4b0c1990351bad963d25341057f74d4
+      "Install Highway 1.4 or later and add it to CMAKE_PREFIX_PATH.")
+    set(headers "${folder}/include")
+  endif()
+  set(${result} "${headers}" PARENT_SCOPE)
+endfunction()
+
+# DLPack's CMake package does not carry its real version, so this looks at the header.
+function(gatherops_has_exchange_api valid folder)
+  file(STRINGS "${folder}/dlpack/dlpack.h" found REGEX "DLPackExchangeAPIHeader")
+  if(NOT found)
+    set(${valid} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+function(gatherops_find_dlpack result)
+  find_path(dlpack_headers dlpack/dlpack.h VALIDATOR gatherops_has_exchange_api NO_CACHE)
+  if(NOT dlpack_headers)
+    gatherops_fetch(folder linux-64/dlpack-1.3-hecca717_0.conda
+      537cc39a2e0df25025b5a39efcf94439a68487cfa3b7dc04d85035749827ff7e
+      "Install DLPack 1.3 or later and add it to CMAKE_PREFIX_PATH.")
+    set(dlpack_headers "${folder}/include")
+  endif()
+  set(${result} "${dlpack_headers}" PARENT_SCOPE)
+endfunction()
+
+# Defines GTest::gtest_main.
+function(gatherops_find_googletest)
+  if(GATHEROPS_GOOGLETEST_SOURCE)
+    set(BUILD_GMOCK OFF)
+    set(INSTALL_GTEST OFF)
+    add_subdirectory("${GATHEROPS_GOOGLETEST_SOURCE}" googletest EXCLUDE_FROM_ALL SYSTEM)
+    return()
+  endif()
+  find_package(GTest CONFIG QUIET)
+  if(GTest_FOUND)
+    return()
+  endif()
+  set(advice "Install GoogleTest, or set GATHEROPS_GOOGLETEST_SOURCE to its source folder.")
+  if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+    message(FATAL_ERROR "The tests need GoogleTest. ${advice}")
+  endif()
+  # Later builds need a newer libstdc++ than g++ 12 has.
+  gatherops_fetch(folder linux-64/gtest-1.14.0-h434a139_2.conda
+    ab0e85e60f03c97802437c93577d03f5352dc0cde3f38abefda41dae99a576b0 "${advice}")
+  find_package(GTest CONFIG REQUIRED PATHS "${folder}" NO_DEFAULT_PATH)
+endfunction()

@@ -1,0 +1,13 @@
+# The package behind find_package(gatherops).
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/gatherops")
+install(TARGETS gatherops EXPORT gatherops-targets COMPONENT cpp
+        INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+install(DIRECTORY include/ DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}" COMPONENT cpp)
+install(EXPORT gatherops-targets NAMESPACE gatherops:: DESTINATION "${package_dir}" COMPONENT cpp)
+write_basic_package_version_file(gatherops-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/gatherops-config.cmake "${PROJECT_BINARY_DIR}/gatherops-config-version.cmake"
+        DESTINATION "${package_dir}" COMPONENT cpp)

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+
+#include "gatherops/context.h"
+#include "gatherops/tensor.h"
+
+// Attention for inference, with no score matrix. B sequences, T packed tokens, H query heads, Hkv
+// KV heads, D channels of Q and K, Dv of V. Query head h reads KV head h / (H / Hkv). All calls
+// throw Error on bad arguments.
+
+namespace gatherops {
+
+/// A query at position p sees keys p - left to p + right. An absent side has no limit.
+struct Window {
+  std::optional<std::int64_t> left{};
+  std::optional<std::int64_t> right{};
+};
+
+/// Scores go through scale, softcap, ALiBi and mask, and then the softmax. A query that sees no key
+/// gives zeros and, without sinks, an LSE of -inf.
+struct AttentionOptions {
+  /// A query at position p sees no key after p. False if absent, but paged_attention requires it.
+  std::optional<bool> causal{};
+  /// Bool (true keeps) or additive. Broadcasts to [B, H, Sq, Sk]; in the packed and paged calls to
+  /// [T, H, at least the most keys], indexed by position in the sequence.
+  std::optional<TensorView> mask{};
+  Window window{};
+  /// Query i stands at position i + q_offset: one number, or [B]. By default keys - queries.
+  std::variant<std::monostate, std::int64_t, TensorView> q_offset{};
+  /// By default 1 / sqrt(D).
+  std::optional<double> scale{};
+  /// A score s becomes softcap * tanh(s / softcap).
+  std::optional<double> softcap{};
+  /// [H] or [B, H]: subtracts slope * |p - key's position|.
+  std::optional<TensorView> alibi_slopes{};
+  /// [H]: one more logit in each denominator, and in the LSE.
+  std::optional<TensorView> sinks{};
+  /// Receives each row's natural log-sum-exp: q's shape less the last axis, in float32 (float64
+  /// beside float64 data).
+  std::optional<MutableTensorView> lse{};
+};
+
+/// q [B, Sq, H, D], k [B, Sk, Hkv, D], v [B, Sk, Hkv, Dv], output [B, Sq, H, Dv].
+void attention(const Context& context, const TensorView& q, const TensorView& k,
+               const TensorView& v, const MutableTensorView& output,
+               const AttentionOptions& options = {});
+
+/// Sequences packed along the first axis: q [T, H, D], k [Tk, Hkv, D], v [Tk, Hkv, Dv], output
+/// [T, H, Dv]. Sequence b has the rows from cu_seqlens[b] up to cu_seqlens[b + 1].
+void varlen_attention(const Context& context, const TensorView& q, const TensorView& k,
+                      const TensorView& v, const TensorView& cu_seqlens_q,
+                      const TensorView& cu_seqlens_k, const MutableTensorView& output,
+                      const AttentionOptions& options = {});
+
+/// Keys and values in pages. Slots past kv_lens, unused table entries and pages wholly before the
+/// window are never read.
+struct PagedKv {
+  TensorView k_cache;      ///< [blocks, page, Hkv, D]
+  TensorView v_cache;      ///< [blocks, page, Hkv, Dv]
+  TensorView block_table;  ///< [B, pages]: key j lies in block block_table[b][j / page]
+  TensorView kv_lens;      ///< [B], the new tokens included
+};
+
+/// q [T, H, D] has one token a sequence, or those that `cu_seqlens_q` [B + 1] gives.
+void paged_attention(const Context& context, const TensorView& q, const PagedKv& kv,
+                     const std::optional<TensorView>& cu_seqlens_q, const MutableTensorView& output,
+                     const AttentionOptions& options);
+
+/// Copies token t of k [T, Hkv, D] and v [T, Hkv, Dv] to slot slots[t] = block * page + offset.
+/// A negative slot is skipped, and a repeated one is an error.
+void write_kv_cache(const Context& context, const TensorView& k, const TensorView& v,
+                    const MutableTensorView& k_cache, const MutableTensorView& v_cache,
+                    const TensorView& slots);
+
+/// Joins attention over two disjoint sets of keys. Outputs are [..., Dv] and LSEs [...]. A part
+/// whose LSE is -inf is left out.
+void merge_attention(const Context& context, const TensorView& out_a, const TensorView& lse_a,
+                     const TensorView& out_b, const TensorView& lse_b, const MutableTensorView& out,
+                     const MutableTensorView& lse);
+
+}  // namespace gatherops

@@ -1,0 +1,11 @@
+#pragma once
+
+// The whole public API.
+
+#include "gatherops/attention.h"
+#include "gatherops/context.h"
+#include "gatherops/deform_attn.h"
+#include "gatherops/error.h"
+#include "gatherops/rope.h"
+#include "gatherops/tensor.h"
+#include "gatherops/thread_pool.h"

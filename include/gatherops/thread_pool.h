@@ -1,0 +1,33 @@
+#pragma once
+
+#include <atomic>
+
+#include "gatherops/context.h"
+
+namespace gatherops {
+
+/// A small pool for programs that have none. Threads start at first use, and again after `fork`.
+/// A call that finds the pool busy runs on its own thread.
+class ThreadPool final : public Executor {
+ public:
+  /// One thread for each core that the process may run on.
+  ThreadPool();
+  /// `num_threads` counts the caller's thread. Throws Error unless it is at least 1.
+  explicit ThreadPool(int num_threads);
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool() override;
+
+  [[nodiscard]] int num_threads() const override { return num_threads_; }
+  void run(int count, Job job, void* state) override;
+
+ private:
+  class Crew;
+
+  Crew& crew_of_this_process();
+
+  int num_threads_;
+  std::atomic<Crew*> crew_{nullptr};
+};
+
+}  // namespace gatherops

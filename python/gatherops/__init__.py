@@ -1,0 +1,28 @@
+"""Fast gather-bound operators for PyTorch."""
+
+from gatherops import compat
+from gatherops._attention import attention, paged_attention, varlen_attention
+from gatherops._deform_attn import deform_attn
+from gatherops._integrations import transformers_attention as _transformers_attention
+from gatherops._kv_cache import merge_attention, write_kv_cache
+from gatherops._patch import Patch, patch
+from gatherops._rope import apply_rope, rope, rope_, rope_table
+
+__version__ = "0.1.0"
+__all__ = [
+    "Patch",
+    "apply_rope",
+    "attention",
+    "compat",
+    "deform_attn",
+    "merge_attention",
+    "paged_attention",
+    "patch",
+    "rope",
+    "rope_",
+    "rope_table",
+    "varlen_attention",
+    "write_kv_cache",
+]
+
+_transformers_attention.register()

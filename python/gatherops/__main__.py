@@ -1,0 +1,29 @@
+"""`python -m gatherops info | check | bench`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from gatherops import _C, _check, _info
+from gatherops._bench import command as bench
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    parser = argparse.ArgumentParser(prog="python -m gatherops")
+    commands = parser.add_subparsers(required=True, dest="command")
+    info = commands.add_parser("info", help="show what is built and what is chosen")
+    info.set_defaults(run=lambda _: _info.run())
+    check = commands.add_parser("check", help="test every back end against the reference")
+    check.set_defaults(run=lambda _: _check.run())
+    bench.configure(commands.add_parser("bench", help="time gatherops beside installed peers"))
+    options = parser.parse_args(arguments)
+    try:
+        _C.current_backend()
+    except ValueError as error:
+        parser.error(str(error))
+    return int(options.run(options))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

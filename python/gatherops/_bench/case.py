@@ -1,0 +1,61 @@
+"""What an operator gives the harness to be benchmarked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], Sequence[Tensor]]
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to do a case's work.
+
+    Attributes:
+        name: Its column in the table.
+        prepare: Does all untimed set-up, and returns the call to time.
+        requires: Modules without which it is skipped.
+        tolerance: How far a result may be from ours, as a fraction of our largest element.
+            None for a yardstick, which computes something else.
+        by_default: False for one that runs only when named, being slow to prepare.
+    """
+
+    name: str
+    prepare: Callable[[], Call]
+    requires: tuple[str, ...] = ()
+    tolerance: float | None = TOLERANCES["float32"]
+    by_default: bool = True
+
+
+@dataclass(frozen=True)
+class Work:
+    """A case's inputs, bound into calls.
+
+    Attributes:
+        ours: What every contender is compared with.
+        contenders: Peers, and ours in other dtypes.
+        flops: The fewest floating-point operations that do the work.
+        bytes: The fewest bytes read and written.
+    """
+
+    ours: Call
+    contenders: Sequence[Contender]
+    flops: float
+    bytes: float
+
+
+@dataclass(frozen=True)
+class Case:
+    """A row of the table. `build` makes the inputs, so that only one case is in memory at once.
+
+    One that is not `by_default` takes minutes, and runs only when named in full.
+    """
+
+    name: str
+    build: Callable[[], Work]
+    by_default: bool = True

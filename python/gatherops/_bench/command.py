@@ -1,0 +1,120 @@
+"""The command line of the benchmark."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from gatherops import _info
+from gatherops._bench import attention, deform_attn, harness, measure, report, rope
+from gatherops._bench.case import Case
+
+
+def all_cases() -> list[Case]:
+    """Every operator's cases."""
+    return [*deform_attn.cases(), *attention.cases(), *rope.cases()]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, got {text!r}")
+    return int(text)
+
+
+def _writable(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"must be a file in a writable folder, got {text!r}")
+    return path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the benchmark's options."""
+    add = parser.add_argument
+    add("patterns", nargs="*", help="run the cases whose name contains one of these")
+    add("--list", action="store_true", help="print the cases' names and stop")
+    add("--peers", nargs="*", metavar="NAME", help="time only these columns beside gatherops")
+    add("--rounds", type=_positive, default=7, help="turns for each contender (default 7)")
+    add("--threads", type=_positive, help="threads for every contender (default: torch's)")
+    add("--memory", action="store_true", help="also measure peak extra memory")
+    add("--json", type=_writable, metavar="FILE", help="also write the figures to this file")
+    parser.set_defaults(run=_run)
+
+
+def _progress(prefix: str, step: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{prefix}{step}", end="", file=sys.stderr, flush=True)
+    elif step:
+        print(prefix + step, file=sys.stderr, flush=True)
+
+
+def _write_whole(path: Path, text: str) -> None:
+    partial_file = path.with_name(path.name + ".partial")
+    partial_file.write_text(text)
+    partial_file.replace(path)
+
+
+def _run(options: argparse.Namespace) -> int:
+    patterns = options.patterns or [""]
+    cases = [case for case in all_cases() if any(part in case.name for part in patterns)]
+    if not options.list:
+        cases = [case for case in cases if case.by_default or case.name in patterns]
+    if not cases:
+        print(
+            f"no case matches {' or '.join(patterns)}; see --list, and name a slow case in full",
+            file=sys.stderr,
+        )
+        return 2
+    if options.list:
+        print("\n".join(case.name for case in cases))
+        return 0
+
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    keeps_memory = measure.keep_freed_memory()
+    _progress("", "measuring the machine")
+    limits = measure.measure_limits(options.rounds)
+    settings = harness.Settings(options.rounds, options.peers, options.memory)
+    results = [
+        harness.run_case(
+            case, limits, settings, partial(_progress, f"[{n}/{len(cases)}] {case.name}: ")
+        )
+        for n, case in enumerate(cases, start=1)
+    ]
+    _progress("", "")
+
+    machine = _info.describe()
+    print(
+        f"{machine['processor']}, {machine['threads']} threads, {machine['back end']}, "
+        f"torch {machine['torch']}\nFMA peak {limits.flops_per_second / 1e9:.0f} GFLOP/s, "
+        f"read bandwidth {limits.bytes_per_second / 1e9:.1f} GB/s\n"
+        "floor: the share of our time that these limits demand. Other columns: multiples of ours.\n"
+    )
+    for _, group in itertools.groupby(results, key=lambda result: result.name.partition("/")[0]):
+        of_one_operator = list(group)
+        print(report.times(of_one_operator), end="\n\n")
+        if options.memory:
+            print(report.memory(of_one_operator), end="\n\n")
+    met = {name for r in results for name in (*r.seconds, *r.skipped, *r.disagreed)}
+    remarks = report.remarks(results)
+    remarks += [
+        f"no chosen case has a peer {name}" for name in options.peers or [] if name not in met
+    ]
+    if not keeps_memory:
+        remarks.append("this C library's malloc could not be tuned: times include page faults")
+    for remark in remarks:
+        print(remark)
+
+    if options.json:
+        figures = {
+            "machine": machine | dataclasses.asdict(limits),
+            "cases": [dataclasses.asdict(result) for result in results],
+        }
+        _write_whole(options.json, json.dumps(figures, indent=2) + "\n")
+    return 1 if any(result.disagreed for result in results) else 0

@@ -1,0 +1,80 @@
+"""Runs one case: checks that the contenders agree with us, then times and weighs them."""
+
+import importlib.util
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from gatherops._bench import measure
+from gatherops._bench.case import Call, Case, Contender
+
+OURS = "gatherops"
+
+
+@dataclass
+class Result:
+    """A case's figures by contender, ours first."""
+
+    name: str
+    floor_seconds: float
+    seconds: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, int | None] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    disagreed: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to run. `only` names the contenders to time; None takes the default ones."""
+
+    rounds: int
+    only: Collection[str] | None
+    memory: bool
+
+    def wants(self, contender: Contender) -> bool:
+        """Whether to run this contender."""
+        return contender.by_default if self.only is None else contender.name in self.only
+
+
+def _disagreement(actual: Sequence[Tensor], ours: Sequence[Tensor], tolerance: float) -> str | None:
+    if [tensor.shape for tensor in actual] != [tensor.shape for tensor in ours]:
+        return "its results have other shapes"
+    for index, (theirs, expected) in enumerate(zip(actual, ours, strict=True)):
+        error = float((theirs.float() - expected).abs().max() / expected.abs().max())
+        if not error <= tolerance:
+            return f"result {index} is off by {error:.1e} of its largest element"
+    return None
+
+
+def run_case(
+    case: Case, limits: measure.Limits, settings: Settings, progress: Callable[[str], None]
+) -> Result:
+    """Measure a case. A contender that is missing, fails or disagrees is noted and left out."""
+    progress("making inputs")
+    work = case.build()
+    result = Result(case.name, limits.floor_seconds(work.flops, work.bytes))
+    ours = [tensor.clone() for tensor in work.ours()]  # It may work in place.
+    calls: dict[str, Call] = {OURS: work.ours}
+    for contender in filter(settings.wants, work.contenders):
+        if missing := [name for name in contender.requires if not importlib.util.find_spec(name)]:
+            result.skipped[contender.name] = f"{' and '.join(missing)} not installed"
+            continue
+        progress(f"checking {contender.name}")
+        try:
+            call = contender.prepare()
+            theirs = call()
+        except Exception as error:  # A broken peer should not cost the whole run.
+            result.skipped[contender.name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            continue
+        if contender.tolerance and (complaint := _disagreement(theirs, ours, contender.tolerance)):
+            result.disagreed[contender.name] = complaint
+        else:
+            calls[contender.name] = call
+
+    progress("timing")
+    result.seconds = measure.median_seconds(calls, settings.rounds)
+    if settings.memory:
+        progress("measuring memory")
+        result.peak_bytes = {name: measure.peak_extra_bytes(call) for name, call in calls.items()}
+    return result

@@ -1,0 +1,42 @@
+"""What is built, and what this machine chose."""
+
+import platform
+from pathlib import Path
+
+import torch
+
+import gatherops
+from gatherops import _C
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    # Virtual machines often hide the model's name, but not its numbers.
+    if "cpu family" in fields and "model" in fields:
+        return f"{name} (family {fields['cpu family']}, model {fields['model']})"
+    return name
+
+
+def describe() -> dict[str, str]:
+    """The facts that a bug report or a benchmark needs."""
+    return {
+        "gatherops": gatherops.__version__,
+        "compiler": _C.compiler,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "processor": _processor(),
+        "threads": str(torch.get_num_threads()),
+        "back end": _C.current_backend(),
+        "available": ", ".join(_C.available_backends()),
+        "cuda": "not built",
+    }
+
+
+def run() -> int:
+    """Print the description."""
+    for name, value in describe().items():
+        print(f"{name:<10} {value}")
+    return 0

@@ -1,0 +1,1 @@
+"""What `patch` knows about other libraries. Nothing here imports them."""

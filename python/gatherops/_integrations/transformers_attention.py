@@ -1,0 +1,167 @@
+"""`attn_implementation="gatherops"` in transformers."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gatherops._attention import attention
+from gatherops._import_hooks import when_imported
+from gatherops._integrations import transformers_batching as batching
+
+
+def register() -> None:
+    """Make the name known to transformers, without importing it."""
+    when_imported("transformers.modeling_utils", _register_function)
+    when_imported("transformers.masking_utils", _register_mask)
+    batching.register()
+
+
+def _register_function(module: Any) -> None:
+    if hasattr(module, "AttentionInterface"):
+        module.AttentionInterface.register(batching.NAME, attention_forward)
+        # Older versions switch to this name for continuous batching.
+        module.AttentionInterface.register(f"paged|{batching.NAME}", attention_forward)
+
+
+def _expects_additive_mask(config_module: str) -> bool:
+    """A model that knows only eager attention may do arithmetic on its mask."""
+    modeling = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
+    flags = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+    members = vars(modeling).values() if modeling else ()
+    models = [
+        member for member in members if isinstance(member, type) and hasattr(member, flags[0])
+    ]
+    return bool(models) and not any(
+        getattr(model, flag, False) for model in models for flag in flags
+    )
+
+
+def _register_mask(module: Any) -> None:
+    if not hasattr(module, "AttentionMaskInterface"):
+        return
+    additive = torch.compiler.assume_constant_result(_expects_additive_mask)
+
+    def make_mask(*arguments: Any, **keywords: Any) -> Any:
+        eager = additive(type(keywords.get("config")).__module__)
+        return (module.eager_mask if eager else module.sdpa_mask)(*arguments, **keywords)
+
+    # Without this, transformers would make no mask, and padding would be silently ignored.
+    module.AttentionMaskInterface.register(batching.NAME, make_mask)
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Takes `[B, H, S, D]` and returns `[B, Sq, H, Dv]`, with the weights if they are asked for."""
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "sinks": s_aux}
+    if (layer := batching.find_layer(module, key, value, kwargs)) is not None:
+        if dropout or position_bias is not None or attention_mask is not None:
+            raise NotImplementedError(
+                "gatherops: continuous batching takes no dropout, bias or mask"
+            )
+        return batching.attend(layer, query, key, value, kwargs, options), None
+
+    # As for SDPA: a mask says everything, and without one the first query is the first token,
+    # unless it is the only one.
+    mask = attention_mask
+    if mask is None:
+        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        reach = None if sliding_window is None else sliding_window - 1
+        options |= {
+            "causal": causal,
+            "window": (reach, reach),
+            "q_offset": 0 if query.shape[2] > 1 else None,
+        }
+    else:
+        mask = mask[..., : key.shape[2]]
+        mask = mask if mask.is_floating_point() else mask.bool()
+    if position_bias is not None:
+        mask = _with_bias(mask, position_bias)
+
+    # Under autocast, rotary embedding and norms leave queries and keys wider than values.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    if query.shape[0] != key.shape[0]:
+        batch = max(query.shape[0], key.shape[0])
+        query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
+
+    wants_weights = kwargs.get("output_attentions")
+    if wants_weights is None:
+        wants_weights = getattr(getattr(module, "config", None), "output_attentions", False)
+    needs_gradient = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (query, key, value, mask, s_aux)
+    )
+    if dropout or wants_weights or needs_gradient or not query.is_cpu:
+        return _stock(query, key, value, mask, dropout, bool(wants_weights), **options)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return attention(q, k, v, mask=mask, **options), None
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    return (
+        bias + mask if mask.is_floating_point() else bias.where(mask, torch.finfo(bias.dtype).min)
+    )
+
+
+def _stock(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    wants_weights: bool,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] = (None, None),
+    q_offset: int | None = None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The same attention in PyTorch, for what our kernel lacks. SDPA has no softcap or sinks."""
+    queries, keys = q.shape[2], k.shape[2]
+    k, v = (
+        x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) if x.shape[1] != q.shape[1] else x
+        for x in (k, v)
+    )
+    fused = softcap is None and sinks is None and not wants_weights
+    causal = causal and queries > 1
+    reach = window[0] if window[0] is not None and window[0] < max(queries, keys) - 1 else None
+
+    if reach is not None or (causal and not (fused and mask is None)):
+        offset = keys - queries if q_offset is None else q_offset
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+        seen = seen if reach is None else seen.triu(offset - reach).tril(offset + reach)
+        seen = seen.tril(offset) if causal else seen
+        mask, causal = seen if mask is None else _with_bias(seen, mask), False
+    if fused:
+        mask = mask.to(q.dtype) if mask is not None and mask.is_floating_point() else mask
+        output = nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, dropout, causal, scale=scale
+        )
+        return output.transpose(1, 2).contiguous(), None
+
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = _with_bias(mask, scores)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    weights = nn.functional.dropout(scores.softmax(-1)[..., :keys], dropout).to(v.dtype)
+    return (weights @ v).transpose(1, 2).contiguous(), weights

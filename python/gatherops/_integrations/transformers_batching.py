@@ -1,0 +1,174 @@
+"""Continuous batching in transformers, reading its pool of keys and values in place.
+
+The stock cache copies every sequence's whole context in each layer at each step. transformers has
+no hook to stop that, and newer versions refuse attention of any name but their own. So two of its
+methods are wrapped; for any other attention they behave as before.
+"""
+
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gatherops._attention import paged_attention, varlen_attention
+from gatherops._import_hooks import when_imported
+from gatherops._kv_cache import merge_attention
+
+NAME = "gatherops"
+_PACKAGE = "transformers.generation.continuous_batching"
+_HANDOVER = "gatherops_layer"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's part of the pool, and this step's indices into it.
+
+    Attributes:
+        k_pool: `[slots, Hkv, D]`.
+        v_pool: `[slots, Hkv, Dv]`.
+        read_index: Each sequence's slots, past and then new; empty if none has a past.
+        write_index: The new tokens' slots.
+        cu_seqlens_k: Where each sequence's slots start in `read_index`.
+        window: For a sliding layer, whose slots are a ring, its size.
+    """
+
+    k_pool: Tensor
+    v_pool: Tensor
+    read_index: Tensor
+    write_index: Tensor
+    cu_seqlens_k: Tensor
+    window: int | None
+
+
+def register() -> None:
+    """Wrap the two methods when their modules are imported."""
+    when_imported(f"{_PACKAGE}.cache", _defer_updates)
+    when_imported(f"{_PACKAGE}.continuous_api", _accept_our_name)
+
+
+def _layers_update_the_cache(cache_class: Any) -> bool:
+    """In older versions the attention function does, and so needs no help."""
+    update = getattr(cache_class, "update", None)
+    return update is not None and "kwargs" in inspect.signature(update).parameters
+
+
+def _accept_our_name(module: Any) -> None:
+    manager = getattr(module, "ContinuousBatchingManager", None)
+    stock = getattr(manager, "switch_to_cb_friendly_attn", None)
+    if stock is None or not _layers_update_the_cache(getattr(module, "PagedAttentionCache", None)):
+        return
+
+    @functools.wraps(stock)
+    def switch(self: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+        if model.config._attn_implementation != NAME:
+            stock(self, model, *arguments, **keywords)
+
+    module.ContinuousBatchingManager.switch_to_cb_friendly_attn = switch
+
+
+def _defer_updates(module: Any) -> None:
+    if not _layers_update_the_cache(getattr(module, "PagedAttentionCache", None)):
+        return
+    stock = module.PagedAttentionCache.update
+
+    @functools.wraps(stock)
+    def update(
+        self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]
+    ) -> Any:
+        if self.config._attn_implementation != NAME:
+            return stock(self, key_states, value_states, layer_idx, kwargs)
+        allocator = self.layer_to_allocator[layer_idx]
+        if not hasattr(allocator, "_kv_token_views"):
+            raise NotImplementedError(
+                f"gatherops: continuous batching cannot read a {type(allocator).__name__}"
+            )
+        layer = Layer(
+            *allocator._kv_token_views[layer_idx],  # type: ignore[call-arg]
+            kwargs["read_index"][allocator.index],
+            kwargs["write_index"][allocator.index],
+            kwargs["cu_seq_lens_k"][allocator.layer_type],
+            getattr(allocator, "sliding_window", None),
+        )
+        kwargs[_HANDOVER] = (layer, key_states, value_states)
+        return key_states, value_states
+
+    module.PagedAttentionCache.update = update
+
+
+def find_layer(
+    module: nn.Module, key: Tensor, value: Tensor, kwargs: dict[str, Any]
+) -> Layer | None:
+    """The layer's part of the pool, or None outside continuous batching."""
+    if "read_index" not in kwargs:
+        return None
+    if _HANDOVER in kwargs:
+        layer, handed_key, handed_value = kwargs[_HANDOVER]
+        if handed_key is key and handed_value is value:
+            return layer  # type: ignore[no-any-return]
+    elif hasattr(cache := kwargs.get("cache"), "layer_index_to_group_indices"):
+        return _layer_of_older_cache(cache, module.layer_idx, kwargs)
+    raise NotImplementedError(
+        f"gatherops: continuous batching cannot serve {type(module).__name__}, which does not "
+        "attend to its keys and values as it caches them"
+    )
+
+
+def _layer_of_older_cache(cache: Any, index: Any, kwargs: dict[str, Any]) -> Layer:
+    group, place = cache.layer_index_to_group_indices[index]
+    window = cache.sliding_windows[index] if cache.sliding_windows[index] > 1 else None
+    offsets = kwargs["cu_seq_lens_k"]
+    if isinstance(offsets, dict):
+        offsets = offsets["sliding_attention" if window else "full_attention"]
+    indices = kwargs["read_index"][group], kwargs["write_index"][group]
+    return Layer(cache.key_cache[place], cache.value_cache[place], *indices, offsets, window)
+
+
+def attend(
+    layer: Layer,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kwargs: dict[str, Any],
+    options: dict[str, Any],
+) -> Tensor:
+    """Attend and cache the new tokens. Takes `[1, H, T, D]` and returns `[1, T, H, Dv]`."""
+    # A compiled step is padded with tokens that belong to no sequence.
+    cu_seqlens_q = kwargs["cu_seq_lens_q"]
+    tokens = int(cu_seqlens_q[-1])
+    q, k, v = (x[0, :, :tokens].transpose(0, 1).to(layer.v_pool.dtype) for x in (query, key, value))
+    options = options | {"causal": True, "window": (layer.window and layer.window - 1, None)}
+
+    def write() -> None:
+        # Not write_kv_cache: the two pools are views of one buffer, and spare tokens share a slot.
+        layer.k_pool.index_copy_(0, layer.write_index[:tokens], k)
+        layer.v_pool.index_copy_(0, layer.write_index[:tokens], v)
+
+    def attend_to_pool(lengths: Tensor, **more: Any) -> Any:
+        # Each slot is a page of one token. Entries past a sequence's length are never read.
+        places = layer.cu_seqlens_k[: len(lengths), None] + torch.arange(int(lengths.max()))
+        table = layer.read_index[places.clamp_(max=len(layer.read_index) - 1)]
+        slots = min(len(layer.k_pool), len(layer.v_pool))
+        pools = layer.k_pool[:slots, None], layer.v_pool[:slots, None]
+        return paged_attention(
+            q, *pools, table, lengths, cu_seqlens_q=cu_seqlens_q, **options | more
+        )
+
+    lengths = layer.cu_seqlens_k[: len(cu_seqlens_q)].diff()
+    if len(layer.read_index) == 0:
+        output = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_q, **options)
+        write()
+    elif layer.window is None:
+        write()
+        output = attend_to_pool(lengths)
+    else:
+        # The new tokens overwrite slots of the ring that they still need to see.
+        past = lengths - cu_seqlens_q.diff()
+        old = attend_to_pool(past, q_offset=past, sinks=None, return_lse=True)
+        new = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_q, return_lse=True, **options)
+        output, _ = merge_attention(*old, *new)
+        write()
+    padding = query.shape[2] - tokens
+    return nn.functional.pad(output, (0, 0, 0, 0, 0, padding))[None] if padding else output[None]

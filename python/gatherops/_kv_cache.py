@@ -1,0 +1,68 @@
+"""What a server does round attention: filling the cache, and joining results over its shards."""
+
+import torch
+from torch import Tensor
+
+from gatherops import _C, _library
+
+
+def write_kv_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    """Copy new keys and values into a paged cache. On an error nothing is written.
+
+    Args:
+        k: `[T, Hkv, D]`, of the cache's dtype.
+        v: `[T, Hkv, Dv]`.
+        k_cache: `[blocks, page, Hkv, D]`, with any strides.
+        v_cache: `[blocks, page, Hkv, Dv]`.
+        slots: `[T]`: `block * page + offset`. A negative slot is skipped; a repeated one raises.
+    """
+    name = "write_kv_cache"
+    _library.require_tensors(name, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
+    _library.require_no_gradient(name, k, v, k_cache, v_cache)
+    _library.call(_write_op, k, v, k_cache, v_cache, slots)
+
+
+def merge_attention(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Join attention over two disjoint sets of keys, and return the output and the LSE.
+
+    Outputs are `[..., Dv]` and LSEs `[...]`, as `return_lse=True` gives them. A part whose LSE is
+    -inf is left out. Give `sinks` to one of the parts only.
+    """
+    _library.require_tensors("merge_attention", out_a=out_a, lse_a=lse_a, out_b=out_b, lse_b=lse_b)
+    return _library.call(_merge_op, out_a, lse_a, out_b, lse_b)  # type: ignore[no-any-return]
+
+
+def _write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    _C.write_kv_cache(k, v, k_cache, v_cache, slots)
+    torch.autograd.graph.increment_version((k_cache, v_cache))
+
+
+def _write_fake(*inputs: Tensor) -> None:
+    _library.require_one_device(_write_op, inputs)
+
+
+def _merge_fake(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+    _library.require_one_device(_merge_op, inputs)
+    return _library.new_like(inputs[0]), _library.new_like(inputs[1])
+
+
+def _merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = _library.new_like(out_a), _library.new_like(lse_a)
+    _C.merge_attention(out_a, lse_a, out_b, lse_b, out, lse)
+    return out, lse
+
+
+_write_op = _library.define(
+    "write_kv_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots)"
+    " -> ()",
+    _write,
+    _write_fake,
+)
+_merge_op = _library.define(
+    "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)",
+    _merge,
+    _merge_fake,
+)
+_library.forbid_gradient(_merge_op, "merge_attention: gatherops has no backward pass for it")

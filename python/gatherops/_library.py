@@ -1,0 +1,144 @@
+"""What every operator needs to become a torch op."""
+
+import operator
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gatherops import _C
+
+_LIBRARY = torch.library.Library("gatherops", "DEF")
+# By the op's id, as hashing an op runs Python code.
+_KERNELS: dict[int, Callable[..., Any]] = {}
+_UNUSUAL_KEYS = ~(
+    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+    | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+).raw_repr()
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register an op and return it. `custom_op` would cost six times as much a call."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # Every device reaches the kernel, whose error says which ones it takes.
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.gatherops, name).default
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    _KERNELS[id(op)] = kernel
+    return op
+
+
+def define_gradient(
+    op: Any, backward: Callable[..., Any], save: Callable[..., None] | None = None
+) -> None:
+    """Register the backward pass of an op."""
+    torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
+
+
+def forbid_gradient(op: Any, message: str) -> None:
+    """Make a backward pass through an op raise."""
+
+    def backward(*_: Any) -> NoReturn:
+        raise RuntimeError(message)
+
+    define_gradient(op, backward)
+
+
+def define_autocast(op: Any, cast: Callable[..., tuple[Any, ...]]) -> None:
+    """Under autocast, pass an op's arguments through `cast` first."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU) | torch._C.DispatchKeySet(
+        torch._C.DispatchKey.AutocastCUDA
+    )
+
+    def kernel(*arguments: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return op(*cast(*arguments))
+
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        _LIBRARY.impl(op, kernel, key)
+
+
+def call(op: Any, *inputs: Any) -> Any:
+    """Call an op, or just its kernel if the dispatcher would add nothing but microseconds."""
+    if is_plain(inputs):
+        try:
+            return _KERNELS[id(op)](*inputs)
+        except (TypeError, ValueError):
+            # Nothing is written yet. Autocast or a fake may accept the call, or else the op raises.
+            pass
+    return op(*inputs)
+
+
+def is_plain(inputs: tuple[Any, ...]) -> bool:
+    """No tracer, transform, mode or profiler is active, and the tensors are just their memory."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
+        or torch._C._autograd._profiler_enabled()
+        or torch._C._is_torch_function_mode_enabled()
+        or forward_ad._current_level >= 0
+    ) and _C.all_plain(inputs, torch.is_grad_enabled())
+
+
+def require_tensors(op_name: str, **arguments: Any) -> None:
+    """Raise unless all are tensors that carry no forward-mode tangent."""
+    for name in arguments:
+        if not isinstance(arguments[name], Tensor):
+            kind = type(arguments[name]).__name__
+            raise TypeError(f"{op_name}: {name} must be a tensor, got {kind}")
+    # torch would drop the tangent without a word.
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in arguments.values()
+    ):
+        raise NotImplementedError(f"{op_name}: forward-mode differentiation is not supported")
+
+
+def require_no_gradient(op_name: str, *tensors: Tensor | None) -> None:
+    """For calls that write in place, which autograd would not see."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                raise RuntimeError(
+                    f"{op_name}: writing in place has no gradient, but an argument requires one; "
+                    "call it under torch.no_grad()"
+                )
+
+
+def present(**arguments: Any) -> dict[str, Any]:
+    """The arguments that are not None."""
+    return {name: argument for name, argument in arguments.items() if argument is not None}
+
+
+def require_one_device(op: Any, inputs: Sequence[Any], host_tables: Container[str] = ()) -> None:
+    """Raise unless the tensors share a device. Fakes need this; kernels check in C++.
+
+    The arguments named in `host_tables` may also be on the CPU.
+    """
+    first, *others = op._schema.arguments
+    for argument, tensor in zip(others, inputs[1:], strict=True):
+        if not isinstance(tensor, Tensor) or (tensor.is_cpu and argument.name in host_tables):
+            continue
+        if tensor.device != inputs[0].device:
+            raise ValueError(
+                f"{op._opname}: {argument.name} must be on the device of {first.name}, "
+                f"{inputs[0].device}, got {tensor.device}"
+            )
+
+
+def new_like(tensor: Tensor) -> Tensor:
+    """An uninitialised, contiguous tensor of the same shape and dtype."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def int_list(op_name: str, name: str, values: Iterable[Any]) -> list[int]:
+    """Convert Python, NumPy or tensor integers, leaving symbolic ones symbolic."""
+    try:
+        numbers = [n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in values]
+    except TypeError:
+        raise TypeError(f"{op_name}: {name} must hold integers, got {values!r}") from None
+    for number in numbers:
+        if not torch.compiler.is_compiling() and type(number) is int and abs(number) >= 2**62:
+            raise ValueError(f"{op_name}: {name} must hold integers below 2^62, got {number}")
+    return numbers  # type: ignore[return-value]

@@ -1,0 +1,192 @@
+"""Rotary position embedding: the functions, and the torch ops behind them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gatherops import _C, _library
+
+_Key = TypeVar("_Key", Tensor, None)
+
+
+def rope_table(
+    max_positions: int,
+    rotary_dim: int,
+    *,
+    base: float = 10000.0,
+    inv_freq: Tensor | Sequence[float] | None = None,
+    scale: float = 1.0,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """A float32 table `[max_positions, rotary_dim]` of cosines and then sines, computed in float64.
+
+    Args:
+        max_positions: The number of rows.
+        rotary_dim: How many channels of a head are rotated; even.
+        base: Pair i turns by `base ** (-2 * i / rotary_dim)` a position.
+        inv_freq: `[rotary_dim / 2]`: each pair's angle for one position, in place of `base`.
+        scale: Multiplies the table, as YaRN does.
+        device: Where to put the table.
+    """
+    shape = _library.int_list(
+        "rope_table", "max_positions and rotary_dim", [max_positions, rotary_dim]
+    )
+    if min(shape) < 0:
+        raise ValueError(
+            f"rope_table: max_positions and rotary_dim must not be negative, got {shape}"
+        )
+    if inv_freq is not None:
+        inv_freq = torch.as_tensor(inv_freq, dtype=torch.float64, device="cpu").detach()
+    table = torch.empty(shape, dtype=torch.float32, device="cpu")
+    _C.rope_table(table, float(base), inv_freq, float(scale))
+    return table.to(torch.get_default_device() if device is None else device)
+
+
+def rope(
+    q: Tensor, k: _Key, positions: Tensor, table: Tensor, *, interleaved: bool = False
+) -> tuple[Tensor, _Key]:
+    """Rotate q and k by rows of a table. Differentiable.
+
+    Args:
+        q: `[..., H, D]`. Channels past the table's width keep their bits.
+        k: `[..., Hkv, D]`, or None, which comes back as None.
+        positions: int32 or int64 rows of the table; broadcasts over the leading axes.
+        table: `[P, rotary_dim]`, as from `rope_table`; float32 or the data's dtype.
+        interleaved: Pairs are channels (2i, 2i + 1), not (i, i + rotary_dim / 2).
+
+    Raises:
+        TypeError: For a wrong type or dtype.
+        ValueError: For any other bad argument, such as a position outside the table.
+    """
+    _library.require_tensors("rope", q=q, positions=positions, table=table, **_library.present(k=k))
+    return _rotate(_rope_op, q, k, positions, table, bool(interleaved))
+
+
+def rope_(
+    q: Tensor, k: _Key, positions: Tensor, table: Tensor, *, interleaved: bool = False
+) -> tuple[Tensor, _Key]:
+    """`rope` in place; q and k may be slices of one tensor. Raises if a gradient is needed."""
+    inputs = q, k, positions, table, bool(interleaved)
+    # For one token, the checks below would take as long as the rotation.
+    if _library.is_plain(inputs):
+        try:
+            _in_place(*inputs)
+        except (TypeError, ValueError):
+            pass  # Nothing is written yet, and the long way gives the clearest error.
+        else:
+            return q, k
+    _library.require_tensors(
+        "rope_", q=q, k=q if k is None else k, positions=positions, table=table
+    )
+    _library.require_no_gradient("rope_", q, k, table)
+    _in_place_op(*inputs)
+    return q, k
+
+
+def apply_rope(
+    q: Tensor, k: _Key, cos: Tensor, sin: Tensor, *, interleaved: bool = False
+) -> tuple[Tensor, _Key]:
+    """`rope` with `cos` and `sin`, `[..., rotary_dim / 2]`, already gathered."""
+    _library.require_tensors("apply_rope", q=q, cos=cos, sin=sin, **_library.present(k=k))
+    return _rotate(apply_op, q, k, cos, sin, bool(interleaved))
+
+
+def _rotate(op: Any, q: Tensor, k: _Key, *angles_and_pairing: Any) -> tuple[Tensor, _Key]:
+    q_out, k_out = _library.call(op, q, k, *angles_and_pairing, False, False)
+    return q_out, k if k is None else k_out
+
+
+def _new_outputs(q: Tensor, k: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Without k the second is empty: an op cannot return None."""
+    return _library.new_like(q), q.new_empty(0) if k is None else _library.new_like(k)
+
+
+def _kernel(
+    rotate: Callable[..., None], q: Tensor, k: Tensor | None, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    outputs = _new_outputs(q, k)
+    rotate(q, k, *outputs, *rest)
+    return outputs
+
+
+def _fake(op: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+    _library.require_one_device(op, inputs)
+    return _new_outputs(*inputs[:2])
+
+
+def _in_place(
+    q: Tensor, k: Tensor | None, positions: Tensor, table: Tensor, interleaved: bool
+) -> None:
+    _C.rope(q, k, q, k, positions, table, interleaved, False, False)
+    torch.autograd.graph.increment_version((q,) if k is None else (q, k))
+
+
+def _in_place_fake(*inputs: Any) -> None:
+    _library.require_one_device(_in_place_op, inputs)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    q, k, first, second, *ctx.flags = inputs
+    ctx.has_k = k is not None
+    # The data is needed only for the angles' own gradient, which is rare.
+    ctx.save_for_backward(first, second, *((q, k) if any(ctx.needs_input_grad[2:4]) else ()))
+
+
+def _angle_gradients(ctx: Any, incoming: Sequence[Tensor], pairs: int) -> tuple[Tensor, Tensor]:
+    """The gradients of each token's cosines and sines."""
+    interleaved, backward, per_channel = ctx.flags
+    if per_channel:
+        raise NotImplementedError("apply_rope: per-channel angles have no gradient")
+
+    def split(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        heads = torch.cat(list(tensors[: 1 + ctx.has_k]), dim=-2)[..., : 2 * pairs]
+        heads = heads.to(torch.promote_types(heads.dtype, torch.float32))
+        return (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=-1)
+
+    (x, y), (grad_x, grad_y) = split(ctx.saved_tensors[2:]), split(incoming)
+    grad_sin = (grad_y * x - grad_x * y).sum(-2)
+    return (grad_x * x + grad_y * y).sum(-2), -grad_sin if backward else grad_sin
+
+
+def _differentiate(gathered: bool, ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Any, ...]:
+    first, second = ctx.saved_tensors[:2]
+    interleaved, backward, per_channel = ctx.flags
+    op = apply_op if gathered else _rope_op
+    data = op(
+        grad_q, grad_k if ctx.has_k else None, first, second, interleaved, not backward, per_channel
+    )
+
+    angles: list[Tensor | None] = [None, None]
+    if any(ctx.needs_input_grad[2:4]):
+        pairs = second.shape[-1] // (1 if gathered else 2)
+        cos_and_sin = _angle_gradients(ctx, (grad_q, grad_k), pairs)
+        if gathered:
+            angles = [gradient.sum_to_size(second.shape) for gradient in cos_and_sin]
+        else:
+            rows = torch.cat(cos_and_sin, dim=-1)
+            positions = first.expand(rows.shape[:-1]).flatten()
+            angles[1] = rows.new_zeros(second.shape).index_add(
+                0, positions, rows.reshape(-1, 2 * pairs)
+            )
+    return data[0], data[1] if ctx.has_k else None, *angles, None, None, None
+
+
+def _define(name: str, angles: str, rotate: Callable[..., None]) -> Any:
+    flags = "bool interleaved, bool backward, bool per_channel"
+    schema = f"{name}(Tensor q, Tensor? k, {angles}, {flags}) -> (Tensor, Tensor)"
+    op: Any = _library.define(schema, partial(_kernel, rotate), lambda *inputs: _fake(op, *inputs))
+    _library.define_gradient(op, partial(_differentiate, name == "apply_rope"), _save)
+    return op
+
+
+_rope_op = _define("rope", "Tensor positions, Tensor table", _C.rope)
+apply_op = _define("apply_rope", "Tensor cos, Tensor sin", _C.apply_rope)
+# No autograd rule: it would cost more than the rotation of one token.
+_in_place_op = _library.define(
+    "rope_(Tensor(a!) q, Tensor(b!)? k, Tensor positions, Tensor table, bool interleaved) -> ()",
+    _in_place,
+    _in_place_fake,
+)

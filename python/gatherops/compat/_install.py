@@ -1,0 +1,85 @@
+"""Makes other packages' names import our modules."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from gatherops._import_hooks import when_imported
+
+# What each name imports: the members in that module's `__all__`.
+_DROP_INS = {
+    "MultiScaleDeformableAttention": "gatherops.compat._ms_deform_attn",
+    "flash_attn": "gatherops.compat._flash_attn",
+    "groundingdino._C": "gatherops.compat._ms_deform_attn",
+    "mx_driving": "gatherops.compat._mx_driving",
+}
+_SUBMODULES = {"flash_attn": ["flash_attn_interface"]}  # With the same members.
+
+
+class _Finder(MetaPathFinder, Loader):
+    """Serves names from our modules; a source of None serves an empty package."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, str | None] = {}
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname not in self.sources:
+            return None
+        is_package = self.sources[fullname] is None or fullname in _SUBMODULES
+        return ModuleSpec(fullname, self, is_package=is_package)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if source_name := self.sources[module.__name__]:
+            source = importlib.import_module(source_name)
+            module.__doc__ = source.__doc__
+            vars(module).update({name: getattr(source, name) for name in source.__all__})
+
+
+_AHEAD_OF_REAL_PACKAGES = _Finder()
+# `groundingdino` is the user's Python code and stays theirs; this serves it only if it is absent.
+_BEHIND_REAL_PACKAGES = _Finder()
+
+
+def _claim_flash_attn(import_utils: Any) -> None:
+    """Some versions of transformers fail on a `flash_attn` that no distribution provides."""
+    getattr(import_utils, "PACKAGE_DISTRIBUTION_MAPPING", {}).setdefault(
+        "flash_attn", ["gatherops"]
+    )
+
+
+def install(name: str) -> None:
+    """From here on, make `import name` give the gatherops drop-in. A second call does nothing.
+
+    Args:
+        name: "MultiScaleDeformableAttention", "flash_attn", "groundingdino._C" or "mx_driving".
+
+    Raises:
+        ValueError: If there is no drop-in of that name.
+        RuntimeError: If the real module is already imported, as code may already hold parts of it.
+    """
+    if not isinstance(name, str) or name not in _DROP_INS:
+        raise ValueError(f"compat.install: name must be one of {list(_DROP_INS)}, got {name!r}")
+    loaded = sys.modules.get(name)
+    if loaded is not None and getattr(loaded, "__loader__", None) is not _AHEAD_OF_REAL_PACKAGES:
+        raise RuntimeError(
+            f"compat.install: {name} is already imported; install the drop-in before that"
+        )
+    if loaded is None:
+        sys.modules.pop(name, None)  # A None entry blocks the import.
+
+    for served in (name, *(f"{name}.{child}" for child in _SUBMODULES.get(name, ()))):
+        _AHEAD_OF_REAL_PACKAGES.sources[served] = _DROP_INS[name]
+    if name == "flash_attn":
+        when_imported("transformers.utils.import_utils", _claim_flash_attn)
+    if _AHEAD_OF_REAL_PACKAGES not in sys.meta_path:
+        sys.meta_path.insert(0, _AHEAD_OF_REAL_PACKAGES)
+    if parent := name.rpartition(".")[0]:
+        _BEHIND_REAL_PACKAGES.sources[parent] = None
+        if _BEHIND_REAL_PACKAGES not in sys.meta_path:
+            sys.meta_path.append(_BEHIND_REAL_PACKAGES)

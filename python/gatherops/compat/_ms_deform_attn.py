@@ -1,0 +1,37 @@
+"""gatherops in place of Deformable DETR's extension. `im2col_step` is accepted and ignored."""
+
+from torch import Tensor
+
+from gatherops import _deform_attn
+
+__all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
+
+
+def ms_deform_attn_forward(
+    value: Tensor,
+    spatial_shapes: Tensor,
+    level_start_index: Tensor,
+    sampling_loc: Tensor,
+    attn_weight: Tensor,
+    im2col_step: int,
+) -> Tensor:
+    """Return the output, `[B, Q, M * D]`."""
+    return _deform_attn.deform_attn(
+        value, spatial_shapes, sampling_loc, attn_weight, level_start_index=level_start_index
+    )
+
+
+def ms_deform_attn_backward(
+    value: Tensor,
+    spatial_shapes: Tensor,
+    level_start_index: Tensor,
+    sampling_loc: Tensor,
+    attn_weight: Tensor,
+    grad_output: Tensor,
+    im2col_step: int,
+) -> list[Tensor]:
+    """Return the gradients of the value, the locations and the weights."""
+    # The forward pass may have had mixed dtypes under autocast, which is off by now.
+    locations, weights = _deform_attn.widen_to_fit(value, sampling_loc, attn_weight)
+    inputs = _deform_attn.op_inputs(value, spatial_shapes, locations, weights, level_start_index)
+    return list(_deform_attn.backward_op(grad_output, (True, True, True), *inputs))

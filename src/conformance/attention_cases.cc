@@ -1,0 +1,254 @@
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "conformance/operands.h"
+#include "core/element.h"
+#include "core/text.h"
+#include "gatherops/attention.h"
+
+namespace gatherops::conformance {
+namespace {
+
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+constexpr double kInf = std::numeric_limits<double>::infinity();
+
+enum class View : std::uint8_t { kDense, kPacked, kPaged };
+
+std::vector<Index> offsets_of(const std::vector<Index>& lengths) {
+  std::vector<Index> offsets(lengths.size() + 1);
+  std::partial_sum(lengths.begin(), lengths.end(), offsets.begin() + 1);
+  return offsets;
+}
+
+class Draft : Operands {
+ public:
+  Draft(View view, int index) : Operands(3 * index + static_cast<int>(view)), view_(view) {
+    draw_sizes(index);
+    draw_options();
+    const Index tokens = offsets_of(queries_).back();
+    const Dims rows =
+        view == View::kDense ? Dims{batch_, queries_[0], heads_} : Dims{tokens, heads_};
+    places_.q = add_random("q", dtype, with_last(rows, channels_), 2);
+    add_keys();
+    if (view != View::kDense)
+      places_.cu_q = add_indices("cu_seqlens_q", {batch_ + 1}, offsets_of(queries_));
+    add_optional_inputs(tokens);
+    places_.output = add("output", dtype, with_last(rows, value_channels_));
+    if (random.chance(0.7)) places_.lse = add("lse", sum_dtype(dtype), rows);
+    description_ = concat("case ", index, " (", dtype, " q ", list[places_.q].shape, ", v ",
+                          list[places_.v].shape, ")");
+  }
+
+  Case finish() && {
+    return {.description = std::move(description_),
+            .operands = std::move(list),
+            .call = [view = view_, at = places_, fixed = options_](const Context& context,
+                                                                   Views views) {
+              AttentionOptions options = fixed;
+              if (at.mask) options.mask = views[*at.mask];
+              if (at.q_offset) options.q_offset = TensorView(views[*at.q_offset]);
+              if (at.slopes) options.alibi_slopes = views[*at.slopes];
+              if (at.sinks) options.sinks = views[*at.sinks];
+              if (at.lse) options.lse = views[*at.lse];
+              if (view == View::kDense) {
+                attention(context, views[at.q], views[at.k], views[at.v], views[at.output],
+                          options);
+              } else if (view == View::kPacked) {
+                varlen_attention(context, views[at.q], views[at.k], views[at.v], views[at.cu_q],
+                                 views[at.key_counts], views[at.output], options);
+              } else {
+                paged_attention(context, views[at.q],
+                                {views[at.k], views[at.v], views[at.table], views[at.key_counts]},
+                                views[at.cu_q], views[at.output], options);
+              }
+            }};
+  }
+
+ private:
+  struct Places {
+    std::size_t q, k, v, cu_q, key_counts, table, output;
+    std::optional<std::size_t> mask, q_offset, slopes, sinks, lse;
+  };
+
+  /// Cases take turns at being long (keys are cut), wide, tall (many row blocks) or small.
+  void draw_sizes(int index) {
+    const bool is_long = index % 8 == 0;
+    const bool is_wide = index % 8 == 1;
+    const bool is_tall = index % 8 == 2;
+    const bool is_small = !is_long && !is_wide && !is_tall;
+    batch_ = is_small ? random.integer(1, 3) : random.integer(1, 2);
+    kv_heads_ = is_small ? random.integer(1, 3) : random.integer(1, 2);
+    heads_ = kv_heads_ * (is_tall ? random.integer(1, 3) : random.pick({1, 2, 3, 4, 5, 7}));
+    channels_ = is_wide ? random.pick({72, 80, 96, 128, 192, 256, 576})
+                        : random.integer(1, is_small ? 36 : 18);
+    value_channels_ = is_wide ? std::min<Index>(channels_, random.pick({128, 512}))
+                              : random.integer(1, is_small ? 36 : 18);
+    for (Index b = 0; b < batch_; ++b) {
+      const Index most_queries = is_tall    ? 120
+                                 : is_small ? random.pick({1, 3, 24})
+                                            : random.pick({1, 6});
+      const bool same = view_ == View::kDense && b > 0;
+      queries_.push_back(same ? queries_[0]
+                         : random.chance(0.04)
+                             ? 0
+                             : random.integer((most_queries + 1) / 2, most_queries));
+      keys_.push_back(same                  ? keys_[0]
+                      : is_long             ? random.integer(1024, 1700)
+                      : random.chance(0.04) ? 0
+                                            : random.integer(1, is_tall ? 230 : 110));
+    }
+  }
+
+  void draw_options() {
+    options_.causal = random.chance(0.5);
+    if (random.chance(0.25)) options_.window.left = random.integer(0, keys_[0]);
+    if (random.chance(0.15)) options_.window.right = random.integer(0, 20);
+    if (random.chance(0.15)) options_.q_offset = random.integer(-5, keys_[0] + 5);
+    if (random.chance(0.2)) options_.scale = random.real(-0.1, 0.1);
+    if (random.chance(0.25)) options_.softcap = random.pick({0.5, 30.0});
+  }
+
+  void add_keys() {
+    Dims rows{batch_, keys_[0], kv_heads_};
+    std::vector<bool> used;
+    if (view_ == View::kPacked) {
+      rows = {offsets_of(keys_).back(), kv_heads_};
+      places_.key_counts = add_indices("cu_seqlens_k", {batch_ + 1}, offsets_of(keys_));
+    } else if (view_ == View::kPaged) {
+      const Index page = random.pick({1, 3, 16, 50});
+      used = add_page_table(page);
+      rows = {std::ssize(used) / page, page, kv_heads_};
+      places_.key_counts = add_indices("kv_lens", {batch_}, keys_);
+    }
+    places_.k = add_random("k", dtype, with_last(rows, channels_));
+    places_.v = add_random("v", dtype, with_last(rows, value_channels_));
+
+    for (const std::size_t place : {places_.k, places_.v}) {
+      std::vector<double> values = list[place].values.value_or(std::vector<double>());
+      for (std::size_t i = 0; i < values.size() && !used.empty(); ++i) {
+        if (!used[i / (values.size() / used.size())]) values[i] = kNaN;
+      }
+      // A NaN in K must reach the queries that see it, and no others.
+      if (place == places_.k && !values.empty() && random.chance(0.15))
+        values[random.integer(0, std::ssize(values) - 1)] = kNaN;
+      list[place].values = std::move(values);
+    }
+  }
+
+  /// Draws blocks with replacement, so that they are shuffled and some are shared. Returns which
+  /// slots hold a key.
+  std::vector<bool> add_page_table(Index page) {
+    const Index pages = ceil_div(std::ranges::max(keys_), page) + 1;
+    const Index blocks = pages * batch_;
+    std::vector<Index> table(batch_ * pages, -1);
+    std::vector<bool> used(blocks * page);
+    for (Index b = 0; b < batch_; ++b) {
+      for (Index key = 0; key < keys_[b]; ++key) {
+        Index& block = table[b * pages + key / page];
+        if (block < 0) block = random.integer(0, blocks - 1);
+        used[block * page + key % page] = true;
+      }
+    }
+    places_.table = add_indices("block_table", {batch_, pages}, table);
+    return used;
+  }
+
+  void add_optional_inputs(Index tokens) {
+    if (random.chance(0.35)) add_mask(tokens);
+    if (random.chance(0.15)) {
+      std::vector<Index> offsets = keys_;
+      for (Index& offset : offsets) offset = random.integer(-3, offset);
+      places_.q_offset = add_indices("q_offset", {batch_}, offsets);
+    }
+    if (random.chance(0.25)) {
+      const Dims shape = random.chance(0.5) ? Dims{heads_} : Dims{batch_, heads_};
+      places_.slopes = add("alibi_slopes", DType::kFloat32, shape, random.reals(shape, 0, 0.1));
+    }
+    if (random.chance(0.25)) places_.sinks = add_random("sinks", dtype, {heads_}, 4);
+  }
+
+  void add_mask(Index tokens) {
+    const auto or_one = [&](Index size) { return random.chance(0.5) ? size : 1; };
+    const Index keys = std::ranges::max(keys_);
+    const Dims shape = view_ == View::kDense
+                           ? Dims{or_one(batch_), or_one(heads_), or_one(queries_[0]), keys}
+                           : Dims{or_one(tokens), or_one(heads_), keys + 2};
+    const DType type = random.pick({DType::kBool, DType::kBool, DType::kFloat32, dtype});
+    const bool scattered = random.chance(0.5);
+    // Otherwise like padding, which hides and keeps whole tiles.
+    const Index first_kept = random.integer(0, keys);
+    std::vector<double> values = random.reals(shape, -1, 1);
+    for (Index i = 0; i < std::ssize(values); ++i) {
+      const bool kept = scattered ? random.chance(0.7) : i % shape[shape.size() - 1] >= first_kept;
+      const double bias = scattered ? values[i] : 0;
+      values[i] = type == DType::kBool ? static_cast<double>(kept) : kept ? bias : -kInf;
+    }
+    places_.mask = add("mask", type, shape, std::move(values));
+  }
+
+  View view_;
+  Index batch_ = 0;
+  Index heads_ = 0;
+  Index kv_heads_ = 0;
+  Index channels_ = 0;
+  Index value_channels_ = 0;
+  std::vector<Index> queries_;
+  std::vector<Index> keys_;
+  AttentionOptions options_;
+  Places places_{};
+  std::string description_;
+};
+
+Case merge_case(int index) {
+  Operands draft(index);
+  const Dims rows{draft.random.integer(0, 50), draft.random.integer(1, 4)};
+  const Dims shape = with_last(rows, draft.random.integer(1, 300));
+  for (const char* part : {"a", "b"}) {
+    draft.add_random(concat("out_", part), draft.dtype, shape);
+    std::vector<double> logs = draft.random.reals(rows, -9, 9);
+    for (double& log : logs)
+      log = draft.random.chance(0.2) ? draft.random.pick({-kInf, -kInf, kNaN, -200.0}) : log;
+    draft.add(concat("lse_", part), sum_dtype(draft.dtype), rows, logs);
+  }
+  draft.add("out", draft.dtype, shape);
+  draft.add("lse", sum_dtype(draft.dtype), rows);
+  return {concat("case ", index), std::move(draft.list), [](const Context& context, Views views) {
+            merge_attention(context, views[0], views[1], views[2], views[3], views[4], views[5]);
+          }};
+}
+
+Case write_case(int index) {
+  Operands draft(index);
+  const Dims pool{draft.random.integer(1, 9), draft.random.integer(1, 16),
+                  draft.random.integer(1, 3)};
+  std::vector<Index> slots;
+  for (Index slot = pool[0] * pool[1] - 1; slot >= 0; slot -= draft.random.integer(1, 3)) {
+    slots.push_back(draft.random.chance(0.2) ? -1 : slot);
+  }
+  for (const char* name : {"k", "v"}) {
+    const Index channels = draft.random.integer(1, 40);
+    draft.add_random(name, draft.dtype, {std::ssize(slots), pool[2], channels});
+    draft.add_random(concat(name, "_cache"), draft.dtype, with_last(pool, channels));
+    draft.list.back().in_place = true;
+  }
+  draft.add_indices("slots", {std::ssize(slots)}, slots);
+  return {concat("case ", index), std::move(draft.list), [](const Context& context, Views views) {
+            write_kv_cache(context, views[0], views[2], views[1], views[3], views[4]);
+          }};
+}
+
+template <View kView>
+Case attention_case(int index) {
+  return Draft(kView, index).finish();
+}
+
+}  // namespace
+
+Suite attention_suite() { return {"attention", 120, attention_case<View::kDense>}; }
+Suite varlen_attention_suite() { return {"varlen_attention", 80, attention_case<View::kPacked>}; }
+Suite paged_attention_suite() { return {"paged_attention", 120, attention_case<View::kPaged>}; }
+Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }
+Suite write_kv_cache_suite() { return {"write_kv_cache", 30, write_case}; }
+
+}  // namespace gatherops::conformance

@@ -1,0 +1,233 @@
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "conformance/harness.h"
+#include "conformance/random.h"
+#include "core/element.h"
+#include "core/text.h"
+#include "gatherops/deform_attn.h"
+
+namespace gatherops::conformance {
+namespace {
+
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+constexpr double kInf = std::numeric_limits<double>::infinity();
+
+struct Sizes {
+  Index batch = 1;
+  Index queries = 9;
+  Index heads = 2;
+  Index channels = 32;
+  std::vector<Index> sides = {6, 7, 3, 4};  // H and W of each level.
+  std::vector<Index> points = {4, 4};
+
+  [[nodiscard]] Index levels() const { return std::ssize(points); }
+};
+
+/// Sizes at which other kernels have gone wrong, and those that reach each plan of ours.
+const std::vector<Sizes>& chosen_sizes() {
+  static const std::vector<Sizes> sizes = {
+      {.channels = 64},
+      {.queries = 3, .heads = 1, .channels = 769},
+      {.queries = 3, .heads = 1, .channels = 1024},
+      {.queries = 2, .heads = 1, .channels = 2048},
+      {.queries = 3, .channels = 5, .points = {150, 150}},
+      // One head over many threads: packed, with dense sums; then in place, with sparse sums.
+      {.queries = 500, .heads = 1, .sides = {14, 19, 7, 10, 4, 5}, .points = {4, 4, 4}},
+      {.queries = 90, .heads = 1, .channels = 48, .sides = {40, 50, 20, 25}, .points = {3, 6}},
+      // Packed on one thread, in place on many.
+      {.queries = 400, .heads = 1, .sides = {30, 30}, .points = {8}},
+      {.queries = 300, .heads = 5, .channels = 16, .sides = {12, 12}, .points = {2}},
+      {.batch = 0},
+      {.queries = 0},
+      {.heads = 0},
+      {.channels = 0},
+      {.points = {0, 0}},
+      {.sides = {}, .points = {}},
+      {.sides = {0, 3, 5, 0}},
+      {.sides = {0, 3, 4, 4, 2, 2}, .points = {2, 0, 3}},
+  };
+  return sizes;
+}
+
+Sizes random_sizes(Random& random) {
+  Sizes sizes{.batch = random.integer(1, 2),
+              .queries = random.integer(1, random.pick({4, 40})),
+              .heads = random.integer(1, 3),
+              .channels = random.chance(0.5) ? random.integer(1, 120) : random.pick({8, 16, 32}),
+              .sides = {},
+              .points = {}};
+  const Index longest_side = random.pick({3, 8, 20});
+  const Index shared_points = random.pick({0, 1, 2, 4, 4, 8});
+  for (Index level = random.integer(1, 5); level > 0; --level) {
+    sizes.sides.push_back(random.integer(1, longest_side));
+    sizes.sides.push_back(random.integer(1, longest_side));
+    sizes.points.push_back(shared_points > 0 ? shared_points : random.integer(0, 6));
+  }
+  return sizes;
+}
+
+/// Mostly anywhere on or near the map, but often on a pixel's centre or edge, where results jump.
+double random_coordinate(Random& random, Index side) {
+  if (random.chance(0.03)) return random.pick({kNaN, kInf, -kInf, 1e30, -1e30, 3e4, -2.0, 2.0});
+  if (side == 0 || random.chance(0.7)) return random.real(-0.2, 1.2);
+  return static_cast<double>(random.integer(-3, 2 * side + 3)) / static_cast<double>(2 * side);
+}
+
+std::vector<double> random_locations(Random& random, const Sizes& sizes) {
+  std::vector<double> locations;
+  for (Index row = 0; row < sizes.batch * sizes.queries * sizes.heads; ++row) {
+    for (Index level = 0; level < sizes.levels(); ++level) {
+      for (Index point = 0; point < sizes.points[level]; ++point) {
+        locations.push_back(random_coordinate(random, sizes.sides[2 * level + 1]));
+        locations.push_back(random_coordinate(random, sizes.sides[2 * level]));
+      }
+    }
+  }
+  return locations;
+}
+
+enum Slot : std::uint8_t { kValue, kShapes, kLocations, kWeights, kStarts, kOutput, kGradients };
+
+/// Draws what the forward and backward cases share.
+class Draft {
+ public:
+  explicit Draft(int index) : random_(index) {
+    // Each chosen size comes twice, in float32 and in a 16-bit dtype.
+    const bool chosen = index < 2 * std::ssize(chosen_sizes());
+    const Sizes sizes = chosen ? chosen_sizes()[index / 2] : random_sizes(random_);
+    DType dtype =
+        index % 2 == 0 ? DType::kFloat32 : random_.pick({DType::kFloat16, DType::kBFloat16});
+    if (!chosen && random_.chance(0.05)) dtype = DType::kFloat64;
+    if (!chosen && random_.chance(0.3)) poison_ = random_.pick({kNaN, kNaN, kInf});
+    if (!chosen && random_.chance(0.2)) options_.mode = SamplingMode::kDiscrete;
+
+    const Index total = std::accumulate(sizes.points.begin(), sizes.points.end(), Index{0});
+    const Index each = total / std::max<Index>(sizes.levels(), 1);
+    Dims weights{sizes.batch, sizes.queries, sizes.heads, sizes.levels(), each};
+    Dims locations{sizes.batch, sizes.queries, sizes.heads, sizes.levels(), each, 2};
+    if (std::ranges::count(sizes.points, each) != sizes.levels() || random_.chance(0.2)) {
+      options_.points_per_level = sizes.points;
+      weights = {sizes.batch, sizes.queries, sizes.heads, total};
+      locations = {sizes.batch, sizes.queries, sizes.heads, total, 2};
+    }
+
+    with_starts_ = random_.chance(0.3);
+    const std::vector<double> starts = place_levels(sizes);
+    const auto point_dtype = [&] {
+      return is_half(dtype) && random_.chance(0.6) ? DType::kFloat32 : dtype;
+    };
+    const DType index_dtype = random_.pick({DType::kInt32, DType::kInt64});
+    add_random("value", dtype, {sizes.batch, pixels_, sizes.heads, sizes.channels});
+    add("spatial_shapes", index_dtype, {sizes.levels(), 2},
+        std::vector<double>(sizes.sides.begin(), sizes.sides.end()));
+    add("sampling_locations", point_dtype(), locations, random_locations(random_, sizes));
+    add_random("attention_weights", point_dtype(), weights);
+    add("level_start_index", index_dtype, {sizes.levels()}, starts);
+
+    output_shape_ = {sizes.batch, sizes.queries, sizes.heads * sizes.channels};
+    description_ = concat("case ", index, " (", dtype, " value ", operands_[kValue].shape,
+                          ", locations ", locations, ")");
+  }
+
+  Case forward() && {
+    add("output", operands_[kValue].dtype, output_shape_, std::nullopt);
+    return finish([](const Context& context, Views views, const DeformAttnOptions& options) {
+      deform_attn(context, views[kValue], views[kShapes], views[kLocations], views[kWeights],
+                  views[kOutput], options);
+    });
+  }
+
+  Case backward() && {
+    add_random("grad_output", operands_[kValue].dtype, output_shape_);
+    const Index subset = random_.chance(0.7) ? 7 : random_.integer(1, 6);
+    std::vector<Slot> wanted;
+    for (int bit = 0; const Slot slot : {kValue, kLocations, kWeights}) {
+      if ((subset >> bit++) % 2 == 0) continue;
+      wanted.push_back(slot);
+      const Operand& input = operands_[slot];
+      add("the gradient of " + input.name, input.dtype, input.shape, std::nullopt);
+    }
+    return finish([wanted](const Context& context, Views views, const DeformAttnOptions& options) {
+      const auto gradient = [&](Slot slot) -> std::optional<MutableTensorView> {
+        const auto place = std::ranges::find(wanted, slot);
+        if (place == wanted.end()) return std::nullopt;
+        return views[kGradients + (place - wanted.begin())];
+      };
+      deform_attn_backward(context, views[kValue], views[kShapes], views[kLocations],
+                           views[kWeights], views[kOutput],
+                           {gradient(kValue), gradient(kLocations), gradient(kWeights)}, options);
+    });
+  }
+
+ private:
+  using Views = std::span<const MutableTensorView>;
+
+  /// With a start table the levels lie in reverse order, with gaps or overlaps between them.
+  std::vector<double> place_levels(const Sizes& sizes) {
+    std::vector<double> starts(sizes.levels());
+    for (Index level = sizes.levels() - 1; level >= 0; --level) {
+      const Index start = std::max<Index>(pixels_ + (with_starts_ ? random_.integer(-2, 4) : 0), 0);
+      starts[level] = static_cast<double>(start);
+      pixels_ = std::max(pixels_, start + sizes.sides[2 * level] * sizes.sides[2 * level + 1]);
+    }
+    return starts;
+  }
+
+  void add(std::string name, DType dtype, const Dims& shape,
+           std::optional<std::vector<double>> values) {
+    operands_.push_back({std::move(name), dtype, shape, random_.layout(), std::move(values)});
+  }
+
+  void add_random(std::string name, DType dtype, const Dims& shape) {
+    std::vector<double> values = random_.reals(shape, -1, 1);
+    if (poison_ && !values.empty()) {
+      // The first element is where a careless kernel sends the corners that are outside.
+      values[random_.chance(0.5) ? 0 : random_.integer(0, std::ssize(values) - 1)] = *poison_;
+      values[random_.integer(0, std::ssize(values) - 1)] = -*poison_;
+    }
+    add(std::move(name), dtype, shape, std::move(values));
+  }
+
+  template <class Call>
+  Case finish(const Call& call) {
+    return {.description = std::move(description_),
+            .operands = std::move(operands_),
+            .call =
+                [call, options = options_, with_starts = with_starts_](const Context& context,
+                                                                       Views views) {
+                  DeformAttnOptions all = options;
+                  if (with_starts) all.level_start_index = views[kStarts];
+                  call(context, views, all);
+                },
+            .sums_infinities = poison_ == kInf};
+  }
+
+  Random random_;
+  std::optional<double> poison_;  // Planted in the values, weights and incoming gradient.
+  bool with_starts_ = false;
+  Index pixels_ = 0;
+  Dims output_shape_;
+  DeformAttnOptions options_;
+  std::vector<Operand> operands_;
+  std::string description_;
+};
+
+constexpr int kCases = 200;
+
+}  // namespace
+
+Suite deform_attn_suite() {
+  return {.name = "deform_attn", .cases = kCases, .make_case = [](int index) {
+            return Draft(index).forward();
+          }};
+}
+
+Suite deform_attn_backward_suite() {
+  return {.name = "deform_attn_backward", .cases = kCases, .make_case = [](int index) {
+            return Draft(index).backward();
+          }};
+}
+
+}  // namespace gatherops::conformance

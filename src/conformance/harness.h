@@ -1,0 +1,74 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "conformance/guarded_tensor.h"
+#include "gatherops/context.h"
+
+// Runs a call on every back end against the reference. An operator joins by adding a Suite.
+
+namespace gatherops::conformance {
+
+struct Operand {
+  std::string name;
+  DType dtype;
+  Dims shape;
+  Layout layout = Layout::kContiguous;
+  /// An input's values in row-major order; they are rounded to `dtype`. An output has none.
+  std::optional<std::vector<double>> values{};
+  /// For an output that has values beforehand.
+  bool in_place = false;
+};
+
+struct Case {
+  std::string description;
+  std::vector<Operand> operands;
+  /// Receives one tensor for each operand, in order. Inputs should be of about unit scale.
+  std::function<void(const Context&, std::span<const MutableTensorView>)> call;
+  /// Whether infinities meet in sums. The order then decides between inf and NaN, so either passes.
+  bool sums_infinities = false;
+};
+
+struct Suite {
+  std::string_view name;
+  int cases;
+  Case (*make_case)(int index);
+};
+
+Suite deform_attn_suite();
+Suite deform_attn_backward_suite();
+Suite attention_suite();
+Suite varlen_attention_suite();
+Suite paged_attention_suite();
+Suite merge_attention_suite();
+Suite write_kv_cache_suite();
+Suite rope_suite();
+
+inline std::vector<Suite> all_suites() {
+  return {deform_attn_suite(),     deform_attn_backward_suite(),
+          attention_suite(),       varlen_attention_suite(),
+          paged_attention_suite(), merge_attention_suite(),
+          write_kv_cache_suite(),  rope_suite()};
+}
+
+struct Verdict {
+  CpuBackend backend;
+  /// The largest error, as a fraction of what is allowed.
+  double worst_error = 0;
+  /// Empty if the back end passed.
+  std::string failure{};
+};
+
+/// One verdict for each back end that this machine runs. To pass, a back end must
+/// - match the reference run on float64 copies, within one ulp plus 2^-20 of the output's scale;
+/// - leave inputs and guard bytes alone;
+/// - give the same bits at every thread count, from scratch memory that starts as NaN;
+/// - return all of its scratch memory.
+std::vector<Verdict> run_case(const Case& test);
+
+}  // namespace gatherops::conformance

@@ -1,0 +1,57 @@
+#include "conformance/operands.h"
+#include "core/text.h"
+#include "gatherops/rope.h"
+
+namespace gatherops::conformance {
+namespace {
+
+Case rope_case(int index) {
+  Operands draft(index);
+  Random& random = draft.random;
+  const Index tokens = random.integer(0, random.pick({3, 70}));
+  const Dims leading = random.pick({Dims{}, Dims{tokens}, Dims{2, tokens}});
+  const Index pairs = random.chance(0.4) ? random.pick({16, 32, 64}) : random.integer(0, 40);
+  const Index channels = 2 * pairs + random.pick({0, 0, 1, 11});
+  const bool in_place = random.chance(0.5);
+  const bool from_table = random.chance(0.5);
+  const bool with_k = random.chance(0.7);
+  const RopeOptions options{.interleaved = random.chance(0.5),
+                            .backward = random.chance(0.3),
+                            .per_channel = !from_table && random.chance(0.4)};
+
+  const Dims stretched = leading.size() == 2 && random.chance(0.5) ? Dims{tokens} : leading;
+  const DType angle_dtype = random.pick({DType::kFloat32, draft.dtype});
+  if (from_table) {
+    std::vector<Index> positions(element_count(stretched));
+    for (Index& position : positions) position = random.integer(0, 9);
+    draft.add_indices("positions", stretched, positions);
+    draft.add_random("table", angle_dtype, {10, 2 * pairs});
+  } else {
+    const Dims shape = with_last(stretched, options.per_channel ? 2 * pairs : pairs);
+    draft.add_random("cos", angle_dtype, shape);
+    draft.add_random("sin", angle_dtype, shape);
+  }
+
+  const auto add_rotation = [&](const char* name) {
+    const Dims shape = with_last(with_last(leading, random.integer(1, 6)), channels);
+    const std::size_t input = draft.add_random(name, draft.dtype, shape);
+    draft.list[input].in_place = in_place;
+    return std::pair(input,
+                     in_place ? input : draft.add(concat(name, "'s output"), draft.dtype, shape));
+  };
+  const auto q = add_rotation("q");
+  const auto k = with_k ? add_rotation("k") : q;
+  return {concat("case ", index, " (", draft.dtype, " q ", draft.list[q.first].shape, ")"),
+          std::move(draft.list), [=](const Context& context, Views views) {
+            std::optional<Rotation> keys;
+            if (with_k) keys.emplace(views[k.first], views[k.second]);
+            (from_table ? rope : apply_rope)(context, {views[q.first], views[q.second]}, keys,
+                                             views[0], views[1], options);
+          }};
+}
+
+}  // namespace
+
+Suite rope_suite() { return {"rope", 200, rope_case}; }
+
+}  // namespace gatherops::conformance

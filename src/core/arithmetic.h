@@ -1,0 +1,39 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+namespace gatherops {
+
+/// Sizes, strides and offsets are 64-bit throughout.
+using Index = std::int64_t;
+
+/// From `begin` up to, but not including, `end`.
+struct Range {
+  Index begin;
+  Index end;
+
+  [[nodiscard]] Index size() const { return end - begin; }
+  [[nodiscard]] bool empty() const { return end <= begin; }
+};
+
+constexpr Range intersect(Range a, Range b) {
+  const Index begin = std::max(a.begin, b.begin);
+  return {.begin = begin, .end = std::max(begin, std::min(a.end, b.end))};
+}
+
+/// For a >= 0 and b > 0.
+constexpr Index ceil_div(Index a, Index b) { return a / b + (a % b > 0 ? 1 : 0); }
+constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
+
+/// a * b + c, or nothing if that overflows.
+inline std::optional<Index> checked_mul_add(Index a, Index b, Index c = 0) {
+  Index result = 0;
+  if (__builtin_mul_overflow(a, b, &result) || __builtin_add_overflow(result, c, &result)) {
+    return std::nullopt;
+  }
+  return result;
+}
+
+}  // namespace gatherops

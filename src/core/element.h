@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+
+#include "core/arithmetic.h"
+#include "core/rows.h"
+#include "gatherops/tensor.h"
+
+// One element at a time, for references and index tables. Shares no code with the SIMD
+// conversions, so each checks the other.
+
+namespace gatherops {
+
+constexpr bool is_index(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
+constexpr bool is_half(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+constexpr bool is_floating(DType dtype) {
+  return is_half(dtype) || dtype == DType::kFloat32 || dtype == DType::kFloat64;
+}
+
+/// What sums over a floating dtype are kept in.
+constexpr DType sum_dtype(DType dtype) { return is_half(dtype) ? DType::kFloat32 : dtype; }
+
+double load_element(DType dtype, const std::byte* address);
+
+/// Floating dtypes round once, to nearest even.
+void store_element(DType dtype, std::byte* address, double value);
+
+inline double get(const Rows& rows, Index row, Index column) {
+  return load_element(rows.dtype, rows.at(row, column));
+}
+
+inline void set(const MutableRows& rows, Index row, Index column, double value) {
+  store_element(rows.dtype, rows.at(row, column), value);
+}
+
+/// The element `offset` elements from the start of an int32 or int64 tensor.
+Index load_index(const TensorView& tensor, Index offset);
+
+/// The gap between neighbouring numbers of a floating dtype near a finite `value`.
+double ulp_at(DType dtype, double value);
+
+}  // namespace gatherops

@@ -1,0 +1,65 @@
+#include "core/parallel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "gatherops/thread_pool.h"
+
+namespace gatherops {
+namespace {
+
+// Roughly what a core gets through while another is being woken.
+constexpr double kMinWorkPerThread = 1 << 16;
+
+Executor& executor_of(const Context& context) {
+  if (context.executor != nullptr) return *context.executor;
+  // Never destroyed: other threads and static destructors may still call in at exit.
+  static auto* const shared = new ThreadPool();
+  return *shared;
+}
+
+struct alignas(64) TaskRun {
+  std::atomic<Index> next;
+  Index end = 0;
+};
+
+struct Schedule {
+  std::vector<TaskRun> runs;
+  detail::TaskFunction function;
+  const void* state;
+};
+
+void work(void* opaque, int worker) noexcept {
+  auto& [runs, function, state] = *static_cast<Schedule*>(opaque);
+  for (std::size_t turn = 0; turn < runs.size(); ++turn) {
+    TaskRun& run = runs[(worker + turn) % runs.size()];
+    for (Index task = run.next++; task < run.end; task = run.next++) function(state, worker, task);
+  }
+}
+
+}  // namespace
+
+int useful_threads(const Context& context, double work) {
+  if (work < 2 * kMinWorkPerThread) return 1;
+  const int available = std::max(executor_of(context).num_threads(), 1);
+  return static_cast<int>(std::clamp<double>(work / kMinWorkPerThread, 1, available));
+}
+
+void detail::run_tasks(const Context& context, int workers, Index tasks, TaskFunction function,
+                       const void* state) {
+  if (workers <= 1 || tasks <= 1) {
+    for (Index task = 0; task < tasks; ++task) function(state, 0, task);
+    return;
+  }
+  Schedule schedule{.runs = std::vector<TaskRun>(workers), .function = function, .state = state};
+  Index begin = 0;
+  for (int worker = 0; worker < workers; ++worker) {
+    schedule.runs[worker].next = begin;
+    begin += ceil_div(tasks - begin, workers - worker);
+    schedule.runs[worker].end = begin;
+  }
+  executor_of(context).run(workers, work, &schedule);
+}
+
+}  // namespace gatherops

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/attention/problem.h"
+
+// How the vector kernels split their work. Cutting keys into parts changes the order of sums, so it
+// depends on the sequence alone. Cutting rows and heads changes nothing, and follows the thread
+// count.
+
+namespace gatherops::attend {
+
+/// A row is one query of one head. The rows that share a KV head are numbered query * group + head.
+/// Up to this many, a sequence takes the decode kernel; above, the prefill kernel.
+constexpr Index kMostDecodeRows = 16;
+
+struct Task {
+  Index sequence;
+  Range kv_heads;  ///< One for the prefill kernel.
+  Range rows;
+  Range keys;
+  bool decodes;
+  /// The first of this part's [queries, H] partial results, or -1 if the keys were not cut.
+  Index first_partial;
+  double cost;
+};
+
+/// A sequence whose keys were cut. Its parts' partial results lie one after another.
+struct Split {
+  Index sequence;
+  Index parts;
+  Index first_partial;
+};
+
+struct Plan {
+  int threads = 1;
+  std::vector<Task> tasks;
+  std::vector<Split> splits;
+  Index partials = 0;
+  Index most_decode_rows = 0;  ///< Of one task, over all its KV heads.
+  Index most_prefill_rows = 0;
+};
+
+Plan make_plan(const Context& context, const Problem& problem);
+
+}  // namespace gatherops::attend

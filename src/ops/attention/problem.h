@@ -1,0 +1,81 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "core/arithmetic.h"
+#include "core/head_rows.h"
+#include "gatherops/context.h"
+
+namespace gatherops::attend {
+
+/// Positions and window sides are at most this, so that their sums cannot overflow.
+constexpr Index kFar = Index{1} << 60;
+
+/// The three calls differ only in how they fill these in.
+struct Sequence {
+  Index sample = 0;       ///< On the first axis of the tensors; 0 when sequences are packed.
+  Index first_query = 0;  ///< On their second axis.
+  Index queries = 0;
+  Index first_key = 0;  ///< Likewise; or when paged, the place of its page 0 in Problem::pages.
+  Index keys = 0;
+  Index q_offset = 0;
+};
+
+/// Checked arguments: all that a kernel sees. Tensors are [samples, tokens, heads, columns].
+struct Problem {
+  Index heads;
+  Index kv_heads;
+  Index channels;
+  Index value_channels;
+  HeadRows q;
+  HeadRows k;  ///< When paged, a block is a sample.
+  HeadRows v;
+  MutableHeadRows output;
+  std::optional<MutableHeadRows> lse{};
+  std::optional<HeadRows> mask{};  ///< Its columns are keys.
+
+  std::vector<Sequence> sequences{};
+  Index page_size = 0;  ///< 0 when not paged.
+  /// Blocks, each within the cache. Only the pages that a query can see are here.
+  std::vector<Index> pages{};
+
+  Index left = kFar;  ///< The window, with `causal` folded in.
+  Index right = kFar;
+  double scale = 1;
+  std::optional<double> softcap{};
+  std::vector<double> slopes{};  ///< [B, H], or empty.
+  std::vector<double> sinks{};   ///< [H], or empty.
+
+  [[nodiscard]] Index group() const { return heads / kv_heads; }
+
+  /// The keys that any of a run of queries can see, masks apart.
+  [[nodiscard]] Range keys_seen(const Sequence& sequence, Range queries) const {
+    if (queries.empty()) return {.begin = 0, .end = 0};
+    return intersect({.begin = queries.begin + sequence.q_offset - left,
+                      .end = queries.end + sequence.q_offset + right},
+                     {.begin = 0, .end = sequence.keys});
+  }
+
+  /// K or V from one seen key on, to the end of its page.
+  [[nodiscard]] Rows from_key(const HeadRows& tensor, const Sequence& sequence, Index key,
+                              Index kv_head) const {
+    if (page_size == 0) return tensor.from(sequence.sample, sequence.first_key + key, kv_head);
+    return tensor.from(pages[sequence.first_key + key / page_size], key % page_size, kv_head);
+  }
+};
+
+/// One row of a tensor that is indexed like q.
+template <class Byte>
+BasicRows<Byte> at_query(const BasicHeadRows<Byte>& tensor, const Sequence& sequence, Index query,
+                         Index head) {
+  return tensor.from(sequence.sample, sequence.first_query + query, head);
+}
+
+void reference(const Context& context, const Problem& problem);
+
+/// Needs float32 or 16-bit data, and at least one channel of each kind.
+void cpu(CpuBackend backend, const Context& context, const Problem& problem);
+
+}  // namespace gatherops::attend

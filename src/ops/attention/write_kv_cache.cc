@@ -1,0 +1,79 @@
+// Only copies, so one version serves every back end.
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "core/checker.h"
+#include "core/head_rows.h"
+#include "core/parallel.h"
+#include "core/views.h"
+#include "gatherops/attention.h"
+
+namespace gatherops {
+namespace {
+
+void check_pair(Checker& check, const Argument& tokens, const Argument& cache) {
+  check.input(tokens);
+  check.output(cache);
+  check.floating(tokens);
+  check.same_dtype(tokens, cache);
+  check.rank(cache, 4, "[blocks, page, Hkv, D]");
+  check.rank(tokens, 3, "[T, Hkv, D]");
+  const Dims& shape = cache.view.shape();
+  check.shape(tokens, {tokens.view.shape()[0], shape[2], shape[3]}, "[T, Hkv, D]");
+}
+
+void check_slots(const Checker& check, const std::vector<Index>& slots, Index capacity) {
+  std::vector<std::pair<Index, Index>> used;
+  for (Index token = 0; token < std::ssize(slots); ++token) {
+    if (slots[token] >= capacity) {
+      check.fail("slots must be below the cache's ", capacity, " slots, got ", slots[token],
+                 " for token ", token);
+    }
+    if (slots[token] >= 0) used.emplace_back(slots[token], token);
+  }
+  std::ranges::sort(used);
+  const auto repeat = std::ranges::adjacent_find(used, {}, &std::pair<Index, Index>::first);
+  if (repeat != used.end()) {
+    check.fail("slots must not repeat, got ", repeat->first, " for tokens ", repeat->second,
+               " and ", repeat[1].second);
+  }
+}
+
+}  // namespace
+
+void write_kv_cache(const Context& context, const TensorView& k, const TensorView& v,
+                    const MutableTensorView& k_cache, const MutableTensorView& v_cache,
+                    const TensorView& slots) {
+  Checker check("write_kv_cache");
+  check_pair(check, {"k", k}, {"k_cache", k_cache});
+  check_pair(check, {"v", v}, {"v_cache", v_cache});
+  const Index tokens = k.shape()[0];
+  const Index page = k_cache.shape()[1];
+  const Index heads = k_cache.shape()[2];
+  check.shape({"v_cache", v_cache}, with_last(without_last(k_cache.shape()), v.shape()[2]),
+              "[blocks, page, Hkv, Dv]");
+  check.shape({"v", v}, {tokens, heads, v.shape()[2]}, "[T, Hkv, Dv]");
+  const std::vector<Index> places = check.index_vector({"slots", slots}, "[T]");
+  check.shape({"slots", slots}, {tokens}, "[T]");
+  check_slots(check, places, k_cache.shape()[0] * page);
+
+  const std::pair keys{HeadRows(as_one_sample(k)), MutableHeadRows(k_cache)};
+  const std::pair values{HeadRows(as_one_sample(v)), MutableHeadRows(v_cache)};
+  const auto elements = static_cast<double>(element_count(k.shape()) + element_count(v.shape()));
+  parallel_for(context, useful_threads(context, elements), tokens,
+               [&](int /*worker*/, Index token) {
+                 const Index slot = places[token];
+                 if (slot < 0) return;
+                 for (const auto* pair : {&keys, &values}) {
+                   for (Index head = 0; head < heads; ++head) {
+                     const Rows from = pair->first.from(0, token, head);
+                     copy_columns(from, pair->second.from(slot / page, slot % page, head), 0,
+                                  {.begin = 0, .end = from.columns});
+                   }
+                 }
+               });
+}
+
+}  // namespace gatherops

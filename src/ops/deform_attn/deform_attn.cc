@@ -1,0 +1,224 @@
+// The front end: checks the arguments once, builds a Problem and picks the back end.
+
+#include "gatherops/deform_attn.h"
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "core/checker.h"
+#include "core/element.h"
+#include "ops/deform_attn/problem.h"
+
+namespace gatherops {
+namespace deform {
+namespace {
+
+struct Inputs {
+  Argument value;
+  Argument shapes;
+  Argument locations;
+  Argument weights;
+
+  Inputs(const TensorView& value_view, const TensorView& shapes_view,
+         const TensorView& locations_view, const TensorView& weights_view)
+      : value{.name = "value", .view = value_view},
+        shapes{.name = "spatial_shapes", .view = shapes_view},
+        locations{.name = "sampling_locations", .view = locations_view},
+        weights{.name = "attention_weights", .view = weights_view} {}
+};
+
+void check_dtypes(const Checker& check, const Inputs& inputs) {
+  check.floating(inputs.value);
+  check.index(inputs.shapes);
+  check.same_or_float32(inputs.locations, inputs.value);
+  check.same_or_float32(inputs.weights, inputs.value);
+}
+
+/// Returns K.
+Index check_shapes(const Checker& check, const Inputs& inputs, bool flat_points) {
+  check.rank(inputs.value, 4, "[B, S, M, D]");
+  check.rank(inputs.shapes, 2, "[L, 2]");
+  const Index levels = inputs.shapes.view.shape()[0];
+  check.shape(inputs.shapes, {levels, 2}, "[L, 2]");
+
+  const Index batch = inputs.value.view.shape()[0];
+  const Index heads = inputs.value.view.shape()[2];
+  const Dims& given = inputs.locations.view.shape();
+  if (flat_points) {
+    check.rank(inputs.locations, 5, "[B, Q, M, sum(points_per_level), 2]");
+    check.shape(inputs.locations, {batch, given[1], heads, given[3], 2}, "[B, Q, M, sum, 2]");
+    check.shape(inputs.weights, {batch, given[1], heads, given[3]}, "[B, Q, M, sum]");
+    return given[3];
+  }
+  check.rank(inputs.locations, 6, "[B, Q, M, L, P, 2] unless points_per_level is given");
+  check.shape(inputs.locations, {batch, given[1], heads, levels, given[4], 2},
+              "[B, Q, M, L, P, 2]");
+  check.shape(inputs.weights, {batch, given[1], heads, levels, given[4]}, "[B, Q, M, L, P]");
+  return levels * given[4];
+}
+
+/// Reads each level's size and first pixel, and checks them against S.
+std::vector<Level> read_levels(const Checker& check, const TensorView& shapes,
+                               const std::optional<TensorView>& starts, Index pixels) {
+  std::vector<Level> levels(shapes.shape()[0]);
+  Index end = 0;
+  for (Index i = 0; i < std::ssize(levels); ++i) {
+    Level& level = levels[i];
+    level.height = load_index(shapes, i * shapes.strides()[0]);
+    level.width = load_index(shapes, i * shapes.strides()[0] + shapes.strides()[1]);
+    level.first_pixel = starts ? load_index(*starts, i * starts->strides()[0]) : end;
+    if (level.height < 0 || level.width < 0) {
+      check.fail("spatial_shapes must not be negative, got (", level.height, ", ", level.width,
+                 ") for level ", i);
+    }
+    end = checked_mul_add(level.height, level.width, level.first_pixel).value_or(-1);
+    if (level.first_pixel < 0 || end < 0 || end > pixels) {
+      check.fail(starts ? "spatial_shapes and level_start_index" : "spatial_shapes",
+                 " must keep each level within the S = ", pixels, " pixels of value, got (",
+                 level.height, ", ", level.width, ") from pixel ", level.first_pixel, " for level ",
+                 i);
+    }
+  }
+  if (!starts && end != pixels) {
+    check.fail("spatial_shapes must cover the S = ", pixels, " pixels of value, got ", end);
+  }
+  return levels;
+}
+
+void assign_points(const Checker& check, std::vector<Level>& levels, Index points,
+                   const std::optional<std::vector<Index>>& points_per_level) {
+  if (points_per_level && points_per_level->size() != levels.size()) {
+    check.fail("points_per_level must have one count for each of the L = ", levels.size(),
+               " levels, got ", points_per_level->size());
+  }
+  Index assigned = 0;
+  for (Index i = 0; i < std::ssize(levels); ++i) {
+    const Index count = points_per_level ? (*points_per_level)[i] : points / std::ssize(levels);
+    if (count < 0 || count > points) {
+      check.fail("points_per_level must hold counts from 0 to the ", points,
+                 " points of sampling_locations, got ", count, " for level ", i);
+    }
+    levels[i].first_point = assigned;
+    levels[i].points = count;
+    assigned = std::min(assigned + count, Index{1} << 62);
+  }
+  if (assigned != points) {
+    check.fail("points_per_level must add up to the ", points,
+               " points of sampling_locations, got ", assigned);
+  }
+}
+
+Problem make_problem(Checker& check, const Inputs& inputs, const DeformAttnOptions& options) {
+  for (const Argument& input : {inputs.value, inputs.shapes, inputs.locations, inputs.weights}) {
+    check.input(input);
+  }
+  check_dtypes(check, inputs);
+  const Index points = check_shapes(check, inputs, options.points_per_level.has_value());
+  if (options.level_start_index) {
+    const Argument starts{.name = "level_start_index", .view = *options.level_start_index};
+    check.input(starts);
+    check.index(starts);
+    check.shape(starts, {inputs.shapes.view.shape()[0]}, "[L]");
+  }
+  if (options.mode != SamplingMode::kBilinear && options.mode != SamplingMode::kDiscrete) {
+    check.fail("mode must be bilinear or discrete, got ", static_cast<int>(options.mode));
+  }
+
+  const Dims& value = inputs.value.view.shape();
+  std::vector<Level> levels =
+      read_levels(check, inputs.shapes.view, options.level_start_index, value[1]);
+  assign_points(check, levels, points, options.points_per_level);
+  return {.batch = value[0],
+          .pixels = value[1],
+          .heads = value[2],
+          .channels = value[3],
+          .queries = inputs.locations.view.shape()[1],
+          .points = points,
+          .levels = std::move(levels),
+          .mode = options.mode,
+          .value = HeadRows(inputs.value.view),
+          .locations = HeadRows(inputs.locations.view),
+          .weights = HeadRows(inputs.weights.view)};
+}
+
+/// Checks the output or its gradient, [B, Q, M * D], and returns it as [B, Q, M, D].
+template <class Void>
+BasicTensorView<Void> split_heads(const Checker& check, std::string_view name,
+                                  const BasicTensorView<Void>& view, const Inputs& inputs,
+                                  const Problem& problem) {
+  check.same_dtype({name, view}, inputs.value);
+  check.shape({name, view}, {problem.batch, problem.queries, problem.heads * problem.channels},
+              "[B, Q, M * D]");
+  const Dims& strides = view.strides();
+  const Index head_stride = problem.heads > 1 ? strides[2] * problem.channels : 0;
+  return {view.data(),
+          view.dtype(),
+          {problem.batch, problem.queries, problem.heads, problem.channels},
+          {strides[0], strides[1], head_stride, strides[2]}};
+}
+
+/// Nothing if the gradient is not wanted or has no elements.
+std::optional<MutableHeadRows> check_gradient(Checker& check, std::string_view name,
+                                              const std::optional<MutableTensorView>& gradient,
+                                              const Argument& input) {
+  if (!gradient) return std::nullopt;
+  check.output({.name = name, .view = *gradient});
+  check.same_dtype({.name = name, .view = *gradient}, input);
+  check.shape({.name = name, .view = *gradient}, input.view.shape(), "that of its input");
+  if (gradient->empty()) return std::nullopt;
+  return MutableHeadRows(*gradient);
+}
+
+}  // namespace
+}  // namespace deform
+
+void deform_attn(const Context& context, const TensorView& value, const TensorView& spatial_shapes,
+                 const TensorView& sampling_locations, const TensorView& attention_weights,
+                 const MutableTensorView& output, const DeformAttnOptions& options) {
+  Checker check("deform_attn");
+  const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
+  const deform::Problem problem = make_problem(check, inputs, options);
+  check.output({.name = "output", .view = output});
+  const MutableHeadRows rows(split_heads(check, "output", output, inputs, problem));
+  const CpuBackend backend = check.cpu_backend(context);
+
+  if (output.empty()) return;
+  if (backend == CpuBackend::kReference || !fits_vector_kernels(problem)) {
+    reference_forward(context, problem, rows);
+  } else {
+    cpu_forward(backend, context, problem, rows);
+  }
+}
+
+void deform_attn_backward(const Context& context, const TensorView& value,
+                          const TensorView& spatial_shapes, const TensorView& sampling_locations,
+                          const TensorView& attention_weights, const TensorView& grad_output,
+                          const DeformAttnGradients& gradients, const DeformAttnOptions& options) {
+  Checker check("deform_attn_backward");
+  const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
+  const deform::Problem problem = make_problem(check, inputs, options);
+  check.input({.name = "grad_output", .view = grad_output});
+  const HeadRows incoming(split_heads(check, "grad_output", grad_output, inputs, problem));
+  const deform::Gradients wanted{
+      .value = deform::check_gradient(check, "gradients.value", gradients.value, inputs.value),
+      .locations = deform::check_gradient(check, "gradients.sampling_locations",
+                                          gradients.sampling_locations, inputs.locations),
+      .weights = deform::check_gradient(check, "gradients.attention_weights",
+                                        gradients.attention_weights, inputs.weights)};
+  const CpuBackend backend = check.cpu_backend(context);
+
+  if (!wanted.value && !wanted.locations && !wanted.weights) return;
+  if (backend == CpuBackend::kReference || !fits_vector_kernels(problem)) {
+    reference_backward(context, problem, incoming, wanted);
+    return;
+  }
+  // Two passes: one only gathers and the other only scatters, so each splits over threads in its
+  // own way and has half the cache footprint. Fused, encoders take a fifth longer.
+  if (wanted.locations || wanted.weights) {
+    cpu_point_gradients(backend, context, problem, incoming, wanted);
+  }
+  if (wanted.value) cpu_value_gradient(backend, context, problem, incoming, *wanted.value);
+}
+
+}  // namespace gatherops

@@ -1,0 +1,99 @@
+// The register-tiled matrix product: C = A * B, where B and C are panels a few vectors wide.
+
+#if defined(GATHEROPS_SIMD_GEMM_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef GATHEROPS_SIMD_GEMM_INL_H
+#undef GATHEROPS_SIMD_GEMM_INL_H
+#else
+#define GATHEROPS_SIMD_GEMM_INL_H
+#endif
+
+#include <array>
+
+#include "simd/floats-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatherops::simd::HWY_NAMESPACE {
+
+/// A tile's sums, one row of B and one element of A fill the registers.
+constexpr int kTileRows = 6;
+constexpr int kPanelVectors = HWY_REGISTERS == 32 ? 4 : 2;
+/// The row stride of B and C.
+constexpr Index kPanelWidth = kPanelVectors * kLanes;
+
+struct Product {
+  /// Read one element at a time, so any strides serve and a transpose is free.
+  const float* a;
+  Index a_row_stride;
+  Index a_depth_stride;
+  const float* b;  ///< [depth, kPanelWidth]
+  float* c;        ///< [rows, kPanelWidth]
+  Index rows;
+  Index depth;
+  /// A factor for each column of C, whose old values are then added. Null overwrites C.
+  const float* keep = nullptr;
+};
+
+template <int kRows, int kVectors>
+HWY_INLINE void multiply_tile(const Product& product, Index first_row) {
+  std::array<std::array<Floats, kVectors>, kRows> sums;
+  HWY_UNROLL(6)
+  for (auto& row : sums) {
+    HWY_UNROLL(4)
+    for (Floats& sum : row) sum = hn::Zero(kFloats);
+  }
+  const Index row_stride = product.a_row_stride;
+  const Index depth_stride = product.a_depth_stride;
+  const float* a = product.a + first_row * row_stride;
+  const float* const end = product.b + product.depth * kPanelWidth;
+  for (const float* b = product.b; b != end; b += kPanelWidth, a += depth_stride) {
+    std::array<Floats, kVectors> b_row;
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) b_row[v] = hn::Load(kFloats, b + v * kLanes);
+    HWY_UNROLL(6)
+    for (int row = 0; row < kRows; ++row) {
+      const Floats element = hn::Set(kFloats, a[row * row_stride]);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(element, b_row[v], sums[row][v]);
+    }
+  }
+  float* const c = product.c + first_row * kPanelWidth;
+  const float* const keep = product.keep;
+  HWY_UNROLL(6)
+  for (int row = 0; row < kRows; ++row) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) {
+      float* const to = c + row * kPanelWidth + v * kLanes;
+      Floats sum = sums[row][v];
+      if (keep != nullptr) sum = hn::MulAdd(load(keep + v * kLanes), load(to), sum);
+      hn::Store(sum, kFloats, to);
+    }
+  }
+}
+
+template <int kVectors>
+HWY_NOINLINE void multiply_panel(const Product product) {
+  Index row = 0;
+  for (; row + kTileRows <= product.rows; row += kTileRows) {
+    multiply_tile<kTileRows, kVectors>(product, row);
+  }
+  if (row + 4 <= product.rows) {
+    multiply_tile<4, kVectors>(product, row);
+    row += 4;
+  } else if (row + 2 <= product.rows) {
+    multiply_tile<2, kVectors>(product, row);
+    row += 2;
+  }
+  if (row < product.rows) multiply_tile<1, kVectors>(product, row);
+}
+
+/// Computes the first `vectors` vectors of each row of C. Every element is summed in order of
+/// depth, whichever tile it falls in.
+HWY_INLINE void multiply(const Product& product, Index vectors) {
+  with_constant<kPanelVectors>(vectors,
+                               [&](auto count) HWY_ATTR { multiply_panel<count()>(product); });
+}
+
+}  // namespace gatherops::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

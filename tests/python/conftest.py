@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from gatherops import _C
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+pytest.register_assert_rewrite("support", "attention_oracle", "deform_attn_oracle")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=_C.available_backends())
+def backend(request):
+    """Runs a test once on each back end that this machine has."""
+    _C.force_backend(request.param)
+    yield request.param
+    _C.force_backend(None)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_torch_state():
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)

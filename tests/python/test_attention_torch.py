@@ -1,0 +1,105 @@
+"""Attention as a citizen of PyTorch."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import gatherops
+from attention_oracle import make_batch
+from support import assert_same_bits, counted_ops
+
+OPS = torch.ops.gatherops
+
+
+def dense_inputs(queries=5, keys=9):
+    batch = make_batch([(queries, keys)] * 2)
+    return [torch.stack(x) for x in (batch.q, batch.k, batch.v)]
+
+
+def test_opcheck():
+    q, k, v = dense_inputs()
+    inputs = (q, k, v, *[None] * 7, torch.randn(6), True, 4, None, None, None, 3.0, True)
+    torch.library.opcheck(OPS.attention.default, inputs)
+    torch.library.opcheck(OPS.attention_into.default, (torch.empty_like(q), *inputs))
+    torch.library.opcheck(OPS.merge_attention.default, (q, q[..., 0], -q, q[..., 1]))
+    new = torch.randn(2, 2, 24)
+    torch.library.opcheck(OPS.write_kv_cache.default, (new, -new, k, v, torch.tensor([3, 11])))
+
+
+def test_a_decode_step_compiles_whole():
+    torch.compiler.reset()
+    table = gatherops.rope_table(64, 24)
+
+    def step(qkv, k_cache, v_cache, block_table, lengths):
+        q, k, v = qkv.split([6, 2, 2], dim=1)
+        gatherops.rope_(q, k, lengths, table)
+        slots = block_table.gather(1, lengths[:, None] // 4)[:, 0] * 4 + lengths % 4
+        gatherops.write_kv_cache(k, v, k_cache, v_cache, slots)
+        return gatherops.paged_attention(
+            q, k_cache, v_cache, block_table, lengths + 1, causal=True, window=(7, None), scale=0.2
+        )
+
+    *caches, block_table, lengths = make_batch([(1, 10), (1, 19)]).pages(4)
+    eager = [torch.randn(2, 10, 24), *caches]
+    compiled = [x.clone() for x in eager]
+    expected = step(*eager, block_table, lengths)
+    assert_close(torch.compile(step, fullgraph=True)(*compiled, block_table, lengths), expected)
+    assert_close(compiled, eager, equal_nan=True)
+
+
+def test_compiles_once_for_every_length():
+    torch.compiler.reset()
+
+    def layer(q, k, v):
+        return gatherops.attention(q, k, v, causal=True, q_offset=k.shape[1] - 8, return_lse=True)
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for step, inputs in enumerate([dense_inputs(5, 9), dense_inputs(7, 13)]):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            assert_same_bits(compiled(*inputs), layer(*inputs))
+
+
+def test_a_backward_pass_raises():
+    q, k, v = dense_inputs()
+    out, lse = gatherops.attention(q.requires_grad_(), k, v, return_lse=True)
+    with pytest.raises(RuntimeError, match="attention: gatherops has no backward"):
+        out.sum().backward()
+    with pytest.raises(RuntimeError, match="merge_attention: gatherops has no backward"):
+        gatherops.merge_attention(out, lse, out, lse)[0].sum().backward()
+    with pytest.raises(RuntimeError, match="writing in place has no gradient"):
+        gatherops.attention(q, k, v, out=torch.empty_like(q))
+
+
+def test_out_may_be_a_slice_and_autograd_sees_the_write():
+    q, k, v = dense_inputs()
+    wide = torch.zeros(2, 5, 6, 30)
+    out, version = wide[..., 3:27], wide._version
+    assert gatherops.attention(q, k, v, out=out) is out
+    assert torch.equal(wide, torch.nn.functional.pad(gatherops.attention(q, k, v), (3, 3)))
+    assert wide._version > version
+
+
+def test_autocast_follows_the_values():
+    q, k, v = dense_inputs()
+    with torch.autocast("cpu"):
+        out = gatherops.attention(q, k, v.bfloat16())
+    assert_same_bits([out], [gatherops.attention(q.bfloat16(), k.bfloat16(), v.bfloat16())])
+
+
+def test_strided_input_is_not_copied():
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in dense_inputs())
+    with counted_ops() as counts:
+        gatherops.attention(q, k, v, mask=torch.ones(9, dtype=torch.bool))
+    assert (counts["gatherops::attention"], counts["aten::copy_"]) == (1, 0)
+
+
+def test_calls_from_several_threads():
+    batches = [make_batch([(1, 1500), (60, 60)], seed=seed) for seed in range(4)]
+    expected = [batch.packed() for batch in batches]
+    with ThreadPoolExecutor(4) as pool:
+        for results, wanted in zip(
+            pool.map(lambda b: b.packed(), batches * 10), expected * 10, strict=True
+        ):
+            assert_same_bits(results, wanted)

@@ -1,0 +1,108 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from gatherops import _C
+from gatherops.__main__ import main
+from gatherops._bench import command, measure
+from gatherops._bench.case import Case, Contender, Work
+from support import run_python
+
+
+def test_import_brings_no_optional_package():
+    program = """
+        import sys, torch
+        before = set(sys.modules)
+        import gatherops
+        print(*(set(sys.modules) - before))
+    """
+    added = run_python(code=program).stdout.split()
+    packages = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
+    assert packages <= {"gatherops", "torch"}
+    assert "torch._dynamo" not in added
+
+
+def test_info_shows_the_fastest_back_end():
+    output = run_python("-m", "gatherops", "info", GATHEROPS_SIMD="").stdout
+    assert f"back end   {_C.available_backends()[0]}\n" in output
+
+
+def test_gatherops_simd_forces_a_back_end():
+    baseline = _C.available_backends()[-2]
+    output = run_python("-m", "gatherops", "info", GATHEROPS_SIMD=baseline.upper()).stdout
+    assert f"back end   {baseline}\n" in output
+
+
+def test_an_unknown_gatherops_simd_lists_the_choices():
+    process = run_python("-m", "gatherops", "info", status=2, GATHEROPS_SIMD="mmx")
+    assert "GATHEROPS_SIMD must name a back end" in process.stderr
+    assert "reference), got 'mmx'" in process.stderr
+
+
+def test_check_covers_every_back_end(capsys):
+    assert main(["check"]) == 0
+    lines = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    for suite, _ in _C.conformance_suites():
+        assert all([suite, backend] in lines for backend in _C.available_backends())
+
+
+def test_check_fails_when_a_case_does(monkeypatch, capsys):
+    monkeypatch.setattr(_C, "run_conformance_case", lambda *_: [("avx2", 0.0, "planted")])
+    assert main(["check"]) == 1
+    assert "deform_attn: planted" in capsys.readouterr().out
+
+
+def test_bench_prints_a_table_and_writes_json(tmp_path):
+    options = ["--rounds", "1", "--memory", "--json", tmp_path / "out.json"]
+    peers = ["bfloat16", "transformers", "grid_sample"]
+    process = run_python(
+        "-m", "gatherops", "bench", "d-fine", "rf-detr-24", *options, "--peers", *peers
+    )
+    assert "[4/4] deform_attn/rf-detr-24/training: timing" in process.stderr
+    assert "| deform_attn/d-fine/forward " in process.stdout
+    figures = json.loads((tmp_path / "out.json").read_text())
+    assert figures["machine"]["flops_per_second"] > 0
+    assert [list(case["seconds"]) for case in figures["cases"]] == [["gatherops", *peers]] * 4
+
+
+def test_bench_leaves_out_missing_broken_and_wrong_peers(monkeypatch, capsys):
+    def right():
+        return [torch.ones(3)]
+
+    contenders = [
+        Contender("absent", lambda: right, requires=("no_such_package",)),
+        Contender("broken", lambda: 1 / 0),
+        Contender("wrong", lambda: lambda: [torch.tensor([1.0, 1.0, torch.nan])]),
+        Contender("right", lambda: right),
+    ]
+    monkeypatch.setattr(
+        command, "all_cases", lambda: [Case("toy", lambda: Work(right, contenders, 1, 1))]
+    )
+    monkeypatch.setattr(measure, "keep_freed_memory", lambda: True)
+    monkeypatch.setattr(measure, "measure_limits", lambda _: measure.Limits(1e9, 1e9))
+    assert main(["bench", "--rounds", "1"]) == 1
+    output = capsys.readouterr().out
+    assert "skipped absent: no_such_package not installed" in output
+    assert "skipped broken: ZeroDivisionError" in output
+    assert "wrong DISAGREES on toy" in output
+    assert "| floor | right |\n" in output
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--rounds", "0"], ["--threads", "two"], ["--json", "/no/such/folder/out.json"]]
+)
+def test_bench_refuses_bad_options_before_it_starts(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *arguments])
+    assert f"argument {arguments[0]}: must be" in capsys.readouterr().err
+
+
+def test_bench_says_when_nothing_matches(capsys):
+    assert main(["bench", "nonsense"]) == 2
+    assert "no case matches nonsense" in capsys.readouterr().err
+
+
+def test_the_read_probe_reads_everything(backend):
+    assert _C.probe_read(torch.ones(100_003)) == 100_003

@@ -1,0 +1,51 @@
+import re
+
+import pytest
+import transformers
+from PIL import Image
+
+from support import ROOT, run_python
+from tiny_detectors import build
+from tiny_language_models import build as build_language_model
+
+DETECT = ROOT / "examples" / "detect.py"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_detect_compares_and_draws_with_a_checkpoint(tmp_path):
+    build("deformable_detr")[0].save_pretrained(tmp_path)
+    size = {"shortest_edge": 96, "longest_edge": 160}
+    transformers.DeformableDetrImageProcessor(size=size).save_pretrained(tmp_path)
+    Image.new("L", (300, 200), 90).save(tmp_path / "grey.jpg")
+
+    options = ["--model", tmp_path, "--threshold", "0", "--runs", "1"]
+    output = run_python(DETECT, "grey.jpg", *options, cwd=tmp_path).stdout
+    assert "Patched 3 layers" in output
+    assert re.search(r"patched +\d+ ms +[\d.]+ ms +[\d.]+%", output)
+    assert "Largest difference in logits" in output
+    picture = Image.open(tmp_path / "detections.png")
+    assert picture.size == (300, 200)
+    assert (0, 255, 0) in [colour for _, colour in picture.getcolors(60_000)]
+
+
+def test_detect_names_a_photograph_that_it_cannot_read(tmp_path):
+    (tmp_path / "notes.jpg").write_text("not a picture")
+    process = run_python(DETECT, "notes.jpg", status=1, cwd=tmp_path)
+    assert "Could not read the photograph notes.jpg" in process.stderr
+
+
+def test_generate_compares_tokens_with_a_checkpoint(tmp_path):
+    build_language_model("llama", vocab_size=384).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    options = ["--model", tmp_path, "--long", "300", "--tokens", "4"]
+    output = run_python(ROOT / "examples" / "generate.py", *options).stdout
+    assert "Patched 2 attention and 2 rotary layers" in output
+    assert output.count("The greedy tokens are the same.") == 2
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_the_manuals_snippets_run(page):
+    snippets = re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)
+    assert "Warning: patch" not in run_python(code="\n".join(snippets)).stderr
