@@ -38,6 +38,7 @@ endfunction()
 add_library(gatherops
   src/core/checker.cc
   src/core/element.cc
+  src/core/new_tensor.cc
   src/core/overlap.cc
   src/core/parallel.cc
   src/core/scratch.cc
@@ -61,7 +62,23 @@ add_library(gatherops
   src/ops/rope/cpu.cc
   src/ops/rope/reference.cc
   src/ops/rope/rope.cc
-  src/ops/rope/rope_table.cc)
+  src/ops/rope/rope_table.cc
+  src/ops/sparse/conv.cc
+  src/ops/sparse/cpu_conv.cc
+  src/ops/sparse/cpu_map.cc
+  src/ops/sparse/cpu_pool.cc
+  src/ops/sparse/cpu_sites.cc
+  src/ops/sparse/cpu_voxels.cc
+  src/ops/sparse/cpu_weight_gradient.cc
+  src/ops/sparse/from_pairs.cc
+  src/ops/sparse/kernel_map.cc
+  src/ops/sparse/map_checks.cc
+  src/ops/sparse/map_data.cc
+  src/ops/sparse/pool.cc
+  src/ops/sparse/reference.cc
+  src/ops/sparse/reference_map.cc
+  src/ops/sparse/reference_voxels.cc
+  src/ops/sparse/voxelize.cc)
 add_library(gatherops::gatherops ALIAS gatherops)
 gatherops_internal(gatherops)
 target_compile_features(gatherops PUBLIC cxx_std_20)
@@ -76,7 +93,8 @@ if(GATHEROPS_PYTHON OR GATHEROPS_TESTS)
     src/conformance/deform_attn_cases.cc
     src/conformance/guarded_tensor.cc
     src/conformance/harness.cc
-    src/conformance/rope_cases.cc)
+    src/conformance/rope_cases.cc
+    src/conformance/sparse_cases.cc)
   gatherops_internal(gatherops_conformance)
   target_link_libraries(gatherops_conformance PUBLIC gatherops)
 endif()

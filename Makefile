@@ -20,6 +20,7 @@ build: .venv/.built
 demo: build .venv/.group-demo
 	$(BIN)/python examples/detect.py
 	$(BIN)/python examples/generate.py
+	$(BIN)/python examples/lidar_backbone.py
 
 test: test-cpp test-python
 

@@ -7,9 +7,11 @@ nanobind_add_module(_C NB_SUPPRESS_WARNINGS NOMINSIZE
   deform_attn.cc
   module.cc
   rope.cc
+  sparse.cc
   tensors.cc
   tools.cc
   torch_context.cc
+  torch_factory.cc
   "${PROJECT_SOURCE_DIR}/src/probes/probes.cc")
 gatherops_internal(_C)
 target_include_directories(_C SYSTEM PRIVATE ${dlpack_headers})

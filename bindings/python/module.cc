@@ -30,5 +30,6 @@ NB_MODULE(_C, module) {
   python::bind_deform_attn(module);
   python::bind_attention(module);
   python::bind_rope(module);
+  python::bind_sparse(module);
   python::bind_tools(module);
 }

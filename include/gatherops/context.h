@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "gatherops/tensor.h"
+
 namespace gatherops {
 
 /// Where a call's CPU work runs. Implement it to share your application's thread pool.
@@ -35,6 +37,16 @@ class Allocator {
   virtual void deallocate(void* data, std::size_t bytes) noexcept = 0;
 };
 
+/// Makes the results whose size depends on the data, such as a sparse kernel map. Used only on the
+/// calling thread.
+class TensorFactory {
+ public:
+  virtual ~TensorFactory() = default;
+
+  /// Returns an uninitialised, contiguous tensor, or throws.
+  [[nodiscard]] virtual Tensor empty(DType dtype, const Dims& shape, Device device) = 0;
+};
+
 /// Which code runs a call on the CPU.
 enum class CpuBackend : std::uint8_t {
   kAuto,       ///< default_cpu_backend().
@@ -60,6 +72,7 @@ struct Context {
   Allocator* allocator = nullptr;  ///< Null: operator new.
   void* stream = nullptr;          ///< For tensors on a GPU; CPU calls ignore it.
   CpuBackend cpu_backend = CpuBackend::kAuto;
+  TensorFactory* factory = nullptr;  ///< Null: operator new.
 };
 
 }  // namespace gatherops

@@ -7,5 +7,6 @@
 #include "gatherops/deform_attn.h"
 #include "gatherops/error.h"
 #include "gatherops/rope.h"
+#include "gatherops/sparse.h"
 #include "gatherops/tensor.h"
 #include "gatherops/thread_pool.h"

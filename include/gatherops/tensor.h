@@ -5,9 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 namespace gatherops {
 
@@ -133,5 +135,17 @@ class BasicTensorView {
 
 using TensorView = BasicTensorView<const void>;
 using MutableTensorView = BasicTensorView<void>;
+
+/// A view that keeps its memory alive: a result whose size depends on the data. Copies share it.
+class Tensor : public MutableTensorView {
+ public:
+  Tensor(const MutableTensorView& view, std::shared_ptr<void> owner)
+      : MutableTensorView(view), owner_(std::move(owner)) {}
+
+  [[nodiscard]] const std::shared_ptr<void>& owner() const noexcept { return owner_; }
+
+ private:
+  std::shared_ptr<void> owner_;
+};
 
 }  // namespace gatherops

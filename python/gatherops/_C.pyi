@@ -1,6 +1,9 @@
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from torch import Tensor
+
+_Map: TypeAlias = tuple[Tensor, ...]
 
 compiler: str
 
@@ -40,6 +43,50 @@ def apply_rope(
     /,
 ) -> None: ...
 def rope_table(table: Tensor, base: float, inv_freq: Tensor | None, scale: float, /) -> None: ...
+def sparse_kernel_map(
+    coords: Tensor,
+    spatial_shape: Sequence[int],
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    output_padding: Sequence[int],
+    submanifold: bool,
+    transposed: bool,
+    /,
+) -> tuple[Tensor, ...]: ...
+def sparse_map_from_pairs(
+    in_rows: Tensor,
+    out_rows: Tensor,
+    taps: Tensor,
+    num_in: int,
+    num_out: int,
+    kernel_size: Sequence[int],
+    /,
+) -> tuple[Tensor, ...]: ...
+def sparse_conv(
+    features: Tensor, weight: Tensor, bias: Tensor | None, kmap: _Map, output: Tensor, /
+) -> None: ...
+def sparse_conv_backward(
+    features: Tensor,
+    weight: Tensor,
+    kmap: _Map,
+    grad_output: Tensor,
+    gradients: tuple[Tensor | None, ...],
+    /,
+) -> None: ...
+def sparse_pool(features: Tensor, maximum: bool, kmap: _Map, output: Tensor, /) -> None: ...
+def sparse_pool_backward(
+    max_of: Tensor | None, kmap: _Map, grad_output: Tensor, grad_features: Tensor, /
+) -> None: ...
+def voxelize(
+    points: Tensor,
+    voxel_size: Sequence[float],
+    point_range: Sequence[float],
+    max_points: int | None,
+    max_voxels: int | None,
+    /,
+) -> tuple[Tensor, ...]: ...
 def all_plain(inputs: tuple[Any, ...], gradients_matter: bool, /) -> bool: ...
 def available_backends() -> list[str]: ...
 def current_backend() -> str: ...

@@ -1,6 +1,6 @@
 """Fast gather-bound operators for PyTorch."""
 
-from gatherops import compat
+from gatherops import compat, sparse
 from gatherops._attention import attention, paged_attention, varlen_attention
 from gatherops._deform_attn import deform_attn
 from gatherops._integrations import transformers_attention as _transformers_attention
@@ -21,6 +21,7 @@ __all__ = [
     "rope",
     "rope_",
     "rope_table",
+    "sparse",
     "varlen_attention",
     "write_kv_cache",
 ]

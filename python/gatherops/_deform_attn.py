@@ -137,13 +137,9 @@ def _new_gradients(_: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Ten
     )
 
 
-def _only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    return tuple(g if needed else None for g, needed in zip(gradients, wanted, strict=True))
-
-
 def _backward(grad_output: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Tensor, ...]:
     gradients = _new_gradients(grad_output, wanted, *inputs)
-    _C.deform_attn_backward(inputs, grad_output, _only_wanted(gradients, wanted))
+    _C.deform_attn_backward(inputs, grad_output, _library.only_wanted(gradients, wanted))
     return gradients
 
 
@@ -155,7 +151,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:3]
     gradients = backward_op(grad_output, wanted, *ctx.saved_tensors, *ctx.settings)
-    return _only_wanted(gradients, wanted) + (None,) * (len(ctx.needs_input_grad) - 3)
+    return _library.only_wanted(gradients, wanted) + (None,) * (len(ctx.needs_input_grad) - 3)
 
 
 def widen_to_fit(value: Tensor, *points: Tensor) -> list[Tensor]:
@@ -181,7 +177,4 @@ backward_op = _library.define(
 )
 _library.define_gradient(_forward_op, _differentiate, _save)
 _library.define_autocast(_forward_op, _autocast)
-_library.forbid_gradient(
-    backward_op,
-    f"{_NAME}: a double backward (the gradient of a gradient) is not supported",
-)
+_library.forbid_double_backward(backward_op, _NAME)

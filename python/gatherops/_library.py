@@ -19,9 +19,14 @@ _UNUSUAL_KEYS = ~(
 ).raw_repr()
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    tags: Sequence[torch.Tag] = (),
+) -> Any:
     """Register an op and return it. `custom_op` would cost six times as much a call."""
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     # Every device reaches the kernel, whose error says which ones it takes.
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.gatherops, name).default
@@ -44,6 +49,18 @@ def forbid_gradient(op: Any, message: str) -> None:
         raise RuntimeError(message)
 
     define_gradient(op, backward)
+
+
+def forbid_double_backward(backward_op: Any, op_name: str) -> None:
+    """Make a backward pass through a backward op raise."""
+    forbid_gradient(
+        backward_op, f"{op_name}: a double backward (the gradient of a gradient) is not supported"
+    )
+
+
+def only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """None in place of each gradient that is not wanted."""
+    return tuple(g if needed else None for g, needed in zip(gradients, wanted, strict=True))
 
 
 def define_autocast(op: Any, cast: Callable[..., tuple[Any, ...]]) -> None:

@@ -48,12 +48,18 @@ Suite paged_attention_suite();
 Suite merge_attention_suite();
 Suite write_kv_cache_suite();
 Suite rope_suite();
+Suite kernel_map_suite();
+Suite sparse_conv_suite();
+Suite sparse_pool_suite();
+Suite voxelize_suite();
 
 inline std::vector<Suite> all_suites() {
   return {deform_attn_suite(),     deform_attn_backward_suite(),
           attention_suite(),       varlen_attention_suite(),
           paged_attention_suite(), merge_attention_suite(),
-          write_kv_cache_suite(),  rope_suite()};
+          write_kv_cache_suite(),  rope_suite(),
+          kernel_map_suite(),      sparse_conv_suite(),
+          sparse_pool_suite(),     voxelize_suite()};
 }
 
 struct Verdict {

@@ -23,6 +23,11 @@ constexpr Range intersect(Range a, Range b) {
   return {.begin = begin, .end = std::max(begin, std::min(a.end, b.end))};
 }
 
+/// Part `index` of 0 to `total`, cut into parts of `size`.
+constexpr Range nth_range(Index index, Index size, Index total) {
+  return {.begin = index * size, .end = std::min((index + 1) * size, total)};
+}
+
 /// For a >= 0 and b > 0.
 constexpr Index ceil_div(Index a, Index b) { return a / b + (a % b > 0 ? 1 : 0); }
 constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }

@@ -33,6 +33,14 @@ void parallel_for(const Context& context, int workers, Index tasks, const Body& 
       &body);
 }
 
+/// As parallel_for, with `body(worker, range)` for each run of `size` numbers below `total`.
+template <class Body>
+void parallel_ranges(const Context& context, int workers, Index total, Index size,
+                     const Body& body) {
+  parallel_for(context, workers, ceil_div(total, size),
+               [&](int worker, Index task) { body(worker, nth_range(task, size, total)); });
+}
+
 /// Orders tasks of uneven `cost` for parallel_for, so that each worker begins with its heaviest.
 template <class Task>
 std::vector<Task> deal_heaviest_first(std::vector<Task> tasks, int workers) {

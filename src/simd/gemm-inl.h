@@ -33,41 +33,74 @@ struct Product {
   const float* keep = nullptr;
 };
 
+/// The micro-kernel: sums that stay in registers, and start as zeros.
+template <int kRows, int kVectors>
+class Tile {
+ public:
+  HWY_INLINE Tile() {
+    HWY_UNROLL(8)
+    for (auto& row : sums_) {
+      HWY_UNROLL(4)
+      for (Floats& sum : row) sum = hn::Zero(kFloats);
+    }
+  }
+
+  /// Adds `a(row)` times the vectors at `b` to each row.
+  template <class Column>
+  HWY_INLINE void add_outer_product(const Column& a, const float* b) {
+    std::array<Floats, kVectors> b_row;
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes);
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) {
+      const Floats element = hn::Set(kFloats, a(row));
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v)
+        sums_[row][v] = hn::MulAdd(element, b_row[v], sums_[row][v]);
+    }
+  }
+
+  /// Calls `body(row, sums)` with each row's array of vectors.
+  template <class Body>
+  HWY_INLINE void for_each_row(const Body& body) const {
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) body(row, sums_[row]);
+  }
+
+ private:
+  std::array<std::array<Floats, kVectors>, kRows> sums_;
+};
+
+/// Adds one row of a tile to memory.
+template <std::size_t kVectors>
+HWY_INLINE void add_to(float* to, const std::array<Floats, kVectors>& sums) {
+  HWY_UNROLL(4)
+  for (std::size_t v = 0; v < kVectors; ++v) {
+    store(hn::Add(load(to + v * kLanes), sums[v]), to + v * kLanes);
+  }
+}
+
 template <int kRows, int kVectors>
 HWY_INLINE void multiply_tile(const Product& product, Index first_row) {
-  std::array<std::array<Floats, kVectors>, kRows> sums;
-  HWY_UNROLL(6)
-  for (auto& row : sums) {
-    HWY_UNROLL(4)
-    for (Floats& sum : row) sum = hn::Zero(kFloats);
-  }
+  Tile<kRows, kVectors> tile;
   const Index row_stride = product.a_row_stride;
   const Index depth_stride = product.a_depth_stride;
   const float* a = product.a + first_row * row_stride;
   const float* const end = product.b + product.depth * kPanelWidth;
   for (const float* b = product.b; b != end; b += kPanelWidth, a += depth_stride) {
-    std::array<Floats, kVectors> b_row;
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) b_row[v] = hn::Load(kFloats, b + v * kLanes);
-    HWY_UNROLL(6)
-    for (int row = 0; row < kRows; ++row) {
-      const Floats element = hn::Set(kFloats, a[row * row_stride]);
-      HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(element, b_row[v], sums[row][v]);
-    }
+    tile.add_outer_product([&](int row) { return a[row * row_stride]; }, b);
   }
   float* const c = product.c + first_row * kPanelWidth;
   const float* const keep = product.keep;
-  HWY_UNROLL(6)
-  for (int row = 0; row < kRows; ++row) {
+  tile.for_each_row([&](int row, const auto& sums) HWY_ATTR {
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
       float* const to = c + row * kPanelWidth + v * kLanes;
-      Floats sum = sums[row][v];
+      Floats sum = sums[v];
       if (keep != nullptr) sum = hn::MulAdd(load(keep + v * kLanes), load(to), sum);
       hn::Store(sum, kFloats, to);
     }
-  }
+  });
 }
 
 template <int kVectors>

@@ -9,7 +9,8 @@ add_executable(gatherops_tests EXCLUDE_FROM_ALL
   deform_attn_test.cc
   element_test.cc
   harness_test.cc
-  overlap_test.cc)
+  overlap_test.cc
+  sparse_test.cc)
 gatherops_internal(gatherops_tests)
 target_link_libraries(gatherops_tests PRIVATE gatherops_conformance GTest::gtest_main)
 if(CMAKE_CROSSCOMPILING_EMULATOR)

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from gatherops import _C
 
 os.environ["HF_HUB_OFFLINE"] = "1"
-pytest.register_assert_rewrite("support", "attention_oracle", "deform_attn_oracle")
+pytest.register_assert_rewrite("support", "attention_oracle", "deform_attn_oracle", "sparse_oracle")
 
 settings.register_profile(
     "seeded",

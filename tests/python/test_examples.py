@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import torch
 import transformers
 from PIL import Image
 
@@ -49,3 +50,19 @@ def test_generate_compares_tokens_with_a_checkpoint(tmp_path):
 def test_the_manuals_snippets_run(page):
     snippets = re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)
     assert "Warning: patch" not in run_python(code="\n".join(snippets)).stderr
+
+
+def test_lidar_backbone_agrees_with_pytorch_on_a_scan_from_a_file(tmp_path):
+    (torch.randn(3000, 4) * 0.5).numpy().tofile(tmp_path / "scan.bin")
+    example = ROOT / "examples" / "lidar_backbone.py"
+    output = run_python(example, tmp_path / "scan.bin", "--runs", "1").stdout
+    assert float(re.search(r"Largest difference: (\S+)", output)[1]) < 1e-4
+    (tmp_path / "scan.bin").write_bytes(b"short")
+    assert "records of four float32" in run_python(example, tmp_path / "scan.bin", status=1).stderr
+
+
+def test_segment_learns_and_draws(tmp_path):
+    example = ROOT / "examples" / "segment.py"
+    output = run_python(example, "--steps", "25", cwd=tmp_path).stdout
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 70
+    assert len(Image.open(tmp_path / "segmentation.png").getcolors()) >= 5

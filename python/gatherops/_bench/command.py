@@ -12,13 +12,13 @@ from pathlib import Path
 import torch
 
 from gatherops import _info
-from gatherops._bench import attention, deform_attn, harness, measure, report, rope
+from gatherops._bench import attention, deform_attn, harness, lidar, measure, report, rope, sparse
 from gatherops._bench.case import Case
 
 
-def all_cases() -> list[Case]:
+def all_cases(scan: Path | None = None) -> list[Case]:
     """Every operator's cases."""
-    return [*deform_attn.cases(), *attention.cases(), *rope.cases()]
+    return [*deform_attn.cases(), *attention.cases(), *rope.cases(), *sparse.cases(scan)]
 
 
 def _positive(text: str) -> int:
@@ -34,6 +34,16 @@ def _writable(text: str) -> Path:
     return path
 
 
+def _scan(text: str) -> Path:
+    try:
+        voxels, _ = lidar.voxels_of(lidar.read_scan(Path(text)))
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if len(voxels) < 2:
+        raise argparse.ArgumentTypeError(f"must have points within 54 m, got too few in {text!r}")
+    return Path(text)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the benchmark's options."""
     add = parser.add_argument
@@ -43,6 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_positive, default=7, help="turns for each contender (default 7)")
     add("--threads", type=_positive, help="threads for every contender (default: torch's)")
     add("--memory", action="store_true", help="also measure peak extra memory")
+    add("--scan", type=_scan, metavar="FILE", help="a KITTI-style .bin (default: simulated)")
     add("--json", type=_writable, metavar="FILE", help="also write the figures to this file")
     parser.set_defaults(run=_run)
 
@@ -62,7 +73,9 @@ def _write_whole(path: Path, text: str) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     patterns = options.patterns or [""]
-    cases = [case for case in all_cases() if any(part in case.name for part in patterns)]
+    cases = [
+        case for case in all_cases(options.scan) if any(part in case.name for part in patterns)
+    ]
     if not options.list:
         cases = [case for case in cases if case.by_default or case.name in patterns]
     if not cases:
@@ -79,14 +92,17 @@ def _run(options: argparse.Namespace) -> int:
         torch.set_num_threads(options.threads)
     keeps_memory = measure.keep_freed_memory()
     _progress("", "measuring the machine")
-    limits = measure.measure_limits(options.rounds)
+    before = measure.measure_limits(options.rounds)
     settings = harness.Settings(options.rounds, options.peers, options.memory)
     results = [
-        harness.run_case(
-            case, limits, settings, partial(_progress, f"[{n}/{len(cases)}] {case.name}: ")
-        )
+        harness.run_case(case, settings, partial(_progress, f"[{n}/{len(cases)}] {case.name}: "))
         for n, case in enumerate(cases, start=1)
     ]
+    # A virtual machine can run at half speed for some seconds, which would flatter every share.
+    after = measure.measure_limits(options.rounds)
+    limits = measure.Limits(*map(max, dataclasses.astuple(before), dataclasses.astuple(after)))
+    for result in results:
+        result.floor_seconds = limits.floor_seconds(result.flops, result.bytes)
     _progress("", "")
 
     machine = _info.describe()

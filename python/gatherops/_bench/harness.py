@@ -17,7 +17,9 @@ class Result:
     """A case's figures by contender, ours first."""
 
     name: str
-    floor_seconds: float
+    flops: float
+    bytes: float
+    floor_seconds: float = 0
     seconds: dict[str, float] = field(default_factory=dict)
     peak_bytes: dict[str, int | None] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -47,13 +49,11 @@ def _disagreement(actual: Sequence[Tensor], ours: Sequence[Tensor], tolerance: f
     return None
 
 
-def run_case(
-    case: Case, limits: measure.Limits, settings: Settings, progress: Callable[[str], None]
-) -> Result:
+def run_case(case: Case, settings: Settings, progress: Callable[[str], None]) -> Result:
     """Measure a case. A contender that is missing, fails or disagrees is noted and left out."""
     progress("making inputs")
     work = case.build()
-    result = Result(case.name, limits.floor_seconds(work.flops, work.bytes))
+    result = Result(case.name, work.flops, work.bytes)
     ours = [tensor.clone() for tensor in work.ours()]  # It may work in place.
     calls: dict[str, Call] = {OURS: work.ours}
     for contender in filter(settings.wants, work.contenders):

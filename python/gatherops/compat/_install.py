@@ -10,14 +10,28 @@ from typing import Any
 
 from gatherops._import_hooks import when_imported
 
-# What each name imports: the members in that module's `__all__`.
-_DROP_INS = {
-    "MultiScaleDeformableAttention": "gatherops.compat._ms_deform_attn",
-    "flash_attn": "gatherops.compat._flash_attn",
-    "groundingdino._C": "gatherops.compat._ms_deform_attn",
-    "mx_driving": "gatherops.compat._mx_driving",
+_SPCONV_PYTORCH = ("", ".conv", ".core", ".identity", ".modules", ".pool", ".tables")
+
+# For each drop-in, what its modules import: the members in the `__all__` of one of ours.
+_DROP_INS: dict[str, dict[str, str | None]] = {
+    "MultiScaleDeformableAttention": {"MultiScaleDeformableAttention": "_ms_deform_attn"},
+    "flash_attn": {"flash_attn": "_flash_attn", "flash_attn.flash_attn_interface": "_flash_attn"},
+    "groundingdino._C": {"groundingdino._C": "_ms_deform_attn"},
+    "mx_driving": {
+        "mx_driving": "_mx_driving",
+        "mx_driving._C": "_mx_driving_c",
+        "mx_driving.spconv": "_mx_driving",
+    },
+    "spconv": {
+        "spconv": "_spconv",
+        "spconv.constants": "_spconv.constants",
+        "spconv.core": "_spconv",
+        "spconv.utils": "_spconv.utils",
+        **{f"spconv.pytorch{child}": "_spconv.pytorch" for child in _SPCONV_PYTORCH},
+        "spconv.pytorch.utils": "_spconv.utils",
+    },
 }
-_SUBMODULES = {"flash_attn": ["flash_attn_interface"]}  # With the same members.
+_CUMM = {"cumm": None, "cumm.tensorview": "_spconv.tensorview"}
 
 
 class _Finder(MetaPathFinder, Loader):
@@ -31,14 +45,20 @@ class _Finder(MetaPathFinder, Loader):
     ) -> ModuleSpec | None:
         if fullname not in self.sources:
             return None
-        is_package = self.sources[fullname] is None or fullname in _SUBMODULES
+        is_package = self.sources[fullname] is None or bool(self._children(fullname))
         return ModuleSpec(fullname, self, is_package=is_package)
 
     def exec_module(self, module: ModuleType) -> None:
         if source_name := self.sources[module.__name__]:
-            source = importlib.import_module(source_name)
+            source = importlib.import_module(f"gatherops.compat.{source_name}")
             module.__doc__ = source.__doc__
             vars(module).update({name: getattr(source, name) for name in source.__all__})
+        # Code reaches them as attributes, such as `spconv.constants`.
+        for child in self._children(module.__name__):
+            importlib.import_module(child)
+
+    def _children(self, parent: str) -> list[str]:
+        return [name for name in self.sources if name.rpartition(".")[0] == parent]
 
 
 _AHEAD_OF_REAL_PACKAGES = _Finder()
@@ -57,7 +77,8 @@ def install(name: str) -> None:
     """From here on, make `import name` give the gatherops drop-in. A second call does nothing.
 
     Args:
-        name: "MultiScaleDeformableAttention", "flash_attn", "groundingdino._C" or "mx_driving".
+        name: "MultiScaleDeformableAttention", "flash_attn", "groundingdino._C", "mx_driving" or
+            "spconv".
 
     Raises:
         ValueError: If there is no drop-in of that name.
@@ -73,8 +94,9 @@ def install(name: str) -> None:
     if loaded is None:
         sys.modules.pop(name, None)  # A None entry blocks the import.
 
-    for served in (name, *(f"{name}.{child}" for child in _SUBMODULES.get(name, ()))):
-        _AHEAD_OF_REAL_PACKAGES.sources[served] = _DROP_INS[name]
+    _AHEAD_OF_REAL_PACKAGES.sources |= _DROP_INS[name]
+    if name == "spconv" and "cumm" not in sys.modules:  # The real one's tensors work too.
+        _AHEAD_OF_REAL_PACKAGES.sources |= _CUMM
     if name == "flash_attn":
         when_imported("transformers.utils.import_utils", _claim_flash_attn)
     if _AHEAD_OF_REAL_PACKAGES not in sys.meta_path:

@@ -1,0 +1,168 @@
+#include "gatherops/sparse.h"
+
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+#include <vector>
+
+#include "bindings.h"
+#include "core/checker.h"
+#include "core/views.h"
+#include "ops/sparse/map_data.h"
+#include "tensors.h"
+#include "torch_context.h"
+#include "torch_factory.h"
+
+namespace gatherops::python {
+namespace {
+
+using sparse::MapData;
+using Ints = std::vector<Index>;
+
+/// Runs `make(context)` without the GIL, with results that are torch tensors.
+template <class Make>
+auto with_torch_results(const Make& make) {
+  TorchFactory factory;
+  Context context = torch_context();
+  context.factory = &factory;
+  const nb::gil_scoped_release unlocked;
+  return make(context);
+}
+
+template <class... Tensors>
+nb::tuple objects_of(const Tensors&... tensors) {
+  return nb::make_tuple(TorchFactory::object_of(tensors)...);
+}
+
+Dims dims_of(std::string_view op, std::string_view name, const Ints& values) {
+  if (std::ssize(values) > sparse::kMaxAxes) {
+    Checker(op).fail(name, " must have 1 to ", sparse::kMaxAxes, " axes, got ", values.size());
+  }
+  return Dims(values);
+}
+
+nb::tuple kernel_map(nb::handle coords, const Ints& spatial_shape, const Ints& kernel_size,
+                     const Ints& stride, const Ints& padding, const Ints& dilation,
+                     const Ints& output_padding, bool submanifold, bool transposed) {
+  constexpr std::string_view kOp = "kernel_map";
+  const TensorView view = Borrower(kOp)("coords", coords);
+  const Dims shape = dims_of(kOp, "spatial_shape", spatial_shape);
+  const sparse::KernelMapOptions options{Dims(kernel_size), Dims(stride),         Dims(padding),
+                                         Dims(dilation),    Dims(output_padding), submanifold,
+                                         transposed};
+  MapData map = MapData::of(with_torch_results(
+      [&](const Context& context) { return sparse::kernel_map(context, view, shape, options); }));
+  if (submanifold) {  // An op cannot return one tensor twice.
+    map.outputs.order = TorchFactory().empty(DType::kInt32, {0}, view.device());
+    map.outputs.coords = TorchFactory().empty(view.dtype(), {0, view.shape()[1]}, view.device());
+  }
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): only a map from pairs has no coordinates.
+  return objects_of(map.tap_starts, map.inputs.order, map.inputs.own, map.inputs.other,
+                    *map.inputs.coords, map.outputs.order, *map.outputs.coords);
+  // NOLINTEND(bugprone-unchecked-optional-access)
+}
+
+nb::tuple map_from_pairs(nb::handle in_rows, nb::handle out_rows, nb::handle taps, Index num_in,
+                         Index num_out, const Ints& kernel_size) {
+  constexpr std::string_view kOp = "KernelMap.from_pairs";
+  const Borrower borrow(kOp);
+  const TensorView ins = borrow("in_rows", in_rows);
+  const TensorView outs = borrow("out_rows", out_rows);
+  const TensorView through = borrow("taps", taps);
+  const sparse::PairOptions options{num_in, num_out, dims_of(kOp, "kernel_size", kernel_size)};
+  const MapData map = MapData::of(with_torch_results([&](const Context& context) {
+    return sparse::KernelMap::from_pairs(context, ins, outs, through, options);
+  }));
+  return objects_of(map.tap_starts, map.inputs.order, map.inputs.own, map.inputs.other,
+                    map.outputs.order, map.outputs.own, map.outputs.other);
+}
+
+/// The tensors do not say how the taps are arranged. A weight does, and pooling does not care.
+sparse::KernelMap borrow_map(const Borrower& borrow, const nb::tuple& tensors,
+                             const TensorView* weight = nullptr) {
+  const auto at = [&](std::size_t i) { return Tensor(borrow("kmap", tensors[i]), nullptr); };
+  const Tensor starts = at(0);
+  const bool has_kernel = weight != nullptr && weight->rank() > 2;
+  return MapData::wrap(
+      {.kernel_size = has_kernel ? without_last(weight->shape(), 2) : Dims{starts.shape()[0] - 1},
+       .tap_starts = starts,
+       .inputs = {at(1), at(2), at(3)},
+       .outputs = {at(4), at(5), at(6)},
+       .trusted = false});
+}
+
+void conv(nb::handle features, nb::handle weight, nb::handle bias, const nb::tuple& kmap,
+          nb::handle output) {
+  const Borrower borrow("sparse.conv");
+  const TensorView x = borrow("features", features);
+  const TensorView w = borrow("weight", weight);
+  const sparse::ConvOptions options{.bias = borrow.unless_none("bias", bias)};
+  const sparse::KernelMap map = borrow_map(borrow, kmap, &w);
+  const MutableTensorView out = borrow("output", output);
+  const nb::gil_scoped_release unlocked;
+  sparse::conv(torch_context(), x, w, map, out, options);
+}
+
+void conv_backward(nb::handle features, nb::handle weight, const nb::tuple& kmap,
+                   nb::handle grad_output, const nb::tuple& gradients) {
+  const Borrower borrow("sparse.conv_backward");
+  const TensorView x = borrow("features", features);
+  const TensorView w = borrow("weight", weight);
+  const sparse::KernelMap map = borrow_map(borrow, kmap, &w);
+  const TensorView incoming = borrow("grad_output", grad_output);
+  const sparse::ConvGradients wanted{
+      .features = borrow.unless_none("gradients.features", gradients[0]),
+      .weight = borrow.unless_none("gradients.weight", gradients[1]),
+      .bias = borrow.unless_none("gradients.bias", gradients[2])};
+  const nb::gil_scoped_release unlocked;
+  sparse::conv_backward(torch_context(), x, w, map, incoming, wanted);
+}
+
+void pool(nb::handle features, bool maximum, const nb::tuple& kmap, nb::handle output) {
+  const Borrower borrow(maximum ? "sparse.max_pool" : "sparse.avg_pool");
+  const TensorView x = borrow("features", features);
+  const sparse::KernelMap map = borrow_map(borrow, kmap);
+  const MutableTensorView out = borrow("output", output);
+  const nb::gil_scoped_release unlocked;
+  (maximum ? sparse::max_pool : sparse::avg_pool)(torch_context(), x, map, out);
+}
+
+void pool_backward(nb::handle max_of, const nb::tuple& kmap, nb::handle grad_output,
+                   nb::handle grad_features) {
+  const Borrower borrow("sparse.pool_backward");
+  const auto x = borrow.unless_none("features", max_of);
+  const sparse::KernelMap map = borrow_map(borrow, kmap);
+  const TensorView incoming = borrow("grad_output", grad_output);
+  const MutableTensorView gradient = borrow("grad_features", grad_features);
+  const nb::gil_scoped_release unlocked;
+  x ? sparse::max_pool_backward(torch_context(), *x, map, incoming, gradient)
+    : sparse::avg_pool_backward(torch_context(), map, incoming, gradient);
+}
+
+nb::tuple voxelize(nb::handle points, const std::array<double, 3>& voxel_size,
+                   const std::array<double, 6>& point_range, std::optional<Index> max_points,
+                   std::optional<Index> max_voxels) {
+  const TensorView view = Borrower("voxelize")("points", points);
+  const sparse::Voxels voxels = with_torch_results([&](const Context& context) {
+    return sparse::voxelize(context, view, {voxel_size, point_range, max_points, max_voxels});
+  });
+  return objects_of(voxels.features, voxels.coords, voxels.counts, voxels.point_to_voxel);
+}
+
+}  // namespace
+
+void bind_sparse(nb::module_& module) {
+  const auto any = nb::arg();
+  const auto optional = nb::arg().none();
+  module.def("sparse_kernel_map", kernel_map);
+  module.def("sparse_map_from_pairs", map_from_pairs);
+  module.def("sparse_conv", conv, any, any, optional, any, any);
+  module.def("sparse_conv_backward", conv_backward);
+  module.def("sparse_pool", pool);
+  module.def("sparse_pool_backward", pool_backward, optional, any, any, any);
+  module.def("voxelize", voxelize, any, any, any, optional, optional);
+}
+
+}  // namespace gatherops::python

@@ -1,0 +1,202 @@
+"""Benchmark cases and peers for sparse convolution."""
+
+import importlib
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatherops import sparse
+from gatherops._bench import lidar, sparse_networks
+from gatherops._bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
+from gatherops.compat._spconv import pytorch as drop_in
+from gatherops.sparse._conv import conv_gradients
+
+Scan = Callable[[], Tensor]
+TapPairs = list[tuple[Tensor, Tensor]]
+
+
+def pairs_by_tap(kmap: sparse.KernelMap) -> TapPairs:
+    """Each tap's input and output rows, the outputs ascending, which suits PyTorch best."""
+    in_rows, out_rows, taps = kmap.pairs()
+    order = (taps * kmap.num_out + out_rows).argsort()
+    sizes = taps.bincount(minlength=torch.Size(kmap.kernel_size).numel()).tolist()
+    return list(zip(in_rows[order].split(sizes), out_rows[order].split(sizes), strict=True))
+
+
+def per_tap_conv(features: Tensor, weight: Tensor, pairs: TapPairs) -> Tensor:
+    """A submanifold convolution in PyTorch: gather, `mm` and scatter, but for the centre tap."""
+    taps = weight.flatten(0, -3)
+    output = features @ taps[len(taps) // 2]
+    for tap, (ins, outs) in enumerate(pairs):
+        if tap != len(taps) // 2:
+            output.index_add_(0, outs, features.index_select(0, ins) @ taps[tap])
+    return output
+
+
+def _per_tap_gradients(x: Tensor, weight: Tensor, grad: Tensor, pairs: TapPairs) -> list[Tensor]:
+    taps = weight.flatten(0, -3)
+    grad_x, grad_taps = grad @ taps[len(taps) // 2].T, torch.empty_like(taps)
+    for tap, (ins, outs) in enumerate(pairs):
+        if tap == len(taps) // 2:
+            torch.mm(x.T, grad, out=grad_taps[tap])
+        else:
+            rows = grad.index_select(0, outs)
+            grad_x.index_add_(0, ins, rows @ taps[tap].T)
+            torch.mm(x.index_select(0, ins).T, rows, out=grad_taps[tap])
+    return [grad_x, grad_taps.view_as(weight)]
+
+
+def _build_layer(scan: Scan, channels: int, backward: bool) -> Work:
+    torch.manual_seed(0)
+    _, coords = lidar.voxels_of(scan(), 1 if channels < 64 else 4)
+    kmap = sparse.kernel_map(coords, lidar.GRID, 3, submanifold=True)
+    x, grad = torch.randn(2, len(coords), channels)
+    weight = torch.randn(3, 3, 3, channels, channels) / channels
+
+    def ours(dtype: torch.dtype, of_backward: bool = backward) -> Call:
+        features, taps, incoming = x.to(dtype), weight.to(dtype), grad.to(dtype)
+        if not of_backward:
+            return lambda: [sparse.conv(features, taps, kmap)]
+        gradients = partial(conv_gradients, incoming, (True, True, False), features, taps, kmap)
+        return lambda: [gradient for gradient in gradients() if gradient is not None]
+
+    def per_tap() -> Call:
+        pairs = pairs_by_tap(kmap)
+        if backward:
+            return partial(_per_tap_gradients, x, weight, grad, pairs)
+        return lambda: [per_tap_conv(x, weight, pairs)]
+
+    contenders = [Contender("per-tap", per_tap)]
+    for name in ("bfloat16", "float16"):
+        contenders.append(Contender(name, partial(ours, DTYPES[name]), tolerance=TOLERANCES[name]))
+    if backward:
+        contenders.append(Contender("forward", partial(ours, torch.float32, False), tolerance=None))
+    passes = 2 if backward else 1
+    flops = 2 * passes * kmap.num_pairs * channels**2
+    return Work(ours(torch.float32), contenders, flops, (1 + passes) * x.nbytes)
+
+
+def _searchsorted_pairs(coords: Tensor) -> TapPairs:
+    """One search for each tap, with ascending needles, which is `searchsorted` at its best."""
+    _, height, width = (size + 2 for size in lidar.GRID)
+    steps = (height * width, width, 1)
+    keys, order = (coords[:, 1:].long() * torch.tensor(steps)).sum(1).sort()
+    pairs = []
+    for offset in itertools.product((-1, 0, 1), repeat=3):
+        wanted = keys + sum(step * shift for step, shift in zip(steps, offset, strict=True))
+        places = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
+        hits = (keys[places] == wanted).nonzero().squeeze(1)
+        pairs.append((order[places[hits]], order[hits]))
+    return pairs
+
+
+def _build_map(scan: Scan) -> Work:
+    _, coords = lidar.voxels_of(scan())
+    build = partial(sparse.kernel_map, kernel_size=3, submanifold=True)
+    kmap = build(coords, lidar.GRID)
+
+    def call(sites: Tensor, grid: tuple[int, ...]) -> Call:
+        return lambda: [torch.tensor([build(sites, grid).num_pairs])]
+
+    def searchsorted() -> Call:
+        found = map(torch.cat, zip(*_searchsorted_pairs(coords), strict=True))
+        if not all(map(torch.equal, found, kmap.pairs())):
+            raise AssertionError("its pairs are not ours")
+        return lambda: [torch.tensor([sum(len(ins) for ins, _ in _searchsorted_pairs(coords))])]
+
+    def ten_scans() -> Call:
+        batch = torch.cat([coords + torch.tensor([i, 0, 0, 0]).int() for i in range(10)])
+        return call(batch, lidar.GRID)
+
+    contenders = [
+        Contender("searchsorted", searchsorted),
+        Contender("100000^3 grid", partial(call, coords, (100_000,) * 3)),
+        Contender("10 scans", ten_scans, tolerance=None),
+    ]
+    return Work(call(coords, lidar.GRID), contenders, 0, coords.nbytes + 8 * kmap.num_pairs)
+
+
+def _real_spconv() -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        spconv = importlib.import_module("spconv.pytorch")
+    # Its CPU backward asks for a CUDA stream, and fails without one.
+    spconv.ops.get_current_stream = lambda: 0
+    return spconv
+
+
+def _build_network(scan: Scan, network: Callable[[Any], torch.nn.Module], training: bool) -> Work:
+    torch.manual_seed(0)
+    features, coords = lidar.voxels_of(scan())
+    features = (features - features.mean(0)) / features.std(0)
+    # Even sides, so that halving loses no site.
+    grid = lidar.GRID if network is sparse_networks.second else (48, *lidar.GRID[1:])
+    state = network(drop_in).state_dict()
+
+    def call(spconv: Any, scans: int = 1) -> Call:
+        model = network(spconv).train(training)
+        model.load_state_dict(state)
+        batch = torch.cat([coords + torch.tensor([i, 0, 0, 0]).int() for i in range(scans)])
+        inputs = features.repeat(scans, 1)
+
+        def step() -> list[Tensor]:
+            with torch.set_grad_enabled(training):
+                output = model(spconv.SparseConvTensor(inputs, batch, grid, scans))
+            if training:
+                model.zero_grad()
+                output.features.square().mean().backward()
+            return [
+                sparse_networks.sorted_features(output.replace_feature(output.features.detach()))
+            ]
+
+        return step
+
+    def spconv() -> Call:
+        step = call(_real_spconv())
+        checked: list[Tensor] = []
+
+        def check_once_on_one_thread() -> list[Tensor]:
+            """spconv's threads race, so its results are right only on one."""
+            if checked:
+                return step()
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+            try:
+                checked.extend(step())
+            finally:
+                torch.set_num_threads(threads)
+            return checked
+
+        return check_once_on_one_thread
+
+    with torch.autograd.profiler.profile(record_shapes=True) as profile, torch.no_grad():
+        network(drop_in)(drop_in.SparseConvTensor(features, coords, grid, 1))
+    shapes = [e.input_shapes for e in profile.function_events if e.name == "gatherops::sparse_conv"]
+    flops = sum(2 * weight[-2] * weight[-1] * pairs[0] for _, weight, *_, pairs in shapes)
+    contenders = [
+        Contender("spconv", spconv, requires=("spconv",)),
+        Contender("10 scans", partial(call, drop_in, 10), tolerance=None, by_default=False),
+    ]
+    return Work(call(drop_in), contenders, flops * (3 if training else 1), 0)
+
+
+def cases(scan_file: Path | None) -> Iterator[Case]:
+    """Submanifold layers, their map and two whole networks, on a scan from a file or a simulated one."""
+    scan = cache(partial(lidar.read_scan, scan_file) if scan_file else lidar.simulated_scan)
+    for direction in ("forward", "backward"):
+        for channels in (16, 32, 64, 128):
+            build = partial(_build_layer, scan, channels, direction == "backward")
+            yield Case(f"sparse_conv/subm3-{channels}/{direction}", build)
+    yield Case("sparse_map/subm3", partial(_build_map, scan))
+    for name, network in (
+        ("second", sparse_networks.second),
+        ("minkunet", sparse_networks.MinkUNet),
+    ):
+        for mode in ("inference", "training"):
+            build = partial(_build_network, scan, network, mode == "training")
+            yield Case(f"sparse_network/{name}/{mode}", build, by_default=name == "second")

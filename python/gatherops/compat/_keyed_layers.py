@@ -1,0 +1,297 @@
+"""What the spconv and mx_driving drop-ins share: layers that name their maps by `indice_key`."""
+
+import copy
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from gatherops import sparse
+from gatherops.sparse._conv import reset_uniform
+from gatherops.sparse._kernel_map import PerAxis, per_axis
+from gatherops.sparse._tensor import apply_to_rows, to_dense
+
+
+class _Record(NamedTuple):
+    """A map, and what it was built from. Models edit `indices` in place, so it holds a copy."""
+
+    settings: tuple[Any, ...]
+    kmap: sparse.KernelMap
+    subm: bool
+
+    def serves(self, settings: tuple[Any, ...], indices: Tensor) -> bool:
+        built_from = self.kmap.inverse().out_coords
+        assert built_from is not None
+        return (
+            settings == self.settings
+            and (indices.dtype, indices.device) == (built_from.dtype, built_from.device)
+            and torch.equal(indices, built_from)
+        )
+
+
+class SparseConvTensor:
+    """Features `[N, C]` at `indices [N, 1 + ndim]`, batch first.
+
+    The arguments after `indice_dict` tune spconv's own kernels; they are only carried along.
+    """
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Sequence[int],
+        batch_size: int,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[Any, Any] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: Any = None,
+    ) -> None:
+        self.spatial_shape = [int(size) for size in spatial_shape]
+        if features.dim() != 2 or indices.shape[1:] != (1 + len(self.spatial_shape),):
+            raise ValueError(
+                "SparseConvTensor: features must have shape [N, C] and indices "
+                f"[N, {1 + len(self.spatial_shape)}], got {list(features.shape)} and "
+                f"{list(indices.shape)}"
+            )
+        self._features = features
+        self.indices = indices
+        self.batch_size = batch_size
+        self.grid = torch.empty(0) if grid is None else grid
+        self.voxel_num = voxel_num
+        self.indice_dict = {} if indice_dict is None else indice_dict
+        self.benchmark = benchmark
+        self.benchmark_record: dict[str, Any] = {}
+        self.force_algo = force_algo
+        self.thrust_allocator = self._timer = self.int8_scale = None
+        # By settings, so that layers share maps even if their model gave them no key.
+        self._recent_maps: dict[tuple[Any, ...], _Record] = {}
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> Self:
+        """The cells of `[B, *spatial_shape, C]` in which some channel is not zero."""
+        found = sparse.SparseTensor.from_dense(x.movedim(-1, 1))
+        return cls(found.features, found.coords.contiguous(), found.spatial_shape, x.shape[0])
+
+    @property
+    def features(self) -> Tensor:
+        """`[N, C]`."""
+        return self._features
+
+    @features.setter
+    def features(self, value: Tensor) -> None:
+        self._features = value
+
+    @property
+    def spatial_size(self) -> int:
+        """The number of cells in one sample's grid."""
+        return math.prod(self.spatial_shape)
+
+    def shadow_copy(self) -> Self:
+        """A new object that shares every member."""
+        return copy.copy(self)
+
+    def replace_feature(self, feature: Tensor) -> Self:
+        """A copy with other features."""
+        other = self.shadow_copy()
+        other._features = feature
+        return other
+
+    def find_indice_pair(self, key: Any) -> Any:
+        """What a layer stored under an `indice_key`, or None."""
+        return self.indice_dict.get(key)
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """`[B, C, *spatial_shape]`, or `[B, *spatial_shape, C]`."""
+        indices = self.indices.to(self.features.device)
+        dense = to_dense(self.features, indices, self.spatial_shape, int(self.batch_size))
+        return dense if channels_first else dense.movedim(1, -1).contiguous()
+
+    def __add__(self, other: "SparseConvTensor | Tensor") -> Self:
+        addend = other.features if isinstance(other, SparseConvTensor) else other
+        return self.replace_feature(self.features + addend)
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self.features.shape}]"
+
+
+class SparseModule(torch.nn.Module):
+    """`SparseSequential` hands such a module the whole `SparseConvTensor`."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+
+
+def is_spconv_module(module: Any) -> bool:
+    """Whether a module takes a `SparseConvTensor`."""
+    return isinstance(module, SparseModule)
+
+
+class SparseSequential(SparseModule):
+    """Runs modules in turn. One that is not a `SparseModule` gets the features."""
+
+    def __init__(self, *args: Any, **kwargs: torch.nn.Module) -> None:
+        super().__init__()
+        by_name = len(args) == 1 and isinstance(args[0], OrderedDict)
+        for name, module in (*(args[0].items() if by_name else enumerate(args)), *kwargs.items()):
+            self.add(module, str(name))
+
+    def add(self, module: torch.nn.Module, name: str | None = None) -> None:
+        """Append a module, by default under its position."""
+        name = str(len(self)) if name is None else name
+        if name in self._modules:
+            raise KeyError(f"SparseSequential: a module named {name!r} exists")
+        self.add_module(name, module)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __getitem__(self, index: int) -> Any:
+        return list(self._modules.values())[index]
+
+    def forward(self, input: Any) -> Any:
+        """Apply each module."""
+        for module in self._modules.values():
+            assert module is not None
+            if isinstance(input, SparseConvTensor) and not is_spconv_module(module):
+                input = input.replace_feature(apply_to_rows(module, input.features))
+            else:
+                input = module(input)
+        return input
+
+
+class KeyedLayer(SparseModule):
+    """A layer with a window. A subclass gives `_compute`."""
+
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: PerAxis,
+        stride: PerAxis,
+        padding: PerAxis,
+        dilation: PerAxis,
+        indice_key: Any,
+        *,
+        output_padding: PerAxis = 0,
+        subm: bool = False,
+        transposed: bool = False,
+        inverse: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        kind = type(self).__name__
+        self.ndim = ndim
+        self.kernel_size = list(per_axis(kind, "kernel_size", kernel_size, ndim))
+        self.stride = list(per_axis(kind, "stride", stride, ndim))
+        self.padding = list(per_axis(kind, "padding", padding, ndim))
+        self.dilation = list(per_axis(kind, "dilation", dilation, ndim))
+        self.output_padding = list(per_axis(kind, "output_padding", output_padding, ndim))
+        self.indice_key = indice_key
+        self.subm, self.transposed, self.inverse = subm, transposed, inverse
+
+    def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        """Apply the layer."""
+        if not isinstance(input, SparseConvTensor):
+            raise TypeError(
+                f"{type(self).__name__}: input must be a SparseConvTensor, "
+                f"got {type(input).__name__}"
+            )
+        output = input.shadow_copy()
+        output.indice_dict = dict(input.indice_dict)
+        kmap = self._partner_map(input).inverse() if self.inverse else self._own_map(output)
+        output._features = self._compute(input.features, kmap)
+        if not self.subm:
+            assert kmap.out_coords is not None
+            assert kmap.out_shape is not None
+            output.indices = kmap.out_coords.clone()
+            output.spatial_shape = list(kmap.out_shape)
+        return output
+
+    def _own_map(self, x: SparseConvTensor) -> sparse.KernelMap:
+        """Finds or builds the map for `x`, and notes it there."""
+        window: dict[str, Any] = {"dilation": tuple(self.dilation), "submanifold": self.subm}
+        if not self.subm:  # Models give submanifold layers strides and paddings that mean nothing.
+            window |= {"stride": tuple(self.stride), "padding": tuple(self.padding)}
+        if self.transposed:
+            window |= {"transposed": True, "output_padding": tuple(self.output_padding)}
+        shape = tuple(int(size) for size in x.spatial_shape)
+        settings = (shape, tuple(self.kernel_size), *window.items())
+
+        keyed = x.indice_dict.get(self.indice_key)
+        candidates = (keyed, x._recent_maps.get(settings))
+        record = next((r for r in candidates if r and r.serves(settings, x.indices)), None)
+        if record is None:
+            kmap = sparse.kernel_map(x.indices, shape, self.kernel_size, **window)
+            record = x._recent_maps[settings] = _Record(settings, kmap, self.subm)
+        # A key that names a change of sites stays with it, for the inverse layer to find.
+        if self.indice_key is not None and not (self.subm and keyed and not keyed.subm):
+            x.indice_dict[self.indice_key] = record
+        return record.kmap
+
+    def _partner_map(self, x: SparseConvTensor) -> sparse.KernelMap:
+        kind = type(self).__name__
+        record: _Record | None = x.indice_dict.get(self.indice_key)
+        if record is None or record.subm:
+            raise ValueError(
+                f"{kind}: indice_key must name an earlier layer that is not submanifold, "
+                f"got {self.indice_key!r}"
+            )
+        kmap = record.kmap
+        assert kmap.out_coords is not None
+        if list(kmap.kernel_size) != self.kernel_size:
+            raise ValueError(
+                f"{kind}: kernel_size must be that of the layer {self.indice_key!r}, "
+                f"{list(kmap.kernel_size)}, got {self.kernel_size}"
+            )
+        if not torch.equal(x.indices, kmap.out_coords):
+            raise ValueError(
+                f"{kind}: input must have the indices that the layer {self.indice_key!r} gave, "
+                "in their order"
+            )
+        return kmap
+
+
+class KeyedConvolution(KeyedLayer):
+    """Adds the parameters. A subclass may store the weight in another layout."""
+
+    def _add_parameters(
+        self, channels: tuple[int, int], groups: int, bias: bool, **placement: Any
+    ) -> None:
+        if groups != 1:
+            raise ValueError(f"{type(self).__name__}: groups must be 1, got {groups}")
+        self.in_channels, self.out_channels = channels
+        self.groups = groups
+        self.weight = torch.nn.Parameter(torch.empty(self._weight_shape(), **placement))
+        self.bias: Tensor | None
+        self.register_parameter(
+            "bias", torch.nn.Parameter(self.weight.new_empty(channels[1])) if bias else None
+        )
+        self.reset_parameters()
+
+    def _weight_shape(self) -> tuple[int, ...]:
+        return (*self.kernel_size, self.in_channels, self.out_channels)
+
+    def reset_parameters(self) -> None:
+        """Draw the parameters as `torch.nn.Conv3d` does."""
+        reset_uniform(self.in_channels * math.prod(self.kernel_size), self.weight, self.bias)
+
+    def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
+        return sparse.conv(features, self.weight, kmap, self.bias)
+
+    def extra_repr(self) -> str:
+        """The layer's settings."""
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"stride={self.stride}, padding={self.padding}, indice_key={self.indice_key!r}"
+        )

@@ -1,0 +1,126 @@
+"""Sparse convolution: the function, and the torch ops behind it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatherops import _C, _library
+from gatherops.sparse._kernel_map import MAP_SCHEMA, MAP_TENSORS, OUT_ORDER, KernelMap, map_tensors
+
+_NAME = "sparse.conv"
+
+
+def conv(features: Tensor, weight: Tensor, kmap: KernelMap, bias: Tensor | None = None) -> Tensor:
+    """For each pair of the map, add `features[in_row] @ weight[tap]` to `out_row`.
+
+    The result is that of a dense convolution, read at the map's output sites. Differentiable once
+    in `features`, `weight` and `bias`. Autocast narrows all three, as it does for `conv3d`.
+
+    Args:
+        features: `[N, Cin]`.
+        weight: `[*kernel_size, Cin, Cout]`, with any strides, so another layout is a `permute`.
+        kmap: From `kernel_map` or `KernelMap.from_pairs`.
+        bias: `[Cout]`.
+
+    Returns:
+        `[kmap.num_out, Cout]`.
+
+    Raises:
+        TypeError: For a wrong type or dtype.
+        ValueError: For any other bad argument.
+    """
+    _library.require_tensors(_NAME, features=features, weight=weight, **_library.present(bias=bias))
+    tensors = map_tensors(_NAME, kmap)
+    if weight.shape[:-2] != kmap.kernel_size:
+        raise ValueError(
+            f"{_NAME}: weight must have shape [*kernel_size, Cin, Cout] with the map's kernel size "
+            f"{list(kmap.kernel_size)}, got {list(weight.shape)}"
+        )
+    return _library.call(_forward_op, features, weight, bias, *tensors)  # type: ignore[no-any-return]
+
+
+def reset_uniform(fan_in: int, *parameters: Tensor | None) -> None:
+    """Draw a layer's weight and bias as `torch.nn.Conv3d` does."""
+    bound = max(fan_in, 1) ** -0.5
+    for parameter in parameters:
+        if parameter is not None:
+            torch.nn.init.uniform_(parameter, -bound, bound)
+
+
+def _new_output(features: Tensor, weight: Tensor, kmap: Sequence[Tensor]) -> Tensor:
+    return features.new_empty((kmap[OUT_ORDER].shape[0], weight.shape[-1]))
+
+
+def _forward(features: Tensor, weight: Tensor, bias: Tensor | None, *kmap: Tensor) -> Tensor:
+    output = _new_output(features, weight, kmap)
+    _C.sparse_conv(features, weight, bias, kmap, output)
+    return output
+
+
+def _forward_fake(features: Tensor, weight: Tensor, bias: Tensor | None, *kmap: Tensor) -> Tensor:
+    _library.require_one_device(_forward_op, (features, weight, bias, *kmap))
+    return _new_output(features, weight, kmap)
+
+
+def _new_gradients(
+    _: Tensor, wanted: Sequence[bool], features: Tensor, weight: Tensor, *__: Tensor
+) -> tuple[Tensor, ...]:
+    """A gradient that is not wanted is empty: an op cannot return None."""
+    shapes = (features.shape, weight.shape, weight.shape[-1:])
+    return tuple(
+        features.new_empty(shape if needed else 0)
+        for shape, needed in zip(shapes, wanted, strict=True)
+    )
+
+
+def _backward(
+    grad_output: Tensor, wanted: Sequence[bool], features: Tensor, weight: Tensor, *kmap: Tensor
+) -> tuple[Tensor, ...]:
+    gradients = _new_gradients(grad_output, wanted, features, weight)
+    _C.sparse_conv_backward(
+        features, weight, kmap, grad_output, _library.only_wanted(gradients, wanted)
+    )
+    return gradients
+
+
+def conv_gradients(
+    grad_output: Tensor, wanted: Sequence[bool], features: Tensor, weight: Tensor, kmap: KernelMap
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the features, weight and bias, without autograd; None where not wanted."""
+    gradients = _backward_op(grad_output, wanted, features, weight, *map_tensors(_NAME, kmap))
+    return _library.only_wanted(gradients, wanted)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    features, weight, _, *kmap = inputs
+    ctx.save_for_backward(features, weight, *kmap)
+
+
+def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad[:3]
+    gradients = _backward_op(grad_output, wanted, *ctx.saved_tensors)
+    return _library.only_wanted(gradients, wanted) + (None,) * MAP_TENSORS
+
+
+def _autocast(*inputs: Any) -> tuple[Any, ...]:
+    narrow = torch.get_autocast_dtype(inputs[0].device.type)
+    eligible = (torch.float32, torch.float16, torch.bfloat16)
+    return tuple(t.to(narrow) if t is not None and t.dtype in eligible else t for t in inputs)
+
+
+_forward_op = _library.define(
+    f"sparse_conv(Tensor features, Tensor weight, Tensor? bias, {MAP_SCHEMA}) -> Tensor",
+    _forward,
+    _forward_fake,
+)
+_backward_op = _library.define(
+    "sparse_conv_backward(Tensor grad_output, bool[3] wanted, Tensor features, Tensor weight, "
+    f"{MAP_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    _backward,
+    _new_gradients,
+)
+_library.define_gradient(_forward_op, _differentiate, _save)
+_library.define_autocast(_forward_op, _autocast)
+_library.forbid_double_backward(_backward_op, _NAME)

@@ -1,0 +1,247 @@
+"""Kernel maps: which input row each output row reads through each tap."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gatherops import _C, _library
+
+PerAxis = int | Sequence[int]
+
+# How the ops take a map. src/ops/sparse/map_data.h explains the tensors.
+MAP_SCHEMA = (
+    "Tensor tap_starts, Tensor in_order, Tensor in_own, Tensor in_other, "
+    "Tensor out_order, Tensor out_own, Tensor out_other"
+)
+MAP_TENSORS = 7
+IN_ORDER, OUT_ORDER = 1, 4
+
+
+class _Side(NamedTuple):
+    order: Tensor
+    own: Tensor
+    other: Tensor
+    coords: Tensor | None = None
+    shape: tuple[int, ...] | None = None
+
+
+class KernelMap:
+    """The pairs (input row, output row) of each tap. One map serves any number of layers.
+
+    Make one with `kernel_map` or `KernelMap.from_pairs`.
+    """
+
+    def __init__(
+        self, kernel_size: tuple[int, ...], tap_starts: Tensor, inputs: _Side, outputs: _Side
+    ) -> None:
+        self._kernel_size = kernel_size
+        self._tap_starts = tap_starts
+        self._inputs = inputs
+        self._outputs = outputs
+
+    @staticmethod
+    def from_pairs(
+        in_rows: Tensor,
+        out_rows: Tensor,
+        taps: Tensor,
+        *,
+        num_in: int,
+        num_out: int,
+        kernel_size: PerAxis,
+    ) -> "KernelMap":
+        """Make a map in which `out_rows[i]` reads `in_rows[i]` through `taps[i]`.
+
+        Args:
+            in_rows: `[P]`, int32 or int64, like the next two. Pairs may come in any order, and a
+                repeated pair counts each time.
+            out_rows: `[P]`.
+            taps: `[P]`: positions in the kernel, in row-major order.
+            num_in: The number of input rows.
+            num_out: The number of output rows.
+            kernel_size: The weight's leading axes. A single number means one axis.
+        """
+        name = "KernelMap.from_pairs"
+        _library.require_tensors(name, in_rows=in_rows, out_rows=out_rows, taps=taps)
+        sizes = _library.int_list(name, "kernel_size", _as_sequence(kernel_size, 1))
+        num_in, num_out = _library.int_list(name, "num_in and num_out", (num_in, num_out))
+        starts, *sides = _library.call(_pairs_op, in_rows, out_rows, taps, num_in, num_out, sizes)
+        return KernelMap(tuple(sizes), starts, _Side(*sides[:3]), _Side(*sides[3:]))
+
+    @property
+    def out_coords(self) -> Tensor | None:
+        """`[num_out, 1 + ndim]`, of the input coordinates' dtype. None for a map from pairs."""
+        return self._outputs.coords
+
+    @property
+    def out_shape(self) -> tuple[int, ...] | None:
+        """The output grid. None for a map from pairs."""
+        return self._outputs.shape
+
+    @property
+    def kernel_size(self) -> tuple[int, ...]:
+        """The leading axes of a weight that goes with this map."""
+        return self._kernel_size
+
+    @property
+    def num_in(self) -> int:
+        """The number of input rows."""
+        return self._inputs.order.shape[0]
+
+    @property
+    def num_out(self) -> int:
+        """The number of output rows."""
+        return self._outputs.order.shape[0]
+
+    @property
+    def num_pairs(self) -> int:
+        """The number of pairs. A convolution costs `Cin * Cout` multiply-adds for each."""
+        return self._outputs.own.shape[0]
+
+    def inverse(self) -> "KernelMap":
+        """The same pairs and taps the other way round: back to the input rows, in their order."""
+        return KernelMap(self._kernel_size, self._tap_starts, self._outputs, self._inputs)
+
+    def pairs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`(in_rows, out_rows, taps)` as int64 vectors, sorted by tap."""
+        taps = torch.repeat_interleave(self._tap_starts.diff(), output_size=self.num_pairs)
+        in_rows = self._inputs.order[self._outputs.other]
+        return in_rows.long(), self._outputs.order[self._outputs.own].long(), taps
+
+    def __repr__(self) -> str:
+        return (
+            f"KernelMap(num_in={self.num_in}, num_out={self.num_out}, "
+            f"num_pairs={self.num_pairs}, kernel_size={self.kernel_size})"
+        )
+
+
+def kernel_map(
+    coords: Tensor,
+    spatial_shape: Sequence[int],
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    submanifold: bool = False,
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+) -> KernelMap:
+    """Find the output sites of a sparse convolution, and the inputs that each one reads.
+
+    There is an output wherever an input lies in the window, and outputs are sorted by coordinate.
+    Where coordinates repeat, the lowest-numbered row stands for the site.
+
+    Args:
+        coords: `[N, 1 + ndim]`, int32 or int64, batch first, in any row order.
+        spatial_shape: The grid's 1 to 4 sizes. Nothing is allocated for each cell.
+        kernel_size: One number or one for each axis, like the next three and the last.
+        stride: As in `torch.nn.Conv3d`.
+        padding: As in `torch.nn.Conv3d`.
+        dilation: As in `torch.nn.Conv3d`.
+        submanifold: Keep the input rows and their order, and centre an odd kernel on each. The
+            centre tap reads the row itself.
+        transposed: As in `torch.nn.ConvTranspose3d`.
+        output_padding: As in `torch.nn.ConvTranspose3d`.
+
+    Raises:
+        TypeError: For a wrong type or dtype.
+        ValueError: For a coordinate outside the grid, or any other bad argument.
+    """
+    name = "kernel_map"
+    _library.require_tensors(name, coords=coords)
+    shape = _library.int_list(name, "spatial_shape", spatial_shape)
+    window = [
+        per_axis(name, "kernel_size", kernel_size, len(shape)),
+        per_axis(name, "stride", stride, len(shape)),
+        per_axis(name, "padding", padding, len(shape)),
+        per_axis(name, "dilation", dilation, len(shape)),
+        per_axis(name, "output_padding", output_padding, len(shape)),
+    ]
+    starts, in_order, ins, outs, in_coords, out_order, out_coords = _library.call(
+        _map_op, coords, shape, *window, bool(submanifold), bool(transposed)
+    )
+    inputs = _Side(in_order, ins, outs, in_coords, tuple(shape))
+    if submanifold:
+        outputs = _Side(in_order, outs, ins, in_coords, tuple(shape))
+    else:
+        out_shape = [_out_size(transposed, *axis) for axis in zip(shape, *window, strict=True)]
+        outputs = _Side(out_order, outs, ins, out_coords, tuple(out_shape))
+    return KernelMap(tuple(window[0]), starts, inputs, outputs)
+
+
+def per_axis(op_name: str, name: str, value: PerAxis, axes: int) -> tuple[int, ...]:
+    """One integer for each axis."""
+    values = _library.int_list(op_name, name, _as_sequence(value, axes))
+    if len(values) != axes:
+        raise ValueError(f"{op_name}: {name} must be one integer or {axes}, got {value!r}")
+    return tuple(values)
+
+
+def map_tensors(op_name: str, kmap: KernelMap) -> tuple[Tensor, ...]:
+    """A map in the order of `MAP_SCHEMA`."""
+    if not isinstance(kmap, KernelMap):
+        raise TypeError(f"{op_name}: kmap must be a KernelMap, got {type(kmap).__name__}")
+    return (kmap._tap_starts, *kmap._inputs[:3], *kmap._outputs[:3])
+
+
+def _as_sequence(value: Any, axes: int) -> Iterable[Any]:
+    if isinstance(value, (int, torch.SymInt)):
+        return [value] * axes
+    is_sequence = isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
+    return value if is_sequence else [value] * axes
+
+
+def _out_size(
+    transposed: bool, size: int, kernel: int, stride: int, padding: int, dilation: int, extra: int
+) -> int:
+    reach = dilation * (kernel - 1)
+    if transposed:
+        return (size - 1) * stride - 2 * padding + reach + extra + 1
+    return (size + 2 * padding - reach - 1) // stride + 1
+
+
+def _map_fake(coords: Tensor, _: Any, kernel_size: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
+    """A submanifold map leaves the last two empty: an op cannot return one tensor twice."""
+    context = torch.library.get_ctx()
+    pairs = context.new_dynamic_size()
+    submanifold = rest[-2]
+    outputs = 0 if submanifold else context.new_dynamic_size()
+    return (
+        coords.new_empty(math.prod(kernel_size) + 1, dtype=torch.int64),
+        *(coords.new_empty(size, dtype=torch.int32) for size in (coords.shape[0], pairs, pairs)),
+        coords.new_empty(coords.shape),
+        coords.new_empty(outputs, dtype=torch.int32),
+        coords.new_empty((outputs, coords.shape[1])),
+    )
+
+
+def _pairs_fake(
+    in_rows: Tensor, _: Tensor, __: Tensor, num_in: int, num_out: int, kernel_size: Sequence[int]
+) -> tuple[Tensor, ...]:
+    pairs = in_rows.shape[0]
+    sizes = (num_in, pairs, pairs, num_out, pairs, pairs)
+    return (
+        in_rows.new_empty(math.prod(kernel_size) + 1, dtype=torch.int64),
+        *(in_rows.new_empty(size, dtype=torch.int32) for size in sizes),
+    )
+
+
+_SEVEN_TENSORS = f"({', '.join(['Tensor'] * 7)})"
+# torch passes an empty tuple of keywords, which nanobind refuses: hence the lambdas.
+_map_op = _library.define(
+    "sparse_kernel_map(Tensor coords, SymInt[] spatial_shape, int[] kernel_size, int[] stride, "
+    "int[] padding, int[] dilation, int[] output_padding, bool submanifold, bool transposed)"
+    f" -> {_SEVEN_TENSORS}",
+    lambda *inputs: _C.sparse_kernel_map(*inputs),
+    _map_fake,
+    tags=(torch.Tag.dynamic_output_shape,),
+)
+_pairs_op = _library.define(
+    "sparse_map_from_pairs(Tensor in_rows, Tensor out_rows, Tensor taps, SymInt num_in, "
+    f"SymInt num_out, int[] kernel_size) -> {_SEVEN_TENSORS}",
+    lambda *inputs: _C.sparse_map_from_pairs(*inputs),
+    _pairs_fake,
+)

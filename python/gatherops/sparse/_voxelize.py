@@ -1,0 +1,116 @@
+"""Voxelization: the function, and the torch op behind it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gatherops import _C, _library
+
+_NAME = "voxelize"
+
+
+class Voxels(NamedTuple):
+    """What `voxelize` returns.
+
+    Attributes:
+        features: `[V, F]`: each voxel's mean. With `max_points`, `[V, max_points, F]`: its first
+            points, then zeros.
+        coords: `[V, 3]` int32: the cells, as (x, y, z), in the order that they were first seen.
+        counts: `[V]` int32: how many points `features` holds of each voxel.
+        point_to_voxel: `[N]` int64: each point's voxel, or -1 if it has none.
+    """
+
+    features: Tensor
+    coords: Tensor
+    counts: Tensor
+    point_to_voxel: Tensor
+
+
+def voxelize(
+    points: Tensor,
+    voxel_size: float | Sequence[float],
+    point_range: Sequence[float],
+    *,
+    max_points: int | None = None,
+    max_voxels: int | None = None,
+) -> Voxels:
+    """Group the points of one cloud by cell. The result is the same on every run.
+
+    A point's cell is `floor((p - low) / size)`, in float32 unless the points are float64, on a grid
+    of `round((high - low) / size)` cells. A point is dropped if its x, y or z is not finite, or
+    lies outside the range or the grid. `features` is differentiable in `points`.
+
+    Args:
+        points: `[N, F]`: x, y, z and any other features.
+        voxel_size: One number, or (x, y, z).
+        point_range: `(x_low, y_low, z_low, x_high, y_high, z_high)`, the upper bounds excluded.
+        max_points: Keep each voxel's first points in place of their mean.
+        max_voxels: Drop the points of the voxels that are seen after this many.
+
+    Raises:
+        TypeError: For a wrong type or dtype.
+        ValueError: For any other bad argument.
+    """
+    _library.require_tensors(_NAME, points=points)
+    is_number = not isinstance(voxel_size, Sequence) and getattr(voxel_size, "ndim", 0) == 0
+    sizes = _floats("voxel_size", [voxel_size] * 3 if is_number else voxel_size, 3)
+    bounds = _floats("point_range", point_range, 6)
+    limits = (_limit("max_points", max_points), _limit("max_voxels", max_voxels))
+    return Voxels(*_library.call(_op, points, sizes, bounds, *limits))
+
+
+def _floats(name: str, values: Any, count: int) -> list[float]:
+    try:
+        numbers = [float(value) for value in values]
+    except (TypeError, ValueError):
+        raise TypeError(f"{_NAME}: {name} must hold numbers, got {values!r}") from None
+    if len(numbers) != count:
+        raise ValueError(f"{_NAME}: {name} must hold {count} numbers, got {values!r}")
+    return numbers
+
+
+def _limit(name: str, value: int | None) -> int | None:
+    return None if value is None else _library.int_list(_NAME, name, [value])[0]
+
+
+def _fake(points: Tensor, _: Any, __: Any, max_points: int | None, ___: Any) -> tuple[Tensor, ...]:
+    voxels = torch.library.get_ctx().new_dynamic_size()
+    slots = () if max_points is None else (max_points,)
+    return (
+        points.new_empty((voxels, *slots, points.shape[1])),
+        points.new_empty((voxels, 3), dtype=torch.int32),
+        points.new_empty(voxels, dtype=torch.int32),
+        points.new_empty(points.shape[0], dtype=torch.int64),
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output[2:])
+
+
+def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    counts, voxel = ctx.saved_tensors
+    if grad.dim() == 2:
+        shares, row = grad / counts[:, None], voxel
+    else:
+        ranked, order = voxel.sort(stable=True)
+        rank = torch.arange(voxel.shape[0], device=voxel.device) - torch.searchsorted(
+            ranked, ranked
+        )
+        slot = torch.empty_like(rank).scatter(0, order, rank)
+        stored = (voxel >= 0) & (slot < grad.shape[1])
+        shares, row = grad.flatten(0, 1), torch.where(stored, voxel * grad.shape[1] + slot, -1)
+    # A point that went nowhere reads the row of zeros in front.
+    return torch.nn.functional.pad(shares, (0, 0, 1, 0))[row + 1], None, None, None, None
+
+
+_op = _library.define(
+    "voxelize(Tensor points, float[] voxel_size, float[] point_range, int? max_points, "
+    "int? max_voxels) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda *inputs: _C.voxelize(*inputs),
+    _fake,
+    tags=(torch.Tag.dynamic_output_shape,),
+)
+_library.define_gradient(_op, _differentiate, _save)

@@ -1,0 +1,239 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <stdexcept>
+
+#include "conformance/operands.h"
+#include "core/element.h"
+#include "core/text.h"
+#include "gatherops/sparse.h"
+#include "ops/sparse/map_data.h"
+
+namespace gatherops::conformance {
+namespace {
+
+using sparse::KernelMap;
+using sparse::MapData;
+using MakeMap = std::function<KernelMap(const Context&, Views)>;
+
+/// Unsorted, and in a small grid often repeated.
+MakeMap add_coordinates(Operands& draft, Index rows) {
+  Random& random = draft.random;
+  const Index axes = random.pick({1, 2, 3, 3, 4});
+  const auto fill = [&](const auto& draw) {
+    std::vector<Index> values(axes);
+    std::ranges::generate(values, draw);
+    return Dims(values);
+  };
+  sparse::KernelMapOptions options{.submanifold = random.chance(0.4)};
+  options.transposed = !options.submanifold && rows < 500 && random.chance(0.3);
+  const Index widest = axes > 2 ? 3 : 5;
+  options.kernel_size =
+      fill([&] { return random.integer(1, widest) | Index{options.submanifold}; });
+  options.dilation = fill([&] { return random.pick({1, 1, 1, 2}); });
+  if (!options.submanifold) {
+    options.stride = fill([&] { return random.integer(1, 3); });
+    options.padding = fill([&] { return random.integer(0, 2); });
+  }
+  const auto side = static_cast<Index>(
+      std::pow(3.0 * static_cast<double>(rows), 1.0 / static_cast<double>(axes)));
+  const Dims shape = fill([&] { return side + random.integer(9, 11); });
+  const Dims lows = fill([&] { return random.pick({0, 4, 9}); });
+
+  std::vector<Index> coords;
+  for (Index row = 0; row < rows; ++row) {
+    coords.push_back(random.pick({0, 0, 2}));
+    for (const Index low : lows)
+      coords.push_back(low + random.integer(0, std::max<Index>(side, 1) - 1));
+  }
+  const std::size_t at = draft.add_indices("coords", {rows, axes + 1}, coords);
+  const bool inverse = random.chance(0.2);
+  return [=](const Context& context, Views views) {
+    const KernelMap map = sparse::kernel_map(context, views[at], shape, options);
+    return inverse ? map.inverse() : map;
+  };
+}
+
+MakeMap add_pairs(Operands& draft, Index rows) {
+  Random& random = draft.random;
+  const sparse::PairOptions options{.num_in = rows + 1,
+                                    .num_out = random.integer(1, rows + 1),
+                                    .kernel_size = {random.integer(1, 2), random.integer(1, 3)}};
+  const Index count = random.integer(0, 3 * options.num_out);
+  const auto add = [&](const char* name, Index limit) {
+    std::vector<Index> values(count);
+    for (Index& value : values) value = random.integer(0, limit - 1);
+    return draft.add_indices(name, {count}, values);
+  };
+  const std::size_t ins = add("in_rows", options.num_in);
+  const std::size_t outs = add("out_rows", options.num_out);
+  const std::size_t taps = add("taps", element_count(options.kernel_size));
+  return [=](const Context& context, Views views) {
+    return KernelMap::from_pairs(context, views[ins], views[outs], views[taps], options);
+  };
+}
+
+MakeMap add_map(Operands& draft, Index rows) {
+  return draft.random.chance(0.2) ? add_pairs(draft, rows) : add_coordinates(draft, rows);
+}
+
+/// Runs `make` on the operands so far, to learn the sizes that depend on their values.
+template <class Make>
+auto rehearse(const Operands& draft, const Make& make) {
+  std::vector<GuardedTensor> tensors;
+  std::vector<MutableTensorView> views;
+  for (const Operand& operand : draft.list) {
+    tensors.emplace_back(operand.dtype, operand.shape, Layout::kContiguous);
+    if (operand.values) tensors.back().assign(*operand.values);
+  }
+  for (GuardedTensor& tensor : tensors) views.push_back(tensor.view());
+  return make(Context{}, views);
+}
+
+/// A case that copies the tensors which `make` returns into outputs, for the harness to compare.
+template <class Make>
+Case case_of_results(Operands& draft, std::string description, const Make& make) {
+  const std::size_t first = draft.list.size();
+  for (const Tensor& result : rehearse(draft, make)) {
+    draft.add(concat("result ", draft.list.size() - first), result.dtype(), result.shape());
+    draft.list.back().layout = Layout::kContiguous;
+  }
+  return {std::move(description), std::move(draft.list), [=](const Context& context, Views views) {
+            std::size_t at = first;
+            for (const Tensor& result : make(context, views)) {
+              const MutableTensorView& to = views[at++];
+              if (result.shape() != to.shape()) {
+                throw std::runtime_error(concat("got ", result.shape(), " for ", to.shape()));
+              }
+              std::copy_n(static_cast<const std::byte*>(result.data()),
+                          element_count(to.shape()) * size_of(to.dtype()),
+                          static_cast<std::byte*>(to.data()));
+            }
+          }};
+}
+
+Case kernel_map_case(int index) {
+  Operands draft(index);
+  const Index rows = index % 40 == 7 ? 9000 : draft.random.integer(0, draft.random.pick({3, 150}));
+  const MakeMap make = add_map(draft, rows);
+  return case_of_results(draft, concat("case ", index, " (", rows, " rows)"),
+                         [=](const Context& context, Views views) {
+                           const MapData map = MapData::of(make(context, views));
+                           std::vector<Tensor> results{map.tap_starts};
+                           for (const sparse::Side& side : {map.inputs, map.outputs}) {
+                             results.insert(results.end(), {side.order, side.own, side.other});
+                             if (side.coords) results.push_back(*side.coords);
+                           }
+                           return results;
+                         });
+}
+
+Case conv_case(int index) {
+  Operands draft(index);
+  Random& random = draft.random;
+  const bool many_rows = index % 25 == 3;
+  const MakeMap make =
+      add_map(draft, many_rows ? 4500 : random.integer(0, random.pick({3, 30, 90})));
+  const KernelMap sizes = rehearse(draft, make);
+  const Index widest = many_rows || sizes.num_pairs() > 1000 ? 5 : random.pick({5, 20, 70});
+  const auto channels = [&] {
+    return widest > 5 && random.chance(0.3) ? random.pick({16, 32, 64})
+                                            : random.integer(random.chance(0.05) ? 0 : 1, widest);
+  };
+  const Index inputs = channels();
+  const Index outputs = channels();
+  const Dims feature_shape{sizes.num_in(), inputs};
+  const Dims weight_shape = with_last(with_last(sizes.kernel_size(), inputs), outputs);
+  const Dims output_shape{sizes.num_out(), outputs};
+
+  const std::size_t features = draft.add_random("features", draft.dtype, feature_shape);
+  const std::size_t weight = draft.add_random("weight", draft.dtype, weight_shape, 0.3);
+  const std::size_t bias = draft.add_random("bias", draft.dtype, {outputs});
+  const std::size_t incoming = draft.add_random("grad_output", draft.dtype, output_shape, 0.3);
+  const std::size_t output = draft.add("output", draft.dtype, output_shape);
+  const bool with_bias = random.chance(0.5);
+  const auto maybe = [&](const char* name, const Dims& shape) {
+    return random.chance(0.8) ? std::optional(draft.add(name, draft.dtype, shape)) : std::nullopt;
+  };
+  const std::array gradients{maybe("features' gradient", feature_shape),
+                             maybe("weight's gradient", weight_shape),
+                             maybe("bias's gradient", {outputs})};
+  return {concat("case ", index, " (", draft.dtype, " ", feature_shape, " by ", weight_shape, ")"),
+          std::move(draft.list), [=](const Context& context, Views views) {
+            const KernelMap map = make(context, views);
+            sparse::ConvOptions options;
+            if (with_bias) options.bias = views[bias];
+            sparse::conv(context, views[features], views[weight], map, views[output], options);
+            const auto wanted = [&](std::optional<std::size_t> at) {
+              return at ? std::optional(views[*at]) : std::nullopt;
+            };
+            sparse::conv_backward(
+                context, views[features], views[weight], map, views[incoming],
+                {wanted(gradients[0]), wanted(gradients[1]), wanted(gradients[2])});
+          }};
+}
+
+Case pool_case(int index) {
+  Operands draft(index);
+  Random& random = draft.random;
+  const MakeMap make = add_map(draft, random.integer(0, random.pick({3, 30, 30, 400})));
+  const KernelMap sizes = rehearse(draft, make);
+  const Index channels = random.integer(0, sizes.num_pairs() > 1000 ? 5 : 35);
+  const Dims in_shape{sizes.num_in(), channels};
+  const Dims out_shape{sizes.num_out(), channels};
+  const bool maximum = random.chance(0.5);
+
+  std::vector<double> values = random.reals(in_shape, -2, 0.5);
+  for (double& value : values) {
+    value = std::round(value * 2) / 2;  // Many ties.
+    if (random.chance(0.02))
+      value = random.pick({std::nan(""), -std::numeric_limits<double>::infinity()});
+  }
+  const std::size_t features = draft.add("features", draft.dtype, in_shape, values);
+  const std::size_t incoming = draft.add_random("grad_output", draft.dtype, out_shape);
+  const std::size_t output = draft.add("output", draft.dtype, out_shape);
+  const std::size_t gradient = draft.add("gradient", draft.dtype, in_shape);
+  return {concat("case ", index, " (", maximum ? "max " : "mean ", draft.dtype, " ", in_shape, ")"),
+          std::move(draft.list), [=](const Context& context, Views views) {
+            const KernelMap map = make(context, views);
+            (maximum ? sparse::max_pool : sparse::avg_pool)(context, views[features], map,
+                                                            views[output]);
+            maximum ? sparse::max_pool_backward(context, views[features], map, views[incoming],
+                                                views[gradient])
+                    : sparse::avg_pool_backward(context, map, views[incoming], views[gradient]);
+          }};
+}
+
+Case voxelize_case(int index) {
+  Operands draft(index);
+  Random& random = draft.random;
+  const Index count = index % 20 == 5 ? 17000 : random.integer(0, random.pick({3, 300}));
+  const Dims shape{count, random.integer(3, 5)};
+  std::vector<double> points = random.reals(shape, -2.5, 2.5);
+  for (double& value : points) {
+    value = std::round(value * 16) / 16;  // Exact in every dtype, and often on a boundary.
+    if (random.chance(0.01))
+      value = random.pick({std::nan(""), std::numeric_limits<double>::infinity()});
+  }
+  draft.add("points", draft.dtype, shape, points);
+  const double size = random.pick({0.125, 0.5, 1.5});
+  sparse::VoxelizeOptions options{.voxel_size = {size, 1, size},
+                                  .point_range = {-2, -2, -1, 2, 1, 2}};
+  if (random.chance(0.5)) options.max_points = random.integer(1, 4);
+  if (random.chance(0.3)) options.max_voxels = random.integer(0, 30);
+  return case_of_results(draft, concat("case ", index, " (", draft.dtype, " ", shape, ")"),
+                         [=](const Context& context, Views views) {
+                           const auto [features, coords, counts, point_to_voxel] =
+                               sparse::voxelize(context, views[0], options);
+                           return std::vector{features, coords, counts, point_to_voxel};
+                         });
+}
+
+}  // namespace
+
+Suite kernel_map_suite() { return {"kernel_map", 120, kernel_map_case}; }
+Suite sparse_conv_suite() { return {"sparse_conv", 100, conv_case}; }
+Suite sparse_pool_suite() { return {"sparse_pool", 60, pool_case}; }
+Suite voxelize_suite() { return {"voxelize", 40, voxelize_case}; }
+
+}  // namespace gatherops::conformance

@@ -1,0 +1,113 @@
+#include "ops/sparse/map_checks.h"
+
+#include <algorithm>
+#include <atomic>
+#include <span>
+
+#include "core/new_tensor.h"
+#include "core/parallel.h"
+#include "core/views.h"
+
+namespace gatherops::sparse {
+namespace {
+
+constexpr Index kMaxTaps = Index{1} << 24;
+
+void check_vector(Checker& check, const TensorView& view, DType dtype) {
+  const Argument argument{"kmap", view};
+  check.input(argument);
+  check.dtype(argument, dtype);
+  if (view.rank() != 1 || (view.shape()[0] > 1 && view.strides()[0] != 1)) {
+    check.fail("kmap must hold contiguous vectors, got shape ", view.shape(), " and strides ",
+               view.strides());
+  }
+}
+
+// No early exits, so that the compiler can use vectors.
+bool all_below(const Row* values, Range range, Index limit) {
+  const auto last = static_cast<Row>(limit - 1);
+  Row outside = 0;
+  for (Index i = range.begin; i < range.end; ++i) outside |= values[i] | -Row{values[i] > last};
+  return outside >= 0;
+}
+
+bool ascending(const Row* values, Range range) {
+  Row descents = 0;
+  for (Index i = range.begin + 1; i < range.end; ++i) descents |= -Row{values[i] < values[i - 1]};
+  return descents == 0;
+}
+
+bool is_sound(const Context& context, const MapData& map) {
+  const Index count = map.inputs.own.shape()[0];
+  const std::span starts(data_of<const Index>(map.tap_starts), map.tap_starts.shape()[0]);
+  if (starts.front() != 0 || starts.back() != count || !std::ranges::is_sorted(starts))
+    return false;
+  std::atomic<bool> sound = true;
+  const int threads = useful_threads(context, static_cast<double>(count));
+  parallel_for(context, threads, 2 * std::ssize(starts), [&](int, Index task) {
+    const Side& side = task % 2 == 0 ? map.inputs : map.outputs;
+    const Side& opposite = task % 2 == 0 ? map.outputs : map.inputs;
+    const Index tap = task / 2 - 1;
+    if (tap < 0) {
+      if (!all_below(data_of<Row>(side.order), {0, side.rows()}, side.rows())) sound = false;
+      return;
+    }
+    const Range range{.begin = starts[tap], .end = starts[tap + 1]};
+    if (range.empty()) return;
+    const Row* const own = data_of<Row>(side.own);
+    const bool shared = side.other.data() == opposite.own.data();
+    if (own[range.begin] < 0 || own[range.end - 1] >= side.rows() || !ascending(own, range) ||
+        !(shared || all_below(data_of<Row>(side.other), range, opposite.rows()))) {
+      sound = false;
+    }
+  });
+  return sound;
+}
+
+}  // namespace
+
+void check_row_count(const Checker& check, std::string_view name, Index rows) {
+  if (rows < 0 || rows > kMaxRows) check.fail(name, " must count 0 to 2^31 - 1 rows, got ", rows);
+}
+
+void check_kernel_size(const Checker& check, const Dims& kernel_size) {
+  bool fits = kernel_size.size() >= 1 && kernel_size.size() <= kMaxAxes;
+  Index taps = 1;
+  for (const Index size : kernel_size) {
+    fits = fits && size >= 1 && size <= kMaxTaps / taps;
+    if (fits) taps *= size;
+  }
+  if (!fits) {
+    check.fail("kernel_size must hold 1 to ", kMaxAxes,
+               " positive sizes, with at most 2^24 taps, got ", kernel_size);
+  }
+}
+
+const MapData& check_map(Checker& check, const Context& context, const KernelMap& map) {
+  const MapData& data = MapData::of(map);
+  check_kernel_size(check, data.kernel_size);
+  check_vector(check, data.tap_starts, DType::kInt64);
+  check.shape({"kmap", data.tap_starts}, {element_count(data.kernel_size) + 1}, "[taps + 1]");
+  for (const Side* side : {&data.inputs, &data.outputs}) {
+    check_vector(check, side->order, DType::kInt32);
+    check_row_count(check, "kmap", side->rows());
+    for (const Tensor* positions : {&side->own, &side->other}) {
+      check_vector(check, *positions, DType::kInt32);
+      check.shape({"kmap", *positions}, data.inputs.own.shape(), "[pairs]");
+    }
+  }
+  if (!data.trusted && !is_sound(context, data)) {
+    check.fail("kmap must be as it was built, got indices that are out of range or order");
+  }
+  return data;
+}
+
+void check_rows_of(const Checker& check, const Argument& matrix, const MapData& map,
+                   const Side& side) {
+  const std::string_view axes = &side == &map.inputs ? "[num_in, C]" : "[num_out, C]";
+  check.floating(matrix);
+  check.rank(matrix, 2, axes);
+  check.shape(matrix, {side.rows(), matrix.view.shape()[1]}, axes);
+}
+
+}  // namespace gatherops::sparse

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string_view>
+
+#include "core/checker.h"
+#include "ops/sparse/map_data.h"
+
+namespace gatherops::sparse {
+
+void check_row_count(const Checker& check, std::string_view name, Index rows);
+void check_kernel_size(const Checker& check, const Dims& kernel_size);
+
+/// Admits a map's tensors as inputs, and checks them.
+const MapData& check_map(Checker& check, const Context& context, const KernelMap& map);
+
+/// Checks that an admitted tensor is a matrix with a row for each row of one of the map's sides.
+void check_rows_of(const Checker& check, const Argument& matrix, const MapData& map,
+                   const Side& side);
+
+}  // namespace gatherops::sparse

@@ -1,0 +1,78 @@
+// The front end of pooling: checks the arguments, builds a problem and picks the back end.
+
+#include "ops/sparse/map_checks.h"
+#include "ops/sparse/problem.h"
+
+namespace gatherops::sparse {
+namespace {
+
+void pool(std::string_view op, bool maximum, const Context& context, const TensorView& features,
+          const KernelMap& map, const MutableTensorView& output) {
+  Checker check(op);
+  const MapData& data = check_map(check, context, map);
+  check.input({"features", features});
+  check_rows_of(check, {"features", features}, data, data.inputs);
+  check.output({"output", output});
+  check.same_dtype({"output", output}, {"features", features});
+  check.shape({"output", output}, {map.num_out(), features.shape()[1]}, "[num_out, C]");
+
+  const Solver solve(context, check.cpu_backend(context), features.dtype(),
+                     features.empty() || output.empty());
+  solve(PoolProblem{.pairs = pairs_towards(data, data.outputs),
+                    .maximum = maximum,
+                    .features = TokenRows(features).token(0),
+                    .output = MutableTokenRows(output).token(0)});
+}
+
+void pool_backward(std::string_view op, const std::optional<TensorView>& max_of,
+                   const Context& context, const KernelMap& map, const TensorView& grad_output,
+                   const MutableTensorView& grad_features) {
+  Checker check(op);
+  const MapData& data = check_map(check, context, map);
+  check.input({"grad_output", grad_output});
+  check_rows_of(check, {"grad_output", grad_output}, data, data.outputs);
+  const auto check_input_rows = [&](const Argument& argument) {
+    check.same_dtype(argument, {"grad_output", grad_output});
+    check.shape(argument, {map.num_in(), grad_output.shape()[1]}, "[num_in, C]");
+  };
+  std::optional<TokenRows> features;
+  if (max_of) {
+    check.input({"features", *max_of});
+    check_input_rows({"features", *max_of});
+    features.emplace(*max_of);
+  }
+  check.output({"grad_features", grad_features});
+  check_input_rows({"grad_features", grad_features});
+
+  const Solver solve(context, check.cpu_backend(context), grad_output.dtype(),
+                     grad_output.empty() || grad_features.empty());
+  solve(PoolGradientProblem{.forward = pairs_towards(data, data.outputs),
+                            .backward = pairs_towards(data, data.inputs),
+                            .max_of = features ? std::optional(features->token(0)) : std::nullopt,
+                            .grad_output = TokenRows(grad_output).token(0),
+                            .gradient = MutableTokenRows(grad_features).token(0)});
+}
+
+}  // namespace
+
+void max_pool(const Context& context, const TensorView& features, const KernelMap& map,
+              const MutableTensorView& output) {
+  pool("sparse.max_pool", true, context, features, map, output);
+}
+
+void avg_pool(const Context& context, const TensorView& features, const KernelMap& map,
+              const MutableTensorView& output) {
+  pool("sparse.avg_pool", false, context, features, map, output);
+}
+
+void max_pool_backward(const Context& context, const TensorView& features, const KernelMap& map,
+                       const TensorView& grad_output, const MutableTensorView& grad_features) {
+  pool_backward("sparse.max_pool_backward", features, context, map, grad_output, grad_features);
+}
+
+void avg_pool_backward(const Context& context, const KernelMap& map, const TensorView& grad_output,
+                       const MutableTensorView& grad_features) {
+  pool_backward("sparse.avg_pool_backward", std::nullopt, context, map, grad_output, grad_features);
+}
+
+}  // namespace gatherops::sparse

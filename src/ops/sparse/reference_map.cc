@@ -1,0 +1,97 @@
+// The definition of a kernel map.
+
+#include <map>
+#include <numeric>
+#include <set>
+#include <vector>
+
+#include "core/new_tensor.h"
+#include "core/views.h"
+#include "ops/sparse/map_problem.h"
+
+namespace gatherops::sparse {
+namespace {
+
+using Site = std::array<Index, kMaxColumns>;
+
+Site site_of(const MapProblem& problem, Index row) {
+  Site site{};
+  for (int column = 0; column < problem.columns; ++column)
+    site[column] = problem.coord(row, column);
+  return site;
+}
+
+/// The output that reads `site` through `tap`, if the output grid has one.
+std::optional<Site> output_of(const MapProblem& problem, Site site, Index tap) {
+  for (int column = problem.columns - 1; column > 0; --column) {
+    const Axis& axis = problem.axes[column];
+    const Index offset = tap % axis.kernel * axis.dilation;
+    tap /= axis.kernel;
+    Index& at = site[column];
+    if (problem.transposed) {
+      at = axis.origin(at) + offset;
+    } else {
+      at += axis.padding - offset;
+      if (at % axis.stride != 0) return std::nullopt;
+      at /= axis.stride;
+    }
+    if (at < 0 || at >= axis.out_size) return std::nullopt;
+  }
+  return site;
+}
+
+template <class T>
+Tensor tensor_of(const Context& context, const std::vector<T>& values) {
+  Tensor tensor = new_tensor(context, kDTypeOf<T>, {std::ssize(values)});
+  std::ranges::copy(values, data_of<T>(tensor));
+  return tensor;
+}
+
+}  // namespace
+
+FoundPairs reference_map(const Context& context, const MapProblem& problem) {
+  const Index taps = element_count(problem.kernel_size);
+  std::vector<Row> order(problem.rows());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](Row row) { return std::pair(site_of(problem, row), row); });
+
+  std::vector<Site> outputs;
+  std::map<Site, Row> inputs;  // Each site's first position.
+  for (const Row row : order) {
+    inputs.emplace(site_of(problem, row), static_cast<Row>(outputs.size()));
+    outputs.push_back(site_of(problem, row));
+  }
+  std::optional<Tensor> out_coords;
+  if (!problem.submanifold) {
+    std::set<Site> reached;
+    for (const auto& [site, position] : inputs) {
+      for (Index tap = 0; tap < taps; ++tap) {
+        if (const auto output = output_of(problem, site, tap)) reached.insert(*output);
+      }
+    }
+    outputs.assign(reached.begin(), reached.end());
+    out_coords = problem.new_coords(context, std::ssize(outputs));
+    for (Index i = 0; i < std::ssize(outputs) * problem.columns; ++i) {
+      store_coordinate(*out_coords, i, outputs[i / problem.columns][i % problem.columns]);
+    }
+  }
+
+  std::vector<Index> tap_starts{0};
+  std::vector<Row> ins;
+  std::vector<Row> outs;
+  for (Index tap = 0; tap < taps; ++tap) {
+    for (const auto& [site, position] : inputs) {
+      const std::optional<Site> output = output_of(problem, site, tap);
+      if (!output) continue;
+      for (const Site& found : std::ranges::equal_range(outputs, *output)) {
+        outs.push_back(static_cast<Row>(&found - outputs.data()));
+        ins.push_back(problem.submanifold && tap == taps / 2 ? outs.back() : position);
+      }
+    }
+    tap_starts.push_back(std::ssize(ins));
+  }
+  return {tensor_of(context, tap_starts), tensor_of(context, order), tensor_of(context, ins),
+          tensor_of(context, outs), out_coords};
+}
+
+}  // namespace gatherops::sparse

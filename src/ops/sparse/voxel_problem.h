@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <optional>
+
+#include "core/rows.h"
+#include "gatherops/sparse.h"
+#include "ops/sparse/map_data.h"
+
+namespace gatherops::sparse {
+
+struct GridAxis {
+  double low;
+  double high;
+  double size;
+  Index cells;
+
+  /// The cell of a coordinate, or -1. Computed in `Real`, as other voxelizers do, since many points
+  /// of a real scan lie on a boundary.
+  template <class Real>
+  [[nodiscard]] Row cell(Real at) const {
+    if (!(at >= static_cast<Real>(low) && at < static_cast<Real>(high))) return -1;
+    const double steps = (at - static_cast<Real>(low)) / static_cast<Real>(size);
+    return steps < static_cast<double>(cells) ? static_cast<Row>(steps) : -1;
+  }
+};
+
+/// Checked arguments of voxelize.
+struct VoxelProblem {
+  Index count;
+  Rows points;
+  std::array<GridAxis, 3> axes;
+  std::optional<Index> max_points;
+  Index max_voxels;
+
+  using Cell = std::array<Row, 3>;
+  /// Nothing for a point that is dropped.
+  [[nodiscard]] std::optional<Cell> cell_of(Index point) const;
+  /// Uninitialised results, but for the padding of the features.
+  [[nodiscard]] Voxels new_voxels(const Context& context, Index voxels) const;
+};
+
+Voxels reference_voxels(const Context& context, const VoxelProblem& problem);
+Voxels cpu_voxels(const Context& context, const VoxelProblem& problem);
+
+}  // namespace gatherops::sparse
