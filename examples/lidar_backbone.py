@@ -1,4 +1,4 @@
-"""Runs the backbone of SECOND and CenterPoint on a LiDAR scan, with gatherops and in plain PyTorch."""
+"""Runs the backbone of SECOND and CenterPoint on a LiDAR scan, beside plain PyTorch."""
 
 import argparse
 import statistics
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,9 @@ def in_plain_pytorch(backbone: nn.Sequential, x: sparse.SparseTensor) -> Callabl
     """The same network as a gather, `mm` and scatter for each tap. It is given its maps."""
     steps = []
     coords, shape = x.coords, x.spatial_shape
-    for layer, *rest in backbone:
+    for unit in backbone:
+        layer: Any
+        layer, *rest = unit.children()
         if isinstance(layer, nn.SubMConv3d):
             kmap = sparse.kernel_map(coords, shape, layer.kernel_size, submanifold=True)
         else:

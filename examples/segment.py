@@ -29,7 +29,7 @@ def surface(kind: str, count: int) -> Tensor:
     turn = torch.linalg.matrix_exp(
         torch.rand(()) * torch.tensor([[0, -2, 0], [2, 0, 0], [0, 0, 0]])
     )
-    return (on_faces + torch.tensor([0, 0, 1])) * size @ turn
+    return torch.mm((on_faces + torch.tensor([0, 0, 1])) * size, turn)
 
 
 def scene() -> tuple[Tensor, Tensor]:
@@ -132,9 +132,7 @@ def main() -> None:
     with torch.no_grad():
         predicted = model.eval()(held_out).features.argmax(1)
     right = (predicted == truth).float()
-    print(
-        f"Held-out accuracy: {right.mean():.1%} of {len(truth):,} voxels in {HELD_OUT_SCENES} scenes"
-    )
+    print(f"Held-out accuracy: {right.mean():.1%} of {len(truth):,} voxels")
     print(", ".join(f"{name} {right[truth == i].mean():.1%}" for i, name in enumerate(CLASSES)))
     first = held_out.coords[:, 0] == 0
     views = {"truth": truth[first], "prediction": predicted[first]}

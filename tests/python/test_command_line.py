@@ -78,7 +78,7 @@ def test_bench_leaves_out_missing_broken_and_wrong_peers(monkeypatch, capsys):
         Contender("right", lambda: right),
     ]
     monkeypatch.setattr(
-        command, "all_cases", lambda: [Case("toy", lambda: Work(right, contenders, 1, 1))]
+        command, "all_cases", lambda scan: [Case("toy", lambda: Work(right, contenders, 1, 1))]
     )
     monkeypatch.setattr(measure, "keep_freed_memory", lambda: True)
     monkeypatch.setattr(measure, "measure_limits", lambda _: measure.Limits(1e9, 1e9))

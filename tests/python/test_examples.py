@@ -65,4 +65,5 @@ def test_segment_learns_and_draws(tmp_path):
     example = ROOT / "examples" / "segment.py"
     output = run_python(example, "--steps", "25", cwd=tmp_path).stdout
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 70
-    assert len(Image.open(tmp_path / "segmentation.png").getcolors()) >= 5
+    colours = Image.open(tmp_path / "segmentation.png").getcolors(10_000)
+    assert sum(pixels > 500 for pixels, _ in colours) == 5  # White, and the four classes.

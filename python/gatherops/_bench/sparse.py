@@ -3,7 +3,7 @@
 import importlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -160,8 +160,8 @@ def _build_network(scan: Scan, network: Callable[[Any], torch.nn.Module], traini
         step = call(_real_spconv())
         checked: list[Tensor] = []
 
-        def check_once_on_one_thread() -> list[Tensor]:
-            """spconv's threads race, so its results are right only on one."""
+        def check_once_on_one_thread() -> Sequence[Tensor]:
+            """Its threads race, so its results are right only on one."""
             if checked:
                 return step()
             threads = torch.get_num_threads()
@@ -186,7 +186,7 @@ def _build_network(scan: Scan, network: Callable[[Any], torch.nn.Module], traini
 
 
 def cases(scan_file: Path | None) -> Iterator[Case]:
-    """Submanifold layers, their map and two whole networks, on a scan from a file or a simulated one."""
+    """Submanifold layers, their map and two whole networks. Without a file the scan is simulated."""
     scan = cache(partial(lidar.read_scan, scan_file) if scan_file else lidar.simulated_scan)
     for direction in ("forward", "backward"):
         for channels in (16, 32, 64, 128):

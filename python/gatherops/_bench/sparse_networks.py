@@ -1,4 +1,4 @@
-"""Two LiDAR networks in spconv's terms, so that one definition runs on spconv and on our drop-in."""
+"""Two LiDAR networks in spconv's terms, so that they run on spconv and on our drop-in."""
 
 from itertools import pairwise
 from typing import Any

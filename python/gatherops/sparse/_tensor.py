@@ -177,5 +177,5 @@ def to_dense(features: Tensor, coords: Tensor, shape: Sequence[int], batch_size:
             f"dense: batch indices must be below batch_size, {batch_size}, got {int(batch[-1])}"
         )
     dense = features.new_zeros((batch_size, features.shape[1], *shape))
-    dense[(batch, slice(None), *cell)] = avg_pool(features, kmap)
+    dense.movedim(1, -1)[(batch, *cell)] = avg_pool(features, kmap)
     return dense

@@ -39,7 +39,7 @@ class Module(torch.nn.Module):
 
 
 class Sequential(torch.nn.Sequential, Module):
-    """Runs modules in turn. One that is not a `Module`, such as `BatchNorm1d`, gets the features."""
+    """Runs modules in turn. A plain one, such as `BatchNorm1d`, gets just the features."""
 
     def forward(self, input: Any) -> Any:
         """Apply each module."""
