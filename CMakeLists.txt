@@ -21,13 +21,15 @@ if(GATHEROPS_SANITIZE)
   add_link_options(-fsanitize=${GATHEROPS_SANITIZE})
 endif()
 
+include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 find_package(Threads REQUIRED)
 gatherops_find_highway(highway_headers)
 
 # For every target that sees the private headers.
 function(gatherops_internal target)
-  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src"
+                                               "${PROJECT_SOURCE_DIR}/include")
   target_include_directories(${target} SYSTEM PRIVATE ${highway_headers})
   # Kernels fuse where they say so. Were the compiler to choose, two instantiations of one sum could
   # round differently, and results would depend on the thread count.
@@ -35,7 +37,8 @@ function(gatherops_internal target)
                          $<$<BOOL:${GATHEROPS_WERROR}>:-Werror>)
 endfunction()
 
-add_library(gatherops
+# All but the CUDA back end, of which there are three: real, absent, and emulated for the tests.
+add_library(gatherops_host OBJECT
   src/core/checker.cc
   src/core/element.cc
   src/core/new_tensor.cc
@@ -44,6 +47,7 @@ add_library(gatherops
   src/core/scratch.cc
   src/core/tensor.cc
   src/core/thread_pool.cc
+  src/cuda/queue.cc
   src/simd/backends.cc
   src/ops/attention/attention.cc
   src/ops/attention/cpu.cc
@@ -79,8 +83,35 @@ add_library(gatherops
   src/ops/sparse/reference_map.cc
   src/ops/sparse/reference_voxels.cc
   src/ops/sparse/voxelize.cc)
+gatherops_internal(gatherops_host)
+
+set(gatherops_kernels
+  src/ops/attention/cuda_attend.cu
+  src/ops/attention/cuda_flash.cu
+  src/ops/attention/cuda_merge.cu
+  src/ops/attention/cuda_plain.cu
+  src/ops/attention/cuda_write_kv_cache.cu
+  src/ops/deform_attn/cuda_backward.cu
+  src/ops/deform_attn/cuda_forward.cu
+  src/ops/rope/cuda.cu
+  src/ops/sparse/cuda_conv.cu
+  src/ops/sparse/cuda_from_pairs.cu
+  src/ops/sparse/cuda_map.cu
+  src/ops/sparse/cuda_pool.cu
+  src/ops/sparse/cuda_voxels.cu
+  src/ops/sparse/cuda_weight_gradient.cu)
+if(gatherops_has_cuda)
+  add_library(gatherops $<TARGET_OBJECTS:gatherops_host> src/cuda/runtime.cu src/cuda/sort.cu
+                        ${gatherops_kernels})
+  target_include_directories(gatherops PRIVATE src)
+  target_compile_options(gatherops PRIVATE --expt-relaxed-constexpr --extended-lambda
+    $<$<BOOL:${GATHEROPS_WERROR}>:-Werror=all-warnings -Xptxas=-warn-spills>)
+  target_link_libraries(gatherops PRIVATE CUDA::cudart_static)
+else()
+  add_library(gatherops $<TARGET_OBJECTS:gatherops_host> src/cuda/absent.cc)
+  gatherops_internal(gatherops)
+endif()
 add_library(gatherops::gatherops ALIAS gatherops)
-gatherops_internal(gatherops)
 target_compile_features(gatherops PUBLIC cxx_std_20)
 target_include_directories(gatherops PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(gatherops PRIVATE Threads::Threads)
@@ -96,7 +127,6 @@ if(GATHEROPS_PYTHON OR GATHEROPS_TESTS)
     src/conformance/rope_cases.cc
     src/conformance/sparse_cases.cc)
   gatherops_internal(gatherops_conformance)
-  target_link_libraries(gatherops_conformance PUBLIC gatherops)
 endif()
 
 if(GATHEROPS_PYTHON)

@@ -6,12 +6,19 @@ export PATH := $(BIN):$(PATH)
 
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 	$(shell find include src bindings cmake tests/cpp -type f -not -name '*.pyc')
-CXX_FILES := $(shell find include src bindings tests examples -name '*.h' -o -name '*.cc')
+CXX_FILES := $(shell find include src bindings tests examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
+# clang-tidy reads the kernels as the emulator does, and so not the thin wrappers that it replaces.
+TIDY := xargs -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
+TIDY_AS_EMULATED := $(wildcard src/ops/*/*.cu) src/cuda/absent.cc
+TIDY_AS_BUILT := $(filter-out $(TIDY_AS_EMULATED) $(if $(shell command -v nvcc),,%/fragments_test.cc),\
+	$(filter %.cc,$(CXX_FILES)))
 DOWNLOADS := GATHEROPS_DOWNLOAD_DIR=$(CURDIR)/build/downloads
 CONFIGURE := $(BIN)/cmake -G Ninja -D$(DOWNLOADS) -DGATHEROPS_TESTS=ON -DGATHEROPS_WERROR=ON
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(shell getconf _NPROCESSORS_ONLN)
 # More CMake settings for the development build, such as DEFINES=GATHEROPS_WERROR=ON.
 DEFINES ?=
+# Development builds are for one kind of GPU, as each takes as long again.
+CUDAARCHS ?= 90
 
 .PHONY: build demo test test-cpp test-python test-sanitize test-neon bench lint format clean
 
@@ -51,8 +58,8 @@ lint: build .venv/.group-lint .venv/.group-test
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | \
-		xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(BIN)/clang-tidy --quiet -p build/dev
+	printf '%s\n' $(TIDY_AS_BUILT) | $(TIDY) -p build/dev
+	printf '%s\n' $(TIDY_AS_EMULATED) | $(TIDY) -- -xc++ -std=c++20 -Itests/cpp/emulator -Isrc -Iinclude
 
 format: .venv/.group-lint
 	$(BIN)/clang-format -i $(CXX_FILES)
@@ -77,5 +84,6 @@ clean:
 .venv/.built: $(BUILD_INPUTS) .venv/.group-build
 	@echo 'Building gatherops; the first time takes a few minutes.'
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . -Cbuild-dir=build/dev \
-		$(addprefix -Ccmake.define.,GATHEROPS_TESTS=ON CMAKE_EXPORT_COMPILE_COMMANDS=ON $(DOWNLOADS) $(DEFINES))
+		$(addprefix -Ccmake.define.,GATHEROPS_TESTS=ON CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+			CMAKE_CUDA_ARCHITECTURES=$(CUDAARCHS) $(DOWNLOADS) $(DEFINES))
 	touch $@

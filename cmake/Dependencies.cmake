@@ -4,6 +4,7 @@
 function(gatherops_fetch result package sha256 advice)
   cmake_path(GET package STEM LAST_ONLY name)
   set(folder "${GATHEROPS_DOWNLOAD_DIR}/${name}")
+  file(LOCK "${folder}.lock" GUARD FUNCTION)  # Build trees share the folder.
   if(NOT EXISTS "${folder}")
     message(STATUS "Fetching ${name} from conda-forge")
     find_package(Python QUIET COMPONENTS Interpreter)
@@ -53,6 +54,18 @@ function(gatherops_find_dlpack result)
     set(dlpack_headers "${folder}/include")
   endif()
   set(${result} "${dlpack_headers}" PARENT_SCOPE)
+endfunction()
+
+# For the test of the emulator's fragment tables.
+function(gatherops_find_cute result)
+  find_path(cute_headers cute/atom/mma_traits_sm80.hpp NO_CACHE)
+  if(NOT cute_headers)
+    gatherops_fetch(folder linux-64/cutlass-4.3.5-h7bcfba5_0.conda
+      7e2e8bab1ccf86e34f894d3d6d96a1c75edbbffd51b0aac0c71431355b409baa
+      "Install CUTLASS and add it to CMAKE_PREFIX_PATH.")
+    set(cute_headers "${folder}/include")
+  endif()
+  set(${result} "${cute_headers}" PARENT_SCOPE)
 endfunction()
 
 # Defines GTest::gtest_main.

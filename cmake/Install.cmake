@@ -9,5 +9,7 @@ install(TARGETS gatherops EXPORT gatherops-targets COMPONENT cpp
 install(DIRECTORY include/ DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}" COMPONENT cpp)
 install(EXPORT gatherops-targets NAMESPACE gatherops:: DESTINATION "${package_dir}" COMPONENT cpp)
 write_basic_package_version_file(gatherops-config-version.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/gatherops-config.cmake "${PROJECT_BINARY_DIR}/gatherops-config-version.cmake"
+configure_file(cmake/gatherops-config.cmake.in gatherops-config.cmake @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/gatherops-config.cmake"
+              "${PROJECT_BINARY_DIR}/gatherops-config-version.cmake"
         DESTINATION "${package_dir}" COMPONENT cpp)

@@ -12,7 +12,6 @@
 #include "core/views.h"
 #include "ops/sparse/map_data.h"
 #include "tensors.h"
-#include "torch_context.h"
 #include "torch_factory.h"
 
 namespace gatherops::python {
@@ -21,12 +20,9 @@ namespace {
 using sparse::MapData;
 using Ints = std::vector<Index>;
 
-/// Runs `make(context)` without the GIL, with results that are torch tensors.
 template <class Make>
-auto with_torch_results(const Make& make) {
-  TorchFactory factory;
-  Context context = torch_context();
-  context.factory = &factory;
+auto without_gil(const Borrower& borrow, const Make& make) {
+  const Context context = borrow.context();
   const nb::gil_scoped_release unlocked;
   return make(context);
 }
@@ -47,13 +43,15 @@ nb::tuple kernel_map(nb::handle coords, const Ints& spatial_shape, const Ints& k
                      const Ints& stride, const Ints& padding, const Ints& dilation,
                      const Ints& output_padding, bool submanifold, bool transposed) {
   constexpr std::string_view kOp = "kernel_map";
-  const TensorView view = Borrower(kOp)("coords", coords);
+  const Borrower borrow(kOp);
+  const TensorView view = borrow("coords", coords);
   const Dims shape = dims_of(kOp, "spatial_shape", spatial_shape);
   const sparse::KernelMapOptions options{Dims(kernel_size), Dims(stride),         Dims(padding),
                                          Dims(dilation),    Dims(output_padding), submanifold,
                                          transposed};
-  MapData map = MapData::of(with_torch_results(
-      [&](const Context& context) { return sparse::kernel_map(context, view, shape, options); }));
+  MapData map = MapData::of(without_gil(borrow, [&](const Context& context) {
+    return sparse::kernel_map(context, view, shape, options);
+  }));
   if (submanifold) {  // An op cannot return one tensor twice.
     map.outputs.order = TorchFactory().empty(DType::kInt32, {0}, view.device());
     map.outputs.coords = TorchFactory().empty(view.dtype(), {0, view.shape()[1]}, view.device());
@@ -72,7 +70,7 @@ nb::tuple map_from_pairs(nb::handle in_rows, nb::handle out_rows, nb::handle tap
   const TensorView outs = borrow("out_rows", out_rows);
   const TensorView through = borrow("taps", taps);
   const sparse::PairOptions options{num_in, num_out, dims_of(kOp, "kernel_size", kernel_size)};
-  const MapData map = MapData::of(with_torch_results([&](const Context& context) {
+  const MapData map = MapData::of(without_gil(borrow, [&](const Context& context) {
     return sparse::KernelMap::from_pairs(context, ins, outs, through, options);
   }));
   return objects_of(map.tap_starts, map.inputs.order, map.inputs.own, map.inputs.other,
@@ -101,8 +99,9 @@ void conv(nb::handle features, nb::handle weight, nb::handle bias, const nb::tup
   const sparse::ConvOptions options{.bias = borrow.unless_none("bias", bias)};
   const sparse::KernelMap map = borrow_map(borrow, kmap, &w);
   const MutableTensorView out = borrow("output", output);
+  const Context context = borrow.context();
   const nb::gil_scoped_release unlocked;
-  sparse::conv(torch_context(), x, w, map, out, options);
+  sparse::conv(context, x, w, map, out, options);
 }
 
 void conv_backward(nb::handle features, nb::handle weight, const nb::tuple& kmap,
@@ -116,8 +115,9 @@ void conv_backward(nb::handle features, nb::handle weight, const nb::tuple& kmap
       .features = borrow.unless_none("gradients.features", gradients[0]),
       .weight = borrow.unless_none("gradients.weight", gradients[1]),
       .bias = borrow.unless_none("gradients.bias", gradients[2])};
+  const Context context = borrow.context();
   const nb::gil_scoped_release unlocked;
-  sparse::conv_backward(torch_context(), x, w, map, incoming, wanted);
+  sparse::conv_backward(context, x, w, map, incoming, wanted);
 }
 
 void pool(nb::handle features, bool maximum, const nb::tuple& kmap, nb::handle output) {
@@ -125,8 +125,9 @@ void pool(nb::handle features, bool maximum, const nb::tuple& kmap, nb::handle o
   const TensorView x = borrow("features", features);
   const sparse::KernelMap map = borrow_map(borrow, kmap);
   const MutableTensorView out = borrow("output", output);
+  const Context context = borrow.context();
   const nb::gil_scoped_release unlocked;
-  (maximum ? sparse::max_pool : sparse::avg_pool)(torch_context(), x, map, out);
+  (maximum ? sparse::max_pool : sparse::avg_pool)(context, x, map, out);
 }
 
 void pool_backward(nb::handle max_of, const nb::tuple& kmap, nb::handle grad_output,
@@ -136,16 +137,18 @@ void pool_backward(nb::handle max_of, const nb::tuple& kmap, nb::handle grad_out
   const sparse::KernelMap map = borrow_map(borrow, kmap);
   const TensorView incoming = borrow("grad_output", grad_output);
   const MutableTensorView gradient = borrow("grad_features", grad_features);
+  const Context context = borrow.context();
   const nb::gil_scoped_release unlocked;
-  x ? sparse::max_pool_backward(torch_context(), *x, map, incoming, gradient)
-    : sparse::avg_pool_backward(torch_context(), map, incoming, gradient);
+  x ? sparse::max_pool_backward(context, *x, map, incoming, gradient)
+    : sparse::avg_pool_backward(context, map, incoming, gradient);
 }
 
 nb::tuple voxelize(nb::handle points, const std::array<double, 3>& voxel_size,
                    const std::array<double, 6>& point_range, std::optional<Index> max_points,
                    std::optional<Index> max_voxels) {
-  const TensorView view = Borrower("voxelize")("points", points);
-  const sparse::Voxels voxels = with_torch_results([&](const Context& context) {
+  const Borrower borrow("voxelize");
+  const TensorView view = borrow("points", points);
+  const sparse::Voxels voxels = without_gil(borrow, [&](const Context& context) {
     return sparse::voxelize(context, view, {voxel_size, point_range, max_points, max_voxels});
   });
   return objects_of(voxels.features, voxels.coords, voxels.counts, voxels.point_to_voxel);

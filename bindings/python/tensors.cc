@@ -6,6 +6,8 @@
 #include <string>
 
 #include "core/checker.h"
+#include "torch_context.h"
+#include "torch_factory.h"
 
 namespace gatherops::python {
 namespace {
@@ -84,7 +86,8 @@ MutableTensorView Borrower::operator()(std::string_view name, nb::handle tensor)
                             "int64 if it holds indices, got ", attribute(tensor, "dtype"));
   }
   if (raw.device.device_type != kDLCPU && raw.device.device_type != kDLCUDA) {
-    Checker(op_).fail(name, " must be on the CPU, got ", attribute(tensor, "device"));
+    Checker(op_).fail(name, " must be on the CPU or a CUDA device, got ",
+                      attribute(tensor, "device"));
   }
   if (raw.ndim > Dims::kMaxRank) {
     Checker(op_).fail(name, " must have at most ", Dims::kMaxRank, " axes, got ", raw.ndim);
@@ -97,8 +100,18 @@ MutableTensorView Borrower::operator()(std::string_view name, nb::handle tensor)
   const Device device = raw.device.device_type == kDLCPU
                             ? Device{}
                             : Device{.type = DeviceType::kCuda, .index = raw.device.device_id};
+  if (device.type == DeviceType::kCuda && !gpu_) gpu_ = device.index;
   return {static_cast<std::byte*>(raw.data) + raw.byte_offset, *dtype, shape,
           raw.strides != nullptr ? dims(raw.strides) : contiguous_strides(shape), device};
+}
+
+Context Borrower::context() const {
+  static auto* const factory = new TorchFactory();  // Never destroyed, like the executor.
+  Context context = torch_context();
+  context.factory = factory;
+  if (gpu_ && exchange->current_work_stream(kDLCUDA, *gpu_, &context.stream) != 0)
+    throw nb::python_error();
+  return context;
 }
 
 }  // namespace gatherops::python

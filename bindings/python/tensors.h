@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "bindings.h"
+#include "gatherops/context.h"
 #include "gatherops/tensor.h"
 
 namespace gatherops::python {
@@ -28,8 +29,12 @@ class Borrower {
     return tensor.is_none() ? std::nullopt : std::optional((*this)(name, tensor));
   }
 
+  /// For the tensors borrowed so far: torch's threads, memory and current stream. Needs the GIL.
+  [[nodiscard]] Context context() const;
+
  private:
   std::string_view op_;
+  mutable std::optional<int> gpu_;
 };
 
 }  // namespace gatherops::python

@@ -15,6 +15,7 @@
 #include "bindings.h"
 #include "conformance/harness.h"
 #include "core/checker.h"
+#include "cuda/runtime.h"
 #include "probes/probes.h"
 #include "simd/backends.h"
 #include "tensors.h"
@@ -37,6 +38,8 @@ void bind_backends(nb::module_& module) {
         force_cpu_backend(name ? simd::backend_named(*name, "force_backend") : CpuBackend::kAuto);
       },
       nb::arg("name").none());
+  module.attr("cuda_architectures") = cuda::architectures();
+  module.def("cuda_refusal", [] { return cuda::refusal(0); });
   module.attr("compiler") =
 #ifdef __clang__
       __VERSION__;
@@ -54,10 +57,11 @@ void bind_conformance(nb::module_& module) {
   });
   module.def(
       "run_conformance_case",
-      [](std::size_t suite, unsigned short index) {
+      [](std::size_t suite, unsigned short index, bool on_gpu) {
         std::vector<std::tuple<std::string_view, double, std::string>> verdicts;
-        for (const auto& verdict : run_case(conformance::all_suites().at(suite).make_case(index))) {
-          verdicts.emplace_back(name_of(verdict.backend), verdict.worst_error, verdict.failure);
+        const conformance::Case test = conformance::all_suites().at(suite).make_case(index);
+        for (const auto& verdict : on_gpu ? std::vector{run_case_on_gpu(test)} : run_case(test)) {
+          verdicts.emplace_back(verdict.backend, verdict.worst_error, verdict.failure);
         }
         return verdicts;
       },
@@ -73,8 +77,8 @@ void bind_probes(nb::module_& module) {
     const TensorView data = Borrower("probe_read")("data", tensor);
     Checker check("probe_read");
     check.input({.name = "data", .view = data});
-    if (data.dtype() != DType::kFloat32 || data.strides() != Dims{1}) {
-      check.fail("data must be a contiguous float32 vector");
+    if (data.dtype() != DType::kFloat32 || data.strides() != Dims{1} || check.on_gpu()) {
+      check.fail("data must be a contiguous float32 vector on the CPU");
     }
     const Context context = torch_context();
     return probes::read(

@@ -37,8 +37,9 @@ class Allocator {
   virtual void deallocate(void* data, std::size_t bytes) noexcept = 0;
 };
 
-/// Makes the results whose size depends on the data, such as a sparse kernel map. Used only on the
-/// calling thread.
+/// Makes the results whose size depends on the data, such as a sparse kernel map, and all scratch
+/// memory on a GPU. Used only on the calling thread. Scratch is released while the call's work is
+/// still queued, so it must not be reused except by later work on the same stream.
 class TensorFactory {
  public:
   virtual ~TensorFactory() = default;
@@ -70,9 +71,14 @@ enum class CpuBackend : std::uint8_t {
 struct Context {
   Executor* executor = nullptr;    ///< Null: a ThreadPool that the whole process shares.
   Allocator* allocator = nullptr;  ///< Null: operator new.
-  void* stream = nullptr;          ///< For tensors on a GPU; CPU calls ignore it.
+  void* stream = nullptr;          ///< The cudaStream_t for tensors on a GPU.
   CpuBackend cpu_backend = CpuBackend::kAuto;
-  TensorFactory* factory = nullptr;  ///< Null: operator new.
+  TensorFactory* factory = nullptr;  ///< Null: operator new, or cudaMallocAsync on `stream`.
+  /// On a GPU, gives up floating-point atomics, so that gradients have the same bits on every run.
+  bool deterministic = false;
+  /// On a GPU, waits for the stream, reads the indices back and throws on a bad one, as
+  /// GATHEROPS_CHECK=1 does. Otherwise a bad read gives NaN rows, and a bad write is skipped.
+  bool check_indices = false;
 };
 
 }  // namespace gatherops

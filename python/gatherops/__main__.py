@@ -14,8 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, dest="command")
     info = commands.add_parser("info", help="show what is built and what is chosen")
     info.set_defaults(run=lambda _: _info.run())
-    check = commands.add_parser("check", help="test every back end against the reference")
-    check.set_defaults(run=lambda _: _check.run())
+    _check.configure(commands.add_parser("check", help="test every back end against the reference"))
     bench.configure(commands.add_parser("bench", help="time gatherops beside installed peers"))
     options = parser.parse_args(arguments)
     try:

@@ -1,18 +1,44 @@
 """Runs the C++ conformance suites on this machine."""
 
+import argparse
+import itertools
+import sys
 from collections import defaultdict
 
 from gatherops import _C
 
 
-def run() -> int:
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the check's options."""
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="check only this (default: all that run)"
+    )
+    parser.add_argument(
+        "--every",
+        type=int,
+        choices=range(1, 100),
+        default=1,
+        metavar="N",
+        help="run every Nth case",
+    )
+    parser.set_defaults(run=lambda options: run(options.device, options.every))
+
+
+def run(device: str | None = None, every: int = 1) -> int:
     """Print a line for each operator and back end, and return 1 if any case failed."""
     failures: list[str] = []
     total = 0
-    for suite, (name, cases) in enumerate(_C.conformance_suites()):
+    refusal = _C.cuda_refusal()
+    if device == "cuda" and refusal:
+        print(f"cannot check cuda: {refusal}", file=sys.stderr)
+        return 2
+    devices = [device] if device else ["cpu"] if refusal else ["cpu", "cuda"]
+    for suite, (name, count) in enumerate(_C.conformance_suites()):
+        indices = range(0, count, every)
+        cases = len(indices)
         verdicts = defaultdict(list)
-        for index in range(cases):
-            for backend, error, failure in _C.run_conformance_case(suite, index):
+        for index, chosen in itertools.product(indices, devices):
+            for backend, error, failure in _C.run_conformance_case(suite, index, chosen == "cuda"):
                 verdicts[backend].append((error, failure))
         for backend, results in verdicts.items():
             failed = [failure for _, failure in results if failure]

@@ -139,7 +139,10 @@ def _new_gradients(_: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Ten
 
 def _backward(grad_output: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Tensor, ...]:
     gradients = _new_gradients(grad_output, wanted, *inputs)
-    _C.deform_attn_backward(inputs, grad_output, _library.only_wanted(gradients, wanted))
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    _C.deform_attn_backward(
+        inputs, grad_output, _library.only_wanted(gradients, wanted), deterministic
+    )
     return gradients
 
 

@@ -20,6 +20,15 @@ def _processor() -> str:
     return name
 
 
+def _cuda() -> str:
+    if not _C.cuda_architectures:
+        return "not built"
+    card = _C.cuda_refusal() or (
+        torch.cuda.get_device_name() if torch.cuda.is_available() else "torch has no CUDA"
+    )
+    return f"built for {_C.cuda_architectures}; {card}"
+
+
 def describe() -> dict[str, str]:
     """The facts that a bug report or a benchmark needs."""
     return {
@@ -31,7 +40,7 @@ def describe() -> dict[str, str]:
         "threads": str(torch.get_num_threads()),
         "back end": _C.current_backend(),
         "available": ", ".join(_C.available_backends()),
-        "cuda": "not built",
+        "cuda": _cuda(),
     }
 
 

@@ -123,6 +123,19 @@ def require_no_gradient(op_name: str, *tensors: Tensor | None) -> None:
                 )
 
 
+def runs_on(tensor: Tensor) -> bool:
+    """Whether this build has kernels for a tensor's device."""
+    return tensor.is_cpu or (tensor.is_cuda and _gpu_is_usable())
+
+
+def _gpu_is_usable() -> bool:
+    return _C.cuda_refusal() is None
+
+
+# As `torch.compiler.assume_constant_result` does, which would import the whole compiler.
+_gpu_is_usable._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def present(**arguments: Any) -> dict[str, Any]:
     """The arguments that are not None."""
     return {name: argument for name, argument in arguments.items() if argument is not None}

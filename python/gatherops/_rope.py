@@ -1,6 +1,6 @@
 """Rotary position embedding: the functions, and the torch ops behind them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -104,11 +104,9 @@ def _new_outputs(q: Tensor, k: Tensor | None) -> tuple[Tensor, Tensor]:
     return _library.new_like(q), q.new_empty(0) if k is None else _library.new_like(k)
 
 
-def _kernel(
-    rotate: Callable[..., None], q: Tensor, k: Tensor | None, *rest: Any
-) -> tuple[Tensor, Tensor]:
+def _kernel(name: str, q: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     outputs = _new_outputs(q, k)
-    rotate(q, k, *outputs, *rest)
+    getattr(_C, name)(q, k, *outputs, *rest)
     return outputs
 
 
@@ -174,16 +172,16 @@ def _differentiate(gathered: bool, ctx: Any, grad_q: Tensor, grad_k: Tensor) -> 
     return data[0], data[1] if ctx.has_k else None, *angles, None, None, None
 
 
-def _define(name: str, angles: str, rotate: Callable[..., None]) -> Any:
+def _define(name: str, angles: str) -> Any:
     flags = "bool interleaved, bool backward, bool per_channel"
     schema = f"{name}(Tensor q, Tensor? k, {angles}, {flags}) -> (Tensor, Tensor)"
-    op: Any = _library.define(schema, partial(_kernel, rotate), lambda *inputs: _fake(op, *inputs))
+    op: Any = _library.define(schema, partial(_kernel, name), lambda *inputs: _fake(op, *inputs))
     _library.define_gradient(op, partial(_differentiate, name == "apply_rope"), _save)
     return op
 
 
-_rope_op = _define("rope", "Tensor positions, Tensor table", _C.rope)
-apply_op = _define("apply_rope", "Tensor cos, Tensor sin", _C.apply_rope)
+_rope_op = _define("rope", "Tensor positions, Tensor table")
+apply_op = _define("apply_rope", "Tensor cos, Tensor sin")
 # No autograd rule: it would cost more than the rotation of one token.
 _in_place_op = _library.define(
     "rope_(Tensor(a!) q, Tensor(b!)? k, Tensor positions, Tensor table, bool interleaved) -> ()",

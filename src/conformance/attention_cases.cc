@@ -23,8 +23,16 @@ std::vector<Index> offsets_of(const std::vector<Index>& lengths) {
 
 class Draft : Operands {
  public:
-  Draft(View view, int index) : Operands(3 * index + static_cast<int>(view)), view_(view) {
+  /// With `for_tensor_cores`, the data is 16-bit and aligned.
+  Draft(View view, int index, bool for_tensor_cores = false)
+      : Operands(3 * index + static_cast<int>(view)), view_(view) {
     draw_sizes(index);
+    if (for_tensor_cores) {
+      aligned = true;
+      dtype = random.pick({DType::kFloat16, DType::kBFloat16});
+      channels_ = std::min<Index>(round_up(channels_, 8), 256);
+      value_channels_ = std::min<Index>(round_up(value_channels_, 8), 256);
+    }
     draw_options();
     const Index tokens = offsets_of(queries_).back();
     const Dims rows =
@@ -41,10 +49,11 @@ class Draft : Operands {
   }
 
   Case finish() && {
-    return {.description = std::move(description_),
-            .operands = std::move(list),
-            .call = [view = view_, at = places_, fixed = options_](const Context& context,
-                                                                   Views views) {
+    return {
+        .description = std::move(description_),
+        .operands = std::move(list),
+        .call =
+            [view = view_, at = places_, fixed = options_](const Context& context, Views views) {
               AttentionOptions options = fixed;
               if (at.mask) options.mask = views[*at.mask];
               if (at.q_offset) options.q_offset = TensorView(views[*at.q_offset]);
@@ -62,7 +71,8 @@ class Draft : Operands {
                                 {views[at.k], views[at.v], views[at.table], views[at.key_counts]},
                                 views[at.cu_q], views[at.output], options);
               }
-            }};
+            },
+        .rounds_weights = true};
   }
 
  private:
@@ -202,8 +212,9 @@ class Draft : Operands {
 
 Case merge_case(int index) {
   Operands draft(index);
+  draft.aligned = index % 3 == 0;
   const Dims rows{draft.random.integer(0, 50), draft.random.integer(1, 4)};
-  const Dims shape = with_last(rows, draft.random.integer(1, 300));
+  const Dims shape = with_last(rows, round_up(draft.random.integer(1, 300), draft.aligned ? 8 : 1));
   for (const char* part : {"a", "b"}) {
     draft.add_random(concat("out_", part), draft.dtype, shape);
     std::vector<double> logs = draft.random.reals(rows, -9, 9);
@@ -220,6 +231,7 @@ Case merge_case(int index) {
 
 Case write_case(int index) {
   Operands draft(index);
+  draft.aligned = index % 3 == 0;
   const Dims pool{draft.random.integer(1, 9), draft.random.integer(1, 16),
                   draft.random.integer(1, 3)};
   std::vector<Index> slots;
@@ -227,7 +239,7 @@ Case write_case(int index) {
     slots.push_back(draft.random.chance(0.2) ? -1 : slot);
   }
   for (const char* name : {"k", "v"}) {
-    const Index channels = draft.random.integer(1, 40);
+    const Index channels = round_up(draft.random.integer(1, 40), draft.aligned ? 8 : 1);
     draft.add_random(name, draft.dtype, {std::ssize(slots), pool[2], channels});
     draft.add_random(concat(name, "_cache"), draft.dtype, with_last(pool, channels));
     draft.list.back().in_place = true;
@@ -248,6 +260,11 @@ Case attention_case(int index) {
 Suite attention_suite() { return {"attention", 120, attention_case<View::kDense>}; }
 Suite varlen_attention_suite() { return {"varlen_attention", 80, attention_case<View::kPacked>}; }
 Suite paged_attention_suite() { return {"paged_attention", 120, attention_case<View::kPaged>}; }
+Suite aligned_attention_suite() {
+  return {"aligned_attention", 96, [](int index) {
+            return Draft(static_cast<View>(index % 3), 1000 + index, true).finish();
+          }};
+}
 Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }
 Suite write_kv_cache_suite() { return {"write_kv_cache", 30, write_case}; }
 

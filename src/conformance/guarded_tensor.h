@@ -27,6 +27,9 @@ class GuardedTensor {
     return {bytes_.data() + origin_, dtype_, shape_, strides_};
   }
 
+  /// With the guards.
+  [[nodiscard]] std::span<std::byte> bytes() { return bytes_; }
+
   /// Values are in row-major order.
   void assign(std::span<const double> values);
   [[nodiscard]] std::vector<double> values() const;

@@ -10,6 +10,7 @@
 
 #include "core/element.h"
 #include "core/text.h"
+#include "cuda/queue.h"
 #include "gatherops/thread_pool.h"
 
 namespace gatherops::conformance {
@@ -79,12 +80,14 @@ Tensors run(const Case& test, Tensors tensors, CpuBackend backend, Executor& exe
 
 /// Returns the largest error as a fraction of what is allowed.
 double compare(const Operand& operand, const std::vector<double>& actual,
-               const std::vector<double>& expected, bool sums_infinities) {
+               const std::vector<double>& expected, const Case& test, bool on_gpu) {
   double scale = 1;
   for (const double value : expected) {
     if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
   }
-  const double noise = scale * (operand.dtype == DType::kFloat64 ? 0x1p-49 : 0x1p-20);
+  double noise = scale * (operand.dtype == DType::kFloat64 ? 0x1p-49 : 0x1p-20);
+  if (on_gpu && test.rounds_weights && is_half(operand.dtype))
+    noise += ulp_at(operand.dtype, 1) / 2;
 
   double worst = 0;
   for (std::size_t i = 0; i < expected.size(); ++i) {
@@ -94,7 +97,7 @@ double compare(const Operand& operand, const std::vector<double>& actual,
           std::abs(actual[i] - expected[i]) / (ulp_at(operand.dtype, expected[i]) + noise);
       matches = error <= 1;
       worst = std::max(worst, error);
-    } else if (sums_infinities) {
+    } else if (test.sums_infinities) {
       matches = !std::isfinite(actual[i]);
     }
     require(matches, operand.name, " element ", i, " is ", actual[i], ", expected ", expected[i],
@@ -103,10 +106,8 @@ double compare(const Operand& operand, const std::vector<double>& actual,
   return worst;
 }
 
-double check_backend(const Case& test, const Tensors& fresh, const Tensors& expected,
-                     CpuBackend backend) {
-  ThreadPool one_thread(1);
-  const Tensors actual = run(test, fresh, backend, one_thread);
+double check_results(const Case& test, const Tensors& fresh, const Tensors& actual,
+                     const Tensors& expected, bool on_gpu) {
   double worst = 0;
   for (std::size_t i = 0; i < actual.size(); ++i) {
     const Operand& operand = test.operands[i];
@@ -114,10 +115,18 @@ double check_backend(const Case& test, const Tensors& fresh, const Tensors& expe
       require(actual[i].same_bytes(fresh[i]), "the input ", operand.name, " was written to");
     } else {
       require(actual[i].guards_intact(), "a guard byte of ", operand.name, " was written to");
-      worst = std::max(
-          worst, compare(operand, actual[i].values(), expected[i].values(), test.sums_infinities));
+      worst =
+          std::max(worst, compare(operand, actual[i].values(), expected[i].values(), test, on_gpu));
     }
   }
+  return worst;
+}
+
+double check_backend(const Case& test, const Tensors& fresh, const Tensors& expected,
+                     CpuBackend backend) {
+  ThreadPool one_thread(1);
+  const Tensors actual = run(test, fresh, backend, one_thread);
+  const double worst = check_results(test, fresh, actual, expected, false);
 
   ThreadPool three_threads(3);
   BackwardsExecutor backwards;
@@ -131,23 +140,72 @@ double check_backend(const Case& test, const Tensors& fresh, const Tensors& expe
   return worst;
 }
 
+Tensors run_on_gpu(const Case& test, Tensors tensors, const Context& context) {
+  constexpr Device kGpu{.type = DeviceType::kCuda};
+  cuda::Queue queue(context, kGpu);
+  std::vector<std::byte*> copies;
+  std::vector<MutableTensorView> views;
+  for (GuardedTensor& tensor : tensors) {
+    const std::span<std::byte> bytes = tensor.bytes();
+    const MutableTensorView view = tensor.view();
+    copies.push_back(queue.scratch<std::byte>(std::ssize(bytes)));
+    cuda::copy_and_wait(copies.back(), bytes.data(), bytes.size(), context.stream);
+    views.emplace_back(copies.back() + (static_cast<std::byte*>(view.data()) - bytes.data()),
+                       view.dtype(), view.shape(), view.strides(), kGpu);
+  }
+  test.call(context, views);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    cuda::copy_and_wait(tensors[i].bytes().data(), copies[i], tensors[i].bytes().size(),
+                        context.stream);
+  }
+  return tensors;
+}
+
+Tensors run_reference(const Case& test, const Tensors& fresh) {
+  ThreadPool one_thread(1);
+  return run(test, widen(test, fresh), CpuBackend::kReference, one_thread);
+}
+
+template <class Check>
+Verdict judge(const Case& test, std::string_view backend, const Check& check) {
+  try {
+    return {.backend = backend, .worst_error = check()};
+  } catch (const std::exception& error) {
+    return {.backend = backend,
+            .failure = concat(test.description, " on ", backend, ": ", error.what())};
+  }
+}
+
 }  // namespace
 
 std::vector<Verdict> run_case(const Case& test) {
   const Tensors fresh = lay_out(test);
-  ThreadPool one_thread(1);
-  const Tensors expected = run(test, widen(test, fresh), CpuBackend::kReference, one_thread);
-
+  const Tensors expected = run_reference(test, fresh);
   std::vector<Verdict> verdicts;
   for (const CpuBackend backend : available_cpu_backends()) {
-    Verdict& verdict = verdicts.emplace_back(Verdict{.backend = backend});
-    try {
-      verdict.worst_error = check_backend(test, fresh, expected, backend);
-    } catch (const std::exception& error) {
-      verdict.failure = concat(test.description, " on ", name_of(backend), ": ", error.what());
-    }
+    verdicts.push_back(judge(test, name_of(backend),
+                             [&] { return check_backend(test, fresh, expected, backend); }));
   }
   return verdicts;
+}
+
+Verdict run_case_on_gpu(const Case& test, const std::function<void(int run)>& before) {
+  const Tensors fresh = lay_out(test);
+  const Tensors expected = run_reference(test, fresh);
+  return judge(test, "cuda", [&] {
+    std::array<Tensors, 3> runs;
+    for (int run = 0; run < std::ssize(runs); ++run) {
+      if (before) before(run);
+      runs[run] = run_on_gpu(test, fresh, {.deterministic = run < 2, .check_indices = run == 1});
+    }
+    const double worst = std::max(check_results(test, fresh, runs[0], expected, true),
+                                  check_results(test, fresh, runs[2], expected, true));
+    for (std::size_t i = 0; i < fresh.size(); ++i) {
+      require(runs[1][i].same_bytes(runs[0][i]), test.operands[i].name,
+              " has other bits on a second run");
+    }
+    return worst;
+  });
 }
 
 }  // namespace gatherops::conformance

@@ -32,6 +32,9 @@ struct Case {
   std::function<void(const Context&, std::span<const MutableTensorView>)> call;
   /// Whether infinities meet in sums. The order then decides between inf and NaN, so either passes.
   bool sums_infinities = false;
+  /// Whether tensor cores take weights that sum to one, rounded to the data's 16 bits. On a GPU,
+  /// that may cost an output half an ulp of the largest value, which must be at most 1.
+  bool rounds_weights = false;
 };
 
 struct Suite {
@@ -48,33 +51,47 @@ Suite paged_attention_suite();
 Suite merge_attention_suite();
 Suite write_kv_cache_suite();
 Suite rope_suite();
+Suite rope_table_suite();
+Suite aligned_attention_suite();
 Suite kernel_map_suite();
 Suite sparse_conv_suite();
 Suite sparse_pool_suite();
 Suite voxelize_suite();
 
 inline std::vector<Suite> all_suites() {
-  return {deform_attn_suite(),     deform_attn_backward_suite(),
-          attention_suite(),       varlen_attention_suite(),
-          paged_attention_suite(), merge_attention_suite(),
-          write_kv_cache_suite(),  rope_suite(),
-          kernel_map_suite(),      sparse_conv_suite(),
-          sparse_pool_suite(),     voxelize_suite()};
+  return {deform_attn_suite(),
+          deform_attn_backward_suite(),
+          attention_suite(),
+          varlen_attention_suite(),
+          paged_attention_suite(),
+          merge_attention_suite(),
+          write_kv_cache_suite(),
+          aligned_attention_suite(),
+          rope_suite(),
+          rope_table_suite(),
+          kernel_map_suite(),
+          sparse_conv_suite(),
+          sparse_pool_suite(),
+          voxelize_suite()};
 }
 
 struct Verdict {
-  CpuBackend backend;
+  std::string_view backend;
   /// The largest error, as a fraction of what is allowed.
   double worst_error = 0;
   /// Empty if the back end passed.
   std::string failure{};
 };
 
-/// One verdict for each back end that this machine runs. To pass, a back end must
+/// One verdict for each CPU back end that this machine runs. To pass, a back end must
 /// - match the reference run on float64 copies, within one ulp plus 2^-20 of the output's scale;
 /// - leave inputs and guard bytes alone;
 /// - give the same bits at every thread count, from scratch memory that starts as NaN;
 /// - return all of its scratch memory.
 std::vector<Verdict> run_case(const Case& test);
+
+/// The same for the first GPU, on which it runs three times, each after `before(run)`. The first
+/// two are deterministic and must give the same bits. The second also checks the indices.
+Verdict run_case_on_gpu(const Case& test, const std::function<void(int run)>& before = {});
 
 }  // namespace gatherops::conformance

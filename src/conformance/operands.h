@@ -20,7 +20,10 @@ class Operands {
 
   std::size_t add(std::string name, DType type, const Dims& shape,
                   std::optional<std::vector<double>> values = std::nullopt) {
-    list.push_back({std::move(name), type, shape, random.layout(), std::move(values)});
+    list.push_back(
+        {std::move(name), type, shape,
+         aligned ? random.pick({Layout::kContiguous, Layout::kMirrored}) : random.layout(),
+         std::move(values)});
     return list.size() - 1;
   }
   std::size_t add_random(std::string name, DType type, const Dims& shape, double bound = 1) {
@@ -33,6 +36,7 @@ class Operands {
 
   Random random;
   DType dtype = random.data_dtype();
+  bool aligned = false;  ///< Keeps to layouts whose rows suit 16-byte accesses.
   std::vector<Operand> list;
 };
 

@@ -10,8 +10,11 @@ Case rope_case(int index) {
   Random& random = draft.random;
   const Index tokens = random.integer(0, random.pick({3, 70}));
   const Dims leading = random.pick({Dims{}, Dims{tokens}, Dims{2, tokens}});
-  const Index pairs = random.chance(0.4) ? random.pick({16, 32, 64}) : random.integer(0, 40);
-  const Index channels = 2 * pairs + random.pick({0, 0, 1, 11});
+  draft.aligned = index % 4 == 0;
+  const Index pairs =
+      draft.aligned || random.chance(0.3) ? random.pick({16, 32, 64}) : random.integer(0, 40);
+  const Index channels =
+      2 * pairs + (draft.aligned ? random.pick({0, 0, 40}) : random.pick({0, 0, 1, 11}));
   const bool in_place = random.chance(0.5);
   const bool from_table = random.chance(0.5);
   const bool with_k = random.chance(0.7);
@@ -50,8 +53,21 @@ Case rope_case(int index) {
           }};
 }
 
+Case table_case(int index) {
+  Operands draft(index);
+  const Index pairs = draft.random.integer(0, 20);
+  draft.add("table", DType::kFloat32, {draft.random.integer(0, 50), 2 * pairs});
+  draft.add_random("inv_freq", draft.dtype, {pairs});
+  return {concat("case ", index), std::move(draft.list), [=](const Context& context, Views views) {
+            RopeTableOptions options{.base = 500, .scale = 1.5};
+            if (index % 2 == 0) options.inv_freq = views[1];
+            rope_table(context, views[0], options);
+          }};
+}
+
 }  // namespace
 
+Suite rope_table_suite() { return {"rope_table", 10, table_case}; }
 Suite rope_suite() { return {"rope", 200, rope_case}; }
 
 }  // namespace gatherops::conformance

@@ -6,6 +6,7 @@
 #include "conformance/operands.h"
 #include "core/element.h"
 #include "core/text.h"
+#include "cuda/runtime.h"
 #include "gatherops/sparse.h"
 #include "ops/sparse/map_data.h"
 
@@ -105,8 +106,12 @@ Case case_of_results(Operands& draft, std::string description, const Make& make)
               if (result.shape() != to.shape()) {
                 throw std::runtime_error(concat("got ", result.shape(), " for ", to.shape()));
               }
-              std::copy_n(static_cast<const std::byte*>(result.data()),
-                          element_count(to.shape()) * size_of(to.dtype()),
+              const Index bytes = element_count(to.shape()) * size_of(to.dtype());
+              if (to.device().type == DeviceType::kCuda) {
+                cuda::copy_and_wait(to.data(), result.data(), bytes, context.stream);
+                continue;
+              }
+              std::copy_n(static_cast<const std::byte*>(result.data()), bytes,
                           static_cast<std::byte*>(to.data()));
             }
           }};
@@ -131,6 +136,7 @@ Case kernel_map_case(int index) {
 Case conv_case(int index) {
   Operands draft(index);
   Random& random = draft.random;
+  draft.aligned = index % 3 == 0;
   const bool many_rows = index % 25 == 3;
   const MakeMap make =
       add_map(draft, many_rows ? 4500 : random.integer(0, random.pick({3, 30, 90})));

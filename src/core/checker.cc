@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "core/element.h"
 #include "core/overlap.h"
+#include "cuda/runtime.h"
 #include "simd/backends.h"
 
 namespace gatherops {
@@ -51,9 +52,13 @@ void Checker::sound_view(const Argument& argument) const {
 
 void Checker::admit(const Argument& argument, bool is_output) {
   const auto& [name, view] = argument;
-  if (view.device().type != DeviceType::kCpu) {
-    fail(name,
-         " must be on the CPU, as this build has no CUDA back end, got cuda:", view.device().index);
+  if (count_ > 0 && view.device() != device()) {
+    fail(name, " must be on the device of ", first().name, ", ", device(), ", got ", view.device());
+  }
+  if (count_ == 0 && view.device().type == DeviceType::kCuda) {
+    if (const auto reason = cuda::refusal(view.device().index)) {
+      fail(name, " must be on a device that gatherops can use, got ", view.device(), ": ", *reason);
+    }
   }
   sound_view(argument);
   if (is_output && provably_overlaps_itself(view)) {
@@ -135,15 +140,23 @@ TensorView Checker::broadcast(const Argument& argument, const Dims& shape,
   return {view.data(), view.dtype(), shape, strides, view.device()};
 }
 
-std::vector<Index> Checker::index_vector(const Argument& argument, std::string_view axes) {
+void Checker::index_vector(const Argument& argument, std::string_view axes) {
   input(argument);
   index(argument);
   rank(argument, 1, axes);
-  std::vector<Index> values(argument.view.shape()[0]);
-  for (Index i = 0; i < std::ssize(values); ++i) {
-    values[i] = load_index(argument.view, i * argument.view.strides()[0]);
-  }
-  return values;
+}
+
+void Checker::table(const Argument& argument) {
+  on_gpu() && argument.view.device().type == DeviceType::kCpu ? sound_view(argument)
+                                                              : input(argument);
+}
+
+bool Checker::reads_indices(const Context& context) const {
+  static const bool always = [] {
+    const char* const setting = std::getenv("GATHEROPS_CHECK");
+    return setting != nullptr && std::string_view(setting) == "1";
+  }();
+  return !on_gpu() || always || context.check_indices;
 }
 
 CpuBackend Checker::cpu_backend(const Context& context) const {

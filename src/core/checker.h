@@ -3,7 +3,6 @@
 #include <array>
 #include <optional>
 #include <string_view>
-#include <vector>
 
 #include "core/arithmetic.h"
 #include "core/text.h"
@@ -25,9 +24,18 @@ class Checker {
   explicit Checker(std::string_view op) : op_(op) {}
 
   /// Every tensor passes through input() or output() before any other check: they make sure that
-  /// its view is sound and on a supported device, and that no output shares memory with anything.
+  /// its view is sound and on the first one's device, and that no output shares memory with
+  /// anything.
   void input(const Argument& argument) { admit(argument, false); }
   void output(const Argument& argument) { admit(argument, true); }
+
+  /// An input that may also be on the CPU beside GPU tensors.
+  void table(const Argument& argument);
+
+  [[nodiscard]] Device device() const { return count_ > 0 ? first().view.device() : Device{}; }
+  [[nodiscard]] bool on_gpu() const { return device().type == DeviceType::kCuda; }
+  /// Whether the values of indices are to be checked: on a GPU, only if the context asks.
+  [[nodiscard]] bool reads_indices(const Context& context) const;
 
   /// `axes` spells out the expected shape, such as "[B, S, M, D]".
   void rank(const Argument& argument, int rank, std::string_view axes) const;
@@ -45,7 +53,7 @@ class Checker {
                                      std::string_view axes) const;
 
   /// Admits an input of indices and checks that it is a vector; `axes` names its length.
-  [[nodiscard]] std::vector<Index> index_vector(const Argument& argument, std::string_view axes);
+  void index_vector(const Argument& argument, std::string_view axes);
 
   /// The context's back end, never kAuto.
   [[nodiscard]] CpuBackend cpu_backend(const Context& context) const;
@@ -67,6 +75,8 @@ class Checker {
     bool is_output;
   };
 
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+  [[nodiscard]] const Seen& first() const { return *seen_[0]; }
   void admit(const Argument& argument, bool is_output);
   void sound_view(const Argument& argument) const;
 

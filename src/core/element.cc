@@ -6,6 +6,8 @@
 #include <cstring>
 #include <limits>
 
+#include "core/views.h"
+
 namespace gatherops {
 namespace {
 
@@ -117,6 +119,14 @@ Index load_index(const TensorView& tensor, Index offset) {
       static_cast<const std::byte*>(tensor.data()) + offset * size_of(tensor.dtype());
   return tensor.dtype() == DType::kInt32 ? read<std::int32_t>(address)
                                          : read<std::int64_t>(address);
+}
+
+std::vector<Index> load_indices(const TensorView& tensor) {
+  std::vector<Index> values(element_count(tensor.shape()));
+  for (Index i = 0; i < std::ssize(values); ++i) {
+    values[i] = load_index(tensor, leading_offset(tensor, tensor.rank(), i));
+  }
+  return values;
 }
 
 double ulp_at(DType dtype, double value) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "core/arithmetic.h"
 #include "core/rows.h"
@@ -37,6 +38,9 @@ inline void set(const MutableRows& rows, Index row, Index column, double value) 
 
 /// The element `offset` elements from the start of an int32 or int64 tensor.
 Index load_index(const TensorView& tensor, Index offset);
+
+/// All the elements of an int32 or int64 tensor, in row-major order.
+std::vector<Index> load_indices(const TensorView& tensor);
 
 /// The gap between neighbouring numbers of a floating dtype near a finite `value`.
 double ulp_at(DType dtype, double value);

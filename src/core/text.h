@@ -10,6 +10,10 @@ namespace gatherops {
 
 inline std::ostream& operator<<(std::ostream& out, DType dtype) { return out << name_of(dtype); }
 
+inline std::ostream& operator<<(std::ostream& out, Device device) {
+  return device.type == DeviceType::kCpu ? out << "cpu" : out << "cuda:" << device.index;
+}
+
 inline std::ostream& operator<<(std::ostream& out, const Dims& dims) {
   out << '[';
   for (int axis = 0; axis < dims.size(); ++axis) out << (axis > 0 ? ", " : "") << dims[axis];

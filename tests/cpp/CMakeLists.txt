@@ -13,6 +13,31 @@ add_executable(gatherops_tests EXCLUDE_FROM_ALL
   sparse_test.cc)
 gatherops_internal(gatherops_tests)
 target_link_libraries(gatherops_tests PRIVATE gatherops_conformance GTest::gtest_main)
+
+# The emulator switches stacks in x86-64 assembly.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  list(TRANSFORM gatherops_kernels PREPEND "${PROJECT_SOURCE_DIR}/")
+  set(emulator emulator/fiber.cc emulator/matrices.cc emulator/runtime.cc emulator/scheduler.cc)
+  target_sources(gatherops_tests PRIVATE ${gatherops_kernels} ${emulator} emulator/sort.cc
+                 cuda_conformance_test.cc cuda_guards_test.cc emulator_test.cc)
+  set_source_files_properties(${gatherops_kernels} PROPERTIES LANGUAGE CXX
+                              COMPILE_OPTIONS "-O1;-fno-strict-aliasing")
+  set_source_files_properties(${emulator} PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+  # Its headers come first, and so replace those of the same name in src/cuda.
+  target_include_directories(gatherops_tests BEFORE PRIVATE emulator)
+  target_link_libraries(gatherops_tests PRIVATE gatherops_host Threads::Threads)
+else()
+  target_link_libraries(gatherops_tests PRIVATE gatherops)
+endif()
+
+if(gatherops_has_cuda)
+  gatherops_find_cute(cute_headers)
+  add_library(gatherops_cute_test OBJECT EXCLUDE_FROM_ALL fragments_test.cc)
+  target_include_directories(gatherops_cute_test PRIVATE emulator)
+  target_include_directories(gatherops_cute_test SYSTEM PRIVATE ${cute_headers})
+  target_link_libraries(gatherops_cute_test PRIVATE GTest::gtest CUDA::toolkit)
+  target_link_libraries(gatherops_tests PRIVATE gatherops_cute_test)
+endif()
 if(CMAKE_CROSSCOMPILING_EMULATOR)
   target_compile_definitions(gatherops_tests PRIVATE GATHEROPS_EMULATED)
 endif()

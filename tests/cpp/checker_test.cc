@@ -28,7 +28,7 @@ TEST(Checker, RefusesUnsoundViews) {
   EXPECT_TRUE(refuses({reinterpret_cast<const char*>(data.data()) + 2, DType::kFloat32, {1}},
                       "aligned to its float32 elements"));
   EXPECT_TRUE(refuses({data.data(), {4}, {1}, {.type = DeviceType::kCuda, .index = 1}},
-                      "no CUDA back end, got cuda:1"));
+                      "a device that gatherops can use, got cuda:1: "));
 }
 
 TEST(Checker, AnEmptyViewNeedsNoData) {

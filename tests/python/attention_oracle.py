@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 
 import gatherops
+import gpu_mirror
 from support import assert_accurate
 
 
@@ -22,6 +23,7 @@ def formula(
     softcap=None,
     alibi_slopes=None,
     sinks=None,
+    weight_dtype=None,
 ):
     """One sequence: q `[Sq, H, D]`, mask `[Sq, H, Sk]`. Returns the output and the LSE."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -45,6 +47,7 @@ def formula(
     scores = torch.cat([scores, sinks.to(q.dtype).expand(q.shape[:2])[..., None]], dim=2)
     lse = scores.logsumexp(2)
     weights = scores.softmax(2).masked_fill(lse.isneginf()[..., None], 0)
+    weights = weights.to(weight_dtype or q.dtype).to(q.dtype)
     return torch.einsum("ihj,jhd->ihd", weights[..., :-1], v), lse
 
 
@@ -128,7 +131,15 @@ class Batch:
     def assert_accurate(self, results):
         (out, lse), exact, plain = results, self.expected(), self.expected(torch.float32)
         assert (out.dtype, lse.dtype) == (self.q[0].dtype, torch.float32)
-        assert_accurate(out, exact[0], plain[0])
+        if gpu_mirror.active and out.dtype != torch.float32:
+            # Tensor cores may have twice the error of SDPA, which rounds its weights and results.
+            # SDPA lacks most of the options, so the formula does the same in its place.
+            sdpa = (
+                self.with_options(weight_dtype=out.dtype).expected(torch.float32)[0].to(out.dtype)
+            )
+            assert_accurate(out, exact[0], sdpa, times=2)
+        else:
+            assert_accurate(out, exact[0], plain[0])
         empty = exact[1].isneginf()
         assert torch.equal(lse.isneginf(), empty)
         assert_accurate(*(x.masked_fill(empty, 0) for x in (lse, exact[1], plain[1])))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import gpu_mirror
 from gatherops import _C
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -20,10 +21,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=_C.available_backends())
-def backend(request):
+@pytest.fixture(params=_C.available_backends() + ["cuda"] * gpu_mirror.AVAILABLE)
+def backend(request, monkeypatch):
     """Runs a test once on each back end that this machine has."""
-    _C.force_backend(request.param)
+    if request.param == "cuda":
+        gpu_mirror.install(monkeypatch)
+    else:
+        _C.force_backend(request.param)
     yield request.param
     _C.force_backend(None)
 

@@ -14,11 +14,11 @@ ROOT = Path(__file__).resolve().parents[2]
 LAYOUTS = ("contiguous", "sliced", "reversed axes")
 
 
-def assert_accurate(actual, exact, plain):
+def assert_accurate(actual, exact, plain, times=8):
     """The accuracy guarantee: one output ulp, plus 8 times the float32 formula's largest error."""
     info = torch.finfo(actual.dtype)
     ulp = info.eps * exact.abs().clamp(min=info.smallest_normal).log2().floor().exp2()
-    allowed = ulp + 8 * (plain.double() - exact).abs().max()
+    allowed = ulp + times * (plain.double() - exact).abs().max()
     excess = ((actual.double() - exact).abs() / allowed).max()
     assert actual.shape == exact.shape
     assert excess <= 1, f"the error is {excess:.2f} times what is allowed"

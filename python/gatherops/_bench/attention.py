@@ -129,7 +129,8 @@ def _onnxruntime_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> C
     return runtimes.group_query_attention(q.view(len(k), -1, *q.shape[1:]), k, v, workload.left)
 
 
-def _build(workload: Workload, dtype_name: str) -> Work:
+def build(workload: Workload, dtype_name: str) -> Work:
+    """One case's inputs and peers."""
     torch.manual_seed(0)
     dtype, tolerance = DTYPES[dtype_name], 2 * TOLERANCES[dtype_name]
     tokens = sum(queries for queries, _ in workload.sequences)
@@ -163,5 +164,5 @@ def cases() -> Iterator[Case]:
         for dtype in workload.dtypes:
             name = f"attention/{workload.name}/{dtype}"
             yield Case(
-                name, partial(_build, workload, dtype), by_default=workload is not _LONG_PREFILL
+                name, partial(build, workload, dtype), by_default=workload is not _LONG_PREFILL
             )

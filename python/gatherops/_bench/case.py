@@ -41,12 +41,14 @@ class Work:
         contenders: Peers, and ours in other dtypes.
         flops: The fewest floating-point operations that do the work.
         bytes: The fewest bytes read and written.
+        capturable: Whether the calls can run in a CUDA graph.
     """
 
     ours: Call
     contenders: Sequence[Contender]
     flops: float
     bytes: float
+    capturable: bool = True
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,19 @@ from pathlib import Path
 
 import torch
 
-from gatherops import _info
-from gatherops._bench import attention, deform_attn, harness, lidar, measure, report, rope, sparse
+from gatherops import _C, _info
+from gatherops._bench import (
+    attention,
+    deform_attn,
+    gpu_cases,
+    gpu_measure,
+    harness,
+    lidar,
+    measure,
+    report,
+    rope,
+    sparse,
+)
 from gatherops._bench.case import Case
 
 
@@ -48,6 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the benchmark's options."""
     add = parser.add_argument
     add("patterns", nargs="*", help="run the cases whose name contains one of these")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="where to run (default cpu)")
     add("--list", action="store_true", help="print the cases' names and stop")
     add("--peers", nargs="*", metavar="NAME", help="time only these columns beside gatherops")
     add("--rounds", type=_positive, default=7, help="turns for each contender (default 7)")
@@ -73,9 +85,9 @@ def _write_whole(path: Path, text: str) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     patterns = options.patterns or [""]
-    cases = [
-        case for case in all_cases(options.scan) if any(part in case.name for part in patterns)
-    ]
+    on_gpu = options.device == "cuda"
+    offered = gpu_cases.cases(options.scan) if on_gpu else all_cases(options.scan)
+    cases = [case for case in offered if any(part in case.name for part in patterns)]
     if not options.list:
         cases = [case for case in cases if case.by_default or case.name in patterns]
     if not cases:
@@ -88,27 +100,34 @@ def _run(options: argparse.Namespace) -> int:
         print("\n".join(case.name for case in cases))
         return 0
 
+    if on_gpu:
+        if refusal := _C.cuda_refusal():
+            print(f"cannot run on cuda: {refusal}", file=sys.stderr)
+            return 2
+        gpu_measure.use_a_side_stream()
+    measure_limits = gpu_measure.measure_limits if on_gpu else measure.measure_limits
     if options.threads:
         torch.set_num_threads(options.threads)
     keeps_memory = measure.keep_freed_memory()
     _progress("", "measuring the machine")
-    before = measure.measure_limits(options.rounds)
-    settings = harness.Settings(options.rounds, options.peers, options.memory)
+    before = measure_limits(options.rounds)
+    settings = harness.Settings(options.rounds, options.peers, options.memory, options.device)
     results = [
         harness.run_case(case, settings, partial(_progress, f"[{n}/{len(cases)}] {case.name}: "))
         for n, case in enumerate(cases, start=1)
     ]
     # A virtual machine can run at half speed for some seconds, which would flatter every share.
-    after = measure.measure_limits(options.rounds)
+    after = measure_limits(options.rounds)
     limits = measure.Limits(*map(max, dataclasses.astuple(before), dataclasses.astuple(after)))
     for result in results:
         result.floor_seconds = limits.floor_seconds(result.flops, result.bytes)
     _progress("", "")
 
     machine = _info.describe()
+    processor = f"{machine['processor']}, {machine['threads']} threads, {machine['back end']}"
     print(
-        f"{machine['processor']}, {machine['threads']} threads, {machine['back end']}, "
-        f"torch {machine['torch']}\nFMA peak {limits.flops_per_second / 1e9:.0f} GFLOP/s, "
+        f"{machine['cuda'] if on_gpu else processor}, torch {machine['torch']}\n"
+        f"{'cuBLAS' if on_gpu else 'FMA'} peak {limits.flops_per_second / 1e9:.0f} GFLOP/s, "
         f"read bandwidth {limits.bytes_per_second / 1e9:.1f} GB/s\n"
         "floor: the share of our time that these limits demand. Other columns: multiples of ours.\n"
     )

@@ -89,8 +89,11 @@ def _bind(formula: Formula, inputs: Sequence[Tensor], grad_output: Tensor | None
     return forward_and_backward
 
 
-def _build(workload: Workload, backward: bool) -> Work:
-    value, locations, weights, grad_output = make_inputs(workload)
+def build(workload: Workload, backward: bool) -> Work:
+    """One case's inputs and peers."""
+    with torch.device("cpu"):
+        inputs = make_inputs(workload)
+    value, locations, weights, grad_output = (x.to(torch.get_default_device()) for x in inputs)
 
     def prepare(make: Callable[[Workload], Formula], dtype: torch.dtype = torch.float32) -> Call:
         incoming = grad_output.to(dtype) if backward else None
@@ -130,4 +133,4 @@ def cases() -> Iterator[Case]:
     """Each workload forward, and forward with backward."""
     for backward, passes in ((False, "forward"), (True, "training")):
         for workload in WORKLOADS:
-            yield Case(f"deform_attn/{workload.name}/{passes}", partial(_build, workload, backward))
+            yield Case(f"deform_attn/{workload.name}/{passes}", partial(build, workload, backward))

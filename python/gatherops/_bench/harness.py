@@ -4,9 +4,10 @@ import importlib.util
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
-from gatherops._bench import measure
+from gatherops._bench import gpu_measure, measure
 from gatherops._bench.case import Call, Case, Contender
 
 OURS = "gatherops"
@@ -33,6 +34,7 @@ class Settings:
     rounds: int
     only: Collection[str] | None
     memory: bool
+    device: str = "cpu"
 
     def wants(self, contender: Contender) -> bool:
         """Whether to run this contender."""
@@ -52,7 +54,8 @@ def _disagreement(actual: Sequence[Tensor], ours: Sequence[Tensor], tolerance: f
 def run_case(case: Case, settings: Settings, progress: Callable[[str], None]) -> Result:
     """Measure a case. A contender that is missing, fails or disagrees is noted and left out."""
     progress("making inputs")
-    work = case.build()
+    with torch.device(settings.device):
+        work = case.build()
     result = Result(case.name, work.flops, work.bytes)
     ours = [tensor.clone() for tensor in work.ours()]  # It may work in place.
     calls: dict[str, Call] = {OURS: work.ours}
@@ -62,7 +65,8 @@ def run_case(case: Case, settings: Settings, progress: Callable[[str], None]) ->
             continue
         progress(f"checking {contender.name}")
         try:
-            call = contender.prepare()
+            with torch.device(settings.device):
+                call = contender.prepare()
             theirs = call()
         except Exception as error:  # A broken peer should not cost the whole run.
             result.skipped[contender.name] = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -73,8 +77,13 @@ def run_case(case: Case, settings: Settings, progress: Callable[[str], None]) ->
             calls[contender.name] = call
 
     progress("timing")
-    result.seconds = measure.median_seconds(calls, settings.rounds)
+    on_gpu = settings.device == "cuda"
+    if on_gpu:
+        result.seconds = gpu_measure.median_seconds(calls, settings.rounds, work.capturable)
+    else:
+        result.seconds = measure.median_seconds(calls, settings.rounds)
     if settings.memory:
         progress("measuring memory")
-        result.peak_bytes = {name: measure.peak_extra_bytes(call) for name, call in calls.items()}
+        weigh = gpu_measure.peak_extra_bytes if on_gpu else measure.peak_extra_bytes
+        result.peak_bytes = {name: weigh(call) for name, call in calls.items()}
     return result

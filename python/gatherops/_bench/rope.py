@@ -20,12 +20,13 @@ def _formula(q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> list[Ten
     return [torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1) for x, y in halves]
 
 
-def _build(tokens: int, dtype_name: str) -> Work:
+def build(tokens: int, dtype_name: str) -> Work:
+    """One case's inputs and peers."""
     torch.manual_seed(0)
     dtype, tolerance = DTYPES[dtype_name], TOLERANCES[dtype_name]
     q, k = (torch.randn(tokens, heads, _CHANNELS).to(dtype) for heads in _HEADS)
     positions = torch.arange(tokens) + 1000
-    table = gatherops.rope_table(_POSITIONS, _CHANNELS)
+    table = gatherops.rope_table(max(_POSITIONS, tokens + 1000), _CHANNELS)
     # Rotating these again and again keeps their size, so the work stays the same.
     our_q, our_k = q.clone(), k.clone()
 
@@ -52,4 +53,4 @@ def cases() -> Iterator[Case]:
     """A prompt and a single token, rotated in place."""
     for tokens in (4096, 1):
         for dtype in DTYPES:
-            yield Case(f"rope/{tokens}-tokens/{dtype}", partial(_build, tokens, dtype))
+            yield Case(f"rope/{tokens}-tokens/{dtype}", partial(build, tokens, dtype))

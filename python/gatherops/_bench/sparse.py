@@ -4,6 +4,7 @@ import importlib
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -52,12 +53,12 @@ def _per_tap_gradients(x: Tensor, weight: Tensor, grad: Tensor, pairs: TapPairs)
     return [grad_x, grad_taps.view_as(weight)]
 
 
-def _build_layer(scan: Scan, channels: int, backward: bool) -> Work:
+def _build_layer(scan: Scan, channels: int, backward: bool, dtype_name: str) -> Work:
     torch.manual_seed(0)
     _, coords = lidar.voxels_of(scan(), 1 if channels < 64 else 4)
     kmap = sparse.kernel_map(coords, lidar.GRID, 3, submanifold=True)
-    x, grad = torch.randn(2, len(coords), channels)
-    weight = torch.randn(3, 3, 3, channels, channels) / channels
+    x, grad = torch.randn(2, len(coords), channels).to(DTYPES[dtype_name])
+    weight = (torch.randn(3, 3, 3, channels, channels) / channels).to(x.dtype)
 
     def ours(dtype: torch.dtype, of_backward: bool = backward) -> Call:
         features, taps, incoming = x.to(dtype), weight.to(dtype), grad.to(dtype)
@@ -72,21 +73,23 @@ def _build_layer(scan: Scan, channels: int, backward: bool) -> Work:
             return partial(_per_tap_gradients, x, weight, grad, pairs)
         return lambda: [per_tap_conv(x, weight, pairs)]
 
-    contenders = [Contender("per-tap", per_tap)]
-    for name in ("bfloat16", "float16"):
-        contenders.append(Contender(name, partial(ours, DTYPES[name]), tolerance=TOLERANCES[name]))
+    contenders = [Contender("per-tap", per_tap, tolerance=TOLERANCES[dtype_name])]
+    for name in DTYPES:
+        if name != dtype_name:
+            tolerance = max(TOLERANCES[name], TOLERANCES[dtype_name])
+            contenders.append(Contender(name, partial(ours, DTYPES[name]), tolerance=tolerance))
     if backward:
-        contenders.append(Contender("forward", partial(ours, torch.float32, False), tolerance=None))
+        contenders.append(Contender("forward", partial(ours, x.dtype, False), tolerance=None))
     passes = 2 if backward else 1
     flops = 2 * passes * kmap.num_pairs * channels**2
-    return Work(ours(torch.float32), contenders, flops, (1 + passes) * x.nbytes)
+    return Work(ours(x.dtype), contenders, flops, (1 + passes) * x.nbytes)
 
 
 def _searchsorted_pairs(coords: Tensor) -> TapPairs:
     """One search for each tap, with ascending needles, which is `searchsorted` at its best."""
     _, height, width = (size + 2 for size in lidar.GRID)
     steps = (height * width, width, 1)
-    keys, order = (coords[:, 1:].long() * torch.tensor(steps)).sum(1).sort()
+    keys, order = (coords[:, 1:].long() * coords.new_tensor(steps, dtype=torch.int64)).sum(1).sort()
     pairs = []
     for offset in itertools.product((-1, 0, 1), repeat=3):
         wanted = keys + sum(step * shift for step, shift in zip(steps, offset, strict=True))
@@ -130,13 +133,21 @@ def _real_spconv() -> Any:
     return spconv
 
 
-def _build_network(scan: Scan, network: Callable[[Any], torch.nn.Module], training: bool) -> Work:
+def _build_network(
+    dtype_name: str, scan: Scan, network: Callable[[Any], torch.nn.Module], training: bool
+) -> Work:
     torch.manual_seed(0)
     features, coords = lidar.voxels_of(scan())
     features = (features - features.mean(0)) / features.std(0)
     # Even sides, so that halving loses no site.
     grid = lidar.GRID if network is sparse_networks.second else (48, *lidar.GRID[1:])
     state = network(drop_in).state_dict()
+    dtype = DTYPES[dtype_name]
+    autocast = (
+        nullcontext
+        if dtype == torch.float32
+        else partial(torch.autocast, coords.device.type, dtype)
+    )
 
     def call(spconv: Any, scans: int = 1) -> Call:
         model = network(spconv).train(training)
@@ -145,7 +156,7 @@ def _build_network(scan: Scan, network: Callable[[Any], torch.nn.Module], traini
         inputs = features.repeat(scans, 1)
 
         def step() -> list[Tensor]:
-            with torch.set_grad_enabled(training):
+            with torch.set_grad_enabled(training), autocast():
                 output = model(spconv.SparseConvTensor(inputs, batch, grid, scans))
             if training:
                 model.zero_grad()
@@ -185,12 +196,18 @@ def _build_network(scan: Scan, network: Callable[[Any], torch.nn.Module], traini
     return Work(call(drop_in), contenders, flops * (3 if training else 1), 0)
 
 
-def cases(scan_file: Path | None) -> Iterator[Case]:
-    """Submanifold layers, their map and two whole networks. Without a file the scan is simulated."""
-    scan = cache(partial(lidar.read_scan, scan_file) if scan_file else lidar.simulated_scan)
+def _load_scan(path: Path | None) -> Tensor:
+    with torch.device("cpu"):
+        scan = lidar.read_scan(path) if path else lidar.simulated_scan()
+    return scan.to(torch.get_default_device())
+
+
+def cases(scan_file: Path | None, dtype_name: str = "float32") -> Iterator[Case]:
+    """Submanifold layers, their map and two whole networks. With no file the scan is simulated."""
+    scan = cache(partial(_load_scan, scan_file))
     for direction in ("forward", "backward"):
         for channels in (16, 32, 64, 128):
-            build = partial(_build_layer, scan, channels, direction == "backward")
+            build = partial(_build_layer, scan, channels, direction == "backward", dtype_name)
             yield Case(f"sparse_conv/subm3-{channels}/{direction}", build)
     yield Case("sparse_map/subm3", partial(_build_map, scan))
     for name, network in (
@@ -198,5 +215,5 @@ def cases(scan_file: Path | None) -> Iterator[Case]:
         ("minkunet", sparse_networks.MinkUNet),
     ):
         for mode in ("inference", "training"):
-            build = partial(_build_network, scan, network, mode == "training")
+            build = partial(_build_network, dtype_name, scan, network, mode == "training")
             yield Case(f"sparse_network/{name}/{mode}", build, by_default=name == "second")

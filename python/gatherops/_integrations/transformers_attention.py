@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gatherops._attention import attention
 from gatherops._import_hooks import when_imported
 from gatherops._integrations import transformers_batching as batching
+from gatherops._library import runs_on
 
 
 def register() -> None:
@@ -104,7 +105,7 @@ def attention_forward(
     needs_gradient = torch.is_grad_enabled() and any(
         x is not None and x.requires_grad for x in (query, key, value, mask, s_aux)
     )
-    if dropout or wants_weights or needs_gradient or not query.is_cpu:
+    if dropout or wants_weights or needs_gradient or not runs_on(query):
         return _stock(query, key, value, mask, dropout, bool(wants_weights), **options)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return attention(q, k, v, mask=mask, **options), None

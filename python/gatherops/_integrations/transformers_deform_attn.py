@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gatherops._deform_attn import deform_attn, widen_to_fit
 from gatherops._integrations import rewire
+from gatherops._library import runs_on
 
 _CORE_CLASS = "MultiScaleDeformableAttention"
 _CORE_ATTRIBUTE = "ms_deformable_attn_core"
@@ -50,7 +51,7 @@ def core_recipe(stock: type[nn.Module]) -> Callable[..., Tensor]:
         im2col_step: int,
     ) -> Any:
         points = (sampling_locations, attention_weights)
-        if value.is_cpu:
+        if runs_on(value):
             # As in the stock code, the list alone says where the levels lie.
             return _run(value, value_spatial_shapes_list, *points)
         tables = (value_spatial_shapes, value_spatial_shapes_list, level_start_index)
@@ -60,7 +61,7 @@ def core_recipe(stock: type[nn.Module]) -> Callable[..., Tensor]:
 
 
 def _v1(stock: Callable[..., Tensor], value: Tensor, *arguments: Any) -> Tensor:
-    return (_run if value.is_cpu else stock)(value, *arguments)
+    return (_run if runs_on(value) else stock)(value, *arguments)
 
 
 def v2(
@@ -74,7 +75,7 @@ def v2(
 ) -> Tensor:
     """Stands in for `multi_scale_deformable_attention_v2`, given as `stock`."""
     inputs = (value, value_spatial_shapes, sampling_locations, attention_weights)
-    if value.is_cpu and method in _MODES:
+    if runs_on(value) and method in _MODES:
         return _run(*inputs, points_per_level=num_points_list, mode=_MODES[method])
     return stock(*inputs, num_points_list, method)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gatherops import _library
 from gatherops._integrations import rewire
+from gatherops._library import runs_on
 from gatherops._rope import apply_op
 
 _NAME = "apply_rotary_pos_emb"
@@ -74,7 +75,7 @@ def _convention_of(stock: Callable[..., Any]) -> _Convention | None:
 
 
 def _as_probed(convention: _Convention, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if not (q.is_cpu and q.dim() == k.dim() == 4 and cos.dim() == 3 and cos.shape == sin.shape):
+    if not (runs_on(q) and q.dim() == k.dim() == 4 and cos.dim() == 3 and cos.shape == sin.shape):
         return False
     batch, _, tokens, channels = q.shape
     rotary_dim = cos.shape[2] * _channels_for_each_angle(convention)

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <limits>
 #include <utility>
+#include <variant>
 
 #include "core/checker.h"
 #include "core/element.h"
@@ -32,8 +33,8 @@ struct Form {
   std::string_view v;
 };
 
-Problem make_problem(Checker& check, const Form& form, const Argument& q, const Argument& k,
-                     const Argument& v, const MutableTensorView& output) {
+Checked check_tensors(Checker& check, const Form& form, const Argument& q, const Argument& k,
+                      const Argument& v, const MutableTensorView& output) {
   for (const Argument& input : {q, k, v}) check.input(input);
   check.output({"output", output});
   check.floating(q);
@@ -56,37 +57,123 @@ Problem make_problem(Checker& check, const Form& form, const Argument& q, const 
   if (kv_heads == 0 ? heads != 0 : heads % kv_heads != 0) {
     check.fail("q must have a multiple of the ", kv_heads, " heads of ", k.name, ", got ", heads);
   }
-  return {.heads = heads,
-          .kv_heads = kv_heads,
-          .channels = channels,
-          .value_channels = value_channels,
-          .q = HeadRows(with_samples(q.view, 4)),
-          .k = HeadRows(with_samples(k.view, 4)),
-          .v = HeadRows(with_samples(v.view, 4)),
-          .output = MutableHeadRows(with_samples(output, 4))};
+  return {.q = with_samples(q.view, 4),
+          .k = with_samples(k.view, 4),
+          .v = with_samples(v.view, 4),
+          .output = with_samples(output, 4),
+          .dense = form.q_rank == 4,
+          .batch = q.view.shape()[0]};
 }
 
-void read_window(const Checker& check, const AttentionOptions& options, Problem& problem) {
+/// Without it, each token is a sequence.
+void check_cu_seqlens_q(Checker& check, const TensorView& offsets, Checked& checked) {
+  check.index_vector({"cu_seqlens_q", offsets}, "[B + 1]");
+  if (offsets.empty()) check.fail("cu_seqlens_q must have shape [B + 1], got [0]");
+  checked.tables.cu_seqlens_q = offsets;
+  checked.batch = offsets.shape()[0] - 1;
+}
+
+void check_pages(Checker& check, const PagedKv& kv, Checked& checked) {
+  check.index_vector({"kv_lens", kv.kv_lens}, "[B]");
+  check.shape({"kv_lens", kv.kv_lens}, {checked.batch}, "[B], where B is T without cu_seqlens_q,");
+  const Argument table{"block_table", kv.block_table};
+  check.input(table);
+  check.index(table);
+  check.rank(table, 2, "[B, pages]");
+  check.shape(table, {checked.batch, kv.block_table.shape()[1]}, "[B, pages]");
+  if (const Index page_size = kv.k_cache.shape()[1]; page_size < 1) {
+    check.fail("k_cache must have a page size of at least 1, got ", page_size);
+  }
+  checked.tables.block_table = kv.block_table;
+  checked.tables.kv_lens = kv.kv_lens;
+}
+
+void read_window(const Checker& check, const AttentionOptions& options, Checked& checked) {
   const auto side = [&](const std::optional<Index>& size) {
     if (size && *size < 0) check.fail("window must have no negative side, got ", *size);
     return std::min(size.value_or(kFar), kFar);
   };
-  problem.left = side(options.window.left);
-  problem.right = side(options.window.right);
-  if (options.causal.value_or(false)) problem.right = 0;
+  checked.left = side(options.window.left);
+  checked.right = side(options.window.right);
+  if (options.causal.value_or(false)) checked.right = 0;
 }
 
-void read_scaling(const Checker& check, const AttentionOptions& options, Problem& problem) {
+void read_scaling(const Checker& check, const AttentionOptions& options, Checked& checked) {
   using Limits = std::numeric_limits<float>;
-  const auto channels = static_cast<double>(std::max<Index>(problem.channels, 1));
-  problem.scale = options.scale.value_or(1 / std::sqrt(channels));
-  if (!(std::abs(problem.scale) <= Limits::max())) {
-    check.fail("scale must be finite, got ", problem.scale);
+  const auto channels = static_cast<double>(std::max<Index>(checked.q.shape()[3], 1));
+  checked.scale = options.scale.value_or(1 / std::sqrt(channels));
+  if (!(std::abs(checked.scale) <= Limits::max())) {
+    check.fail("scale must be finite, got ", checked.scale);
   }
-  problem.softcap = options.softcap;
+  checked.softcap = options.softcap;
   if (options.softcap &&
       !(*options.softcap >= Limits::min() && *options.softcap <= Limits::max())) {
     check.fail("softcap must be positive and finite, got ", *options.softcap);
+  }
+}
+
+void check_q_offset(Checker& check, const AttentionOptions& options, Checked& checked) {
+  if (const auto* tensor = std::get_if<TensorView>(&options.q_offset)) {
+    check.input({"q_offset", *tensor});
+    check.index({"q_offset", *tensor});
+    checked.tables.q_offsets = check.broadcast({"q_offset", *tensor}, {checked.batch}, "[B]");
+  } else if (const auto* number = std::get_if<Index>(&options.q_offset)) {
+    if (*number < -kFar / 4 || *number > kFar / 4) {
+      check.fail("q_offset must be within 2^58 of zero, got ", *number);
+    }
+    checked.q_offset = *number;
+  }
+}
+
+void check_per_head(Checker& check, const AttentionOptions& options, Checked& checked) {
+  const Index heads = checked.q.shape()[2];
+  if (options.alibi_slopes) {
+    const Argument slopes{"alibi_slopes", *options.alibi_slopes};
+    check.input(slopes);
+    check.floating(slopes);
+    const Dims each{checked.batch, heads};
+    check.shape(slopes, slopes.view.rank() == 2 ? each : Dims{heads}, "[H] or [B, H]");
+    checked.slopes = check.broadcast(slopes, each, "[B, H]");
+  }
+  if (options.sinks) {
+    const Argument sinks{"sinks", *options.sinks};
+    check.input(sinks);
+    check.floating(sinks);
+    check.shape(sinks, {heads}, "[H]");
+    checked.sinks = sinks.view;
+  }
+}
+
+/// The mask as [samples, tokens, heads, keys]. Outside the dense call it may have more keys.
+TensorView stretch_mask(const Checker& check, const TensorView& mask, const Checked& checked,
+                        Index keys) {
+  const Dims& q = checked.q.shape();
+  if (checked.dense) {
+    return transposed(check.broadcast({"mask", mask}, {q[0], q[2], q[1], keys}, "[B, H, Sq, Sk]"),
+                      1, 2);
+  }
+  if (mask.rank() > 0) keys = std::max(keys, mask.shape()[mask.rank() - 1]);
+  return as_one_sample(check.broadcast({"mask", mask}, {q[1], q[2], keys}, "[T, H, keys]"));
+}
+
+void check_options(Checker& check, const AttentionOptions& options, const TensorView& q,
+                   Checked& checked) {
+  read_window(check, options, checked);
+  read_scaling(check, options, checked);
+  check_q_offset(check, options, checked);
+  check_per_head(check, options, checked);
+  if (options.mask) {
+    check.input({"mask", *options.mask});
+    const DType dtype = options.mask->dtype();
+    if (dtype != DType::kBool && !is_floating(dtype)) {
+      check.fail_dtype("mask must be bool (True keeps) or floating (added), got ", dtype);
+    }
+  }
+  if (options.lse) {
+    check.output({"lse", *options.lse});
+    check.dtype({"lse", *options.lse}, sum_dtype(q.dtype()));
+    check.shape({"lse", *options.lse}, without_last(q.shape()), "q's, less the last axis,");
+    checked.lse = with_samples(*options.lse, 3);
   }
 }
 
@@ -100,60 +187,62 @@ std::vector<double> read_numbers(const TensorView& view) {
   return numbers;
 }
 
-void read_per_head(Checker& check, const AttentionOptions& options, Problem& problem) {
-  if (options.alibi_slopes) {
-    const Argument slopes{"alibi_slopes", *options.alibi_slopes};
-    check.input(slopes);
-    check.floating(slopes);
-    const Dims each{std::ssize(problem.sequences), problem.heads};
-    check.shape(slopes, slopes.view.rank() == 2 ? each : Dims{problem.heads}, "[H] or [B, H]");
-    problem.slopes = read_numbers(check.broadcast(slopes, each, "[B, H]"));
+/// All but the values of the slopes and sinks, which stay on a GPU.
+Problem make_problem(const Checker& check, const Context& context, const Checked& checked,
+                     const std::optional<TensorView>& mask) {
+  Problem problem{.heads = checked.q.shape()[2],
+                  .kv_heads = checked.k.shape()[2],
+                  .channels = checked.q.shape()[3],
+                  .value_channels = checked.v.shape()[3],
+                  .q = HeadRows(checked.q),
+                  .k = HeadRows(checked.k),
+                  .v = HeadRows(checked.v),
+                  .output = MutableHeadRows(checked.output),
+                  .lse = std::optional<MutableHeadRows>(checked.lse),
+                  .left = checked.left,
+                  .right = checked.right,
+                  .scale = checked.scale,
+                  .softcap = checked.softcap};
+  read_sequences(check, context, checked, problem);
+  if (mask && checked.batch > 0) {
+    const Index keys = std::ranges::max(problem.sequences, {}, &Sequence::keys).keys;
+    problem.mask = HeadRows(stretch_mask(check, *mask, checked, keys));
   }
-  if (options.sinks) {
-    const Argument sinks{"sinks", *options.sinks};
-    check.input(sinks);
-    check.floating(sinks);
-    check.shape(sinks, {problem.heads}, "[H]");
-    problem.sinks = read_numbers(sinks.view);
-  }
+  return problem;
 }
 
-void read_mask(Checker& check, const Argument& mask, const Dims& q, Problem& problem) {
-  check.input(mask);
-  const DType dtype = mask.view.dtype();
-  if (dtype != DType::kBool && !is_floating(dtype)) {
-    check.fail_dtype("mask must be bool (True keeps) or floating (added), got ", dtype);
+void run_on_gpu(const Checker& check, const Context& context, Checked& checked,
+                const std::optional<TensorView>& mask) {
+  const Index rows = checked.q.shape()[1] * checked.q.shape()[2];
+  if (std::max({rows, checked.batch, checked.most_keys(), checked.k.shape()[1]}) > kMaxCudaCount) {
+    check.fail("a GPU call must have at most 2^29 sequences, tokens times heads, and keys, got ",
+               checked.batch, ", ", rows, " and ", checked.most_keys());
   }
-  Index keys = 0;
-  for (const Sequence& sequence : problem.sequences) keys = std::max(keys, sequence.keys);
-  if (q.size() == 4) {
-    if (q[0] == 0) return;
-    const TensorView full = check.broadcast(mask, {q[0], q[2], q[1], keys}, "[B, H, Sq, Sk]");
-    problem.mask = HeadRows(transposed(full, 1, 2));
-    return;
+  if (std::max(checked.q.shape()[3], checked.v.shape()[3]) > kMaxCudaCount) {
+    check.fail("a GPU call must have heads of at most 2^29 channels, got ", checked.q.shape()[3],
+               " and ", checked.v.shape()[3]);
   }
-  if (mask.view.rank() > 0) keys = std::max(keys, mask.view.shape()[mask.view.rank() - 1]);
-  problem.mask = HeadRows(as_one_sample(check.broadcast(mask, {q[0], q[1], keys}, "[T, H, keys]")));
+  if (check.reads_indices(context)) make_problem(check, context, checked, mask);
+  if (checked.batch == 0) return;
+  if (mask)
+    checked.mask = stretch_mask(check, *mask, checked,
+                                checked.dense       ? checked.most_keys()
+                                : mask->rank() == 0 ? 1
+                                                    : 0);
+  if (rows == 0 || (checked.output.empty() && !checked.lse)) return;
+  cuda::Queue queue(context, check.device());
+  cuda_attend(queue, checked);
 }
 
-/// Needs the sequences' lengths.
-void read_options(Checker& check, const AttentionOptions& options, const TensorView& q,
-                  Problem& problem) {
-  read_window(check, options, problem);
-  read_scaling(check, options, problem);
-  read_q_offsets(check, options, problem.sequences);
-  read_per_head(check, options, problem);
-  if (options.mask) read_mask(check, {"mask", *options.mask}, q.shape(), problem);
-  if (options.lse) {
-    check.output({"lse", *options.lse});
-    check.dtype({"lse", *options.lse}, sum_dtype(q.dtype()));
-    check.shape({"lse", *options.lse}, without_last(q.shape()), "q's, less the last axis,");
-    problem.lse = MutableHeadRows(with_samples(*options.lse, 3));
-  }
-}
-
-void run(const Checker& check, const Context& context, const Problem& problem) {
+void run(Checker& check, const Context& context, Checked& checked, const TensorView& q,
+         const AttentionOptions& options) {
+  check_options(check, options, q, checked);
   const CpuBackend backend = check.cpu_backend(context);
+  if (check.on_gpu()) return run_on_gpu(check, context, checked, options.mask);
+
+  Problem problem = make_problem(check, context, checked, options.mask);
+  if (checked.slopes) problem.slopes = read_numbers(*checked.slopes);
+  if (checked.sinks) problem.sinks = read_numbers(*checked.sinks);
   if (problem.heads == 0 || (problem.value_channels == 0 && !problem.lse)) return;
   if (backend == CpuBackend::kReference || problem.q.dtype() == DType::kFloat64 ||
       problem.channels == 0 || problem.value_channels == 0) {
@@ -171,10 +260,8 @@ void attention(const Context& context, const TensorView& q, const TensorView& k,
                const AttentionOptions& options) {
   constexpr attend::Form kForm{4, 4, "[B, Sq, H, D]", "[B, Sk, Hkv, D]", "[B, Sk, Hkv, Dv]"};
   Checker check("attention");
-  attend::Problem problem = make_problem(check, kForm, {"q", q}, {"k", k}, {"v", v}, output);
-  problem.sequences = attend::dense_sequences(q.shape()[0], q.shape()[1], k.shape()[1]);
-  attend::read_options(check, options, q, problem);
-  attend::run(check, context, problem);
+  attend::Checked checked = check_tensors(check, kForm, {"q", q}, {"k", k}, {"v", v}, output);
+  attend::run(check, context, checked, q, options);
 }
 
 void varlen_attention(const Context& context, const TensorView& q, const TensorView& k,
@@ -183,11 +270,12 @@ void varlen_attention(const Context& context, const TensorView& q, const TensorV
                       const AttentionOptions& options) {
   constexpr attend::Form kForm{3, 3, "[T, H, D]", "[Tk, Hkv, D]", "[Tk, Hkv, Dv]"};
   Checker check("varlen_attention");
-  attend::Problem problem = make_problem(check, kForm, {"q", q}, {"k", k}, {"v", v}, output);
-  problem.sequences = attend::packed_queries(check, cu_seqlens_q, q.shape()[0]);
-  attend::read_packed_keys(check, cu_seqlens_k, k.shape()[0], problem.sequences);
-  attend::read_options(check, options, q, problem);
-  attend::run(check, context, problem);
+  attend::Checked checked = check_tensors(check, kForm, {"q", q}, {"k", k}, {"v", v}, output);
+  attend::check_cu_seqlens_q(check, cu_seqlens_q, checked);
+  check.index_vector({"cu_seqlens_k", cu_seqlens_k}, "[B + 1]");
+  check.shape({"cu_seqlens_k", cu_seqlens_k}, {checked.batch + 1}, "[B + 1]");
+  checked.tables.cu_seqlens_k = cu_seqlens_k;
+  attend::run(check, context, checked, q, options);
 }
 
 void paged_attention(const Context& context, const TensorView& q, const PagedKv& kv,
@@ -198,13 +286,11 @@ void paged_attention(const Context& context, const TensorView& q, const PagedKv&
   Checker check("paged_attention");
   // A wrong default would pass every decode test, and leak the future in prefill.
   if (!options.causal) check.fail("causal must be given, got no value");
-  attend::Problem problem = make_problem(check, kForm, {"q", q}, {"k_cache", kv.k_cache},
-                                         {"v_cache", kv.v_cache}, output);
-  problem.sequences = attend::packed_queries(check, cu_seqlens_q, q.shape()[0]);
-  attend::read_kv_lens(check, kv, problem.sequences);
-  attend::read_options(check, options, q, problem);
-  attend::read_pages(check, kv, problem);
-  attend::run(check, context, problem);
+  attend::Checked checked = check_tensors(check, kForm, {"q", q}, {"k_cache", kv.k_cache},
+                                          {"v_cache", kv.v_cache}, output);
+  if (cu_seqlens_q) attend::check_cu_seqlens_q(check, *cu_seqlens_q, checked);
+  attend::check_pages(check, kv, checked);
+  attend::run(check, context, checked, q, options);
 }
 
 }  // namespace gatherops

@@ -17,6 +17,7 @@
 #include "core/parallel.h"
 #include "core/token_rows.h"
 #include "gatherops/attention.h"
+#include "ops/attention/cuda_problem.h"
 #include "simd/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -91,6 +92,11 @@ void merge_attention(const Context& context, const TensorView& out_a, const Tens
     check.shape(outs[i], out_a.shape(), "[..., Dv]");
     check.dtype(lses[i], sum_dtype(out_a.dtype()));
     check.shape(lses[i], without_last(out_a.shape()), "out_a's, less the last axis,");
+  }
+
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return attend::cuda_merge(queue, {{out_a, out_b, merged}, {lse_a, lse_b, merged_lse}});
   }
 
   auto* const blend = attend::choose_blend(check.cpu_backend(context), out.dtype());

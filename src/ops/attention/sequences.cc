@@ -1,6 +1,7 @@
 #include "ops/attention/sequences.h"
 
-#include <variant>
+#include <optional>
+#include <vector>
 
 #include "core/element.h"
 
@@ -8,9 +9,8 @@ namespace gatherops::attend {
 namespace {
 
 /// Offsets that start at 0 or later, never decrease and end within `tokens`.
-std::vector<Index> read_offsets(Checker& check, const Argument& table, Index tokens) {
-  std::vector<Index> offsets = check.index_vector(table, "[B + 1]");
-  if (offsets.empty()) check.fail(table.name, " must have shape [B + 1], got [0]");
+std::vector<Index> read_offsets(const Checker& check, const Argument& table, Index tokens) {
+  std::vector<Index> offsets = load_indices(table.view);
   if (offsets[0] < 0)
     check.fail(table.name, " must not be negative, got ", offsets[0], " for sequence 0");
   for (Index b = 0; b + 1 < std::ssize(offsets); ++b) {
@@ -26,16 +26,14 @@ std::vector<Index> read_offsets(Checker& check, const Argument& table, Index tok
   return offsets;
 }
 
-}  // namespace
-
 std::vector<Sequence> dense_sequences(Index batch, Index queries, Index keys) {
   std::vector<Sequence> sequences(batch);
   for (Index b = 0; b < batch; ++b) sequences[b] = {.sample = b, .queries = queries, .keys = keys};
   return sequences;
 }
 
-std::vector<Sequence> packed_queries(Checker& check, const std::optional<TensorView>& cu_seqlens_q,
-                                     Index tokens) {
+std::vector<Sequence> packed_queries(const Checker& check,
+                                     const std::optional<TensorView>& cu_seqlens_q, Index tokens) {
   if (!cu_seqlens_q) {
     std::vector<Sequence> sequences(tokens);
     for (Index b = 0; b < tokens; ++b) sequences[b] = {.first_query = b, .queries = 1};
@@ -53,31 +51,19 @@ std::vector<Sequence> packed_queries(Checker& check, const std::optional<TensorV
   return sequences;
 }
 
-void read_packed_keys(Checker& check, const TensorView& cu_seqlens_k, Index tokens,
+void read_packed_keys(const Checker& check, const TensorView& cu_seqlens_k, Index tokens,
                       std::vector<Sequence>& sequences) {
-  const Argument table{"cu_seqlens_k", cu_seqlens_k};
-  const std::vector<Index> offsets = read_offsets(check, table, tokens);
-  check.shape(table, {std::ssize(sequences) + 1}, "[B + 1]");
+  const std::vector<Index> offsets = read_offsets(check, {"cu_seqlens_k", cu_seqlens_k}, tokens);
   for (Index b = 0; b < std::ssize(sequences); ++b) {
     sequences[b].first_key = offsets[b];
     sequences[b].keys = offsets[b + 1] - offsets[b];
   }
 }
 
-void read_kv_lens(Checker& check, const PagedKv& kv, std::vector<Sequence>& sequences) {
-  const Index batch = std::ssize(sequences);
-  const std::vector<Index> lengths = check.index_vector({"kv_lens", kv.kv_lens}, "[B]");
-  check.shape({"kv_lens", kv.kv_lens}, {batch}, "[B], where B is T without cu_seqlens_q,");
-  const Argument table{"block_table", kv.block_table};
-  check.input(table);
-  check.index(table);
-  check.rank(table, 2, "[B, pages]");
-  const Index pages = kv.block_table.shape()[1];
-  check.shape(table, {batch, pages}, "[B, pages]");
-
-  const Index page_size = kv.k_cache.shape()[1];
-  if (page_size < 1) check.fail("k_cache must have a page size of at least 1, got ", page_size);
-  for (Index b = 0; b < batch; ++b) {
+void read_kv_lens(const Checker& check, const TensorView& kv_lens, Index pages, Index page_size,
+                  std::vector<Sequence>& sequences) {
+  const std::vector<Index> lengths = load_indices(kv_lens);
+  for (Index b = 0; b < std::ssize(sequences); ++b) {
     if (lengths[b] < 0 || lengths[b] > kFar || ceil_div(lengths[b], page_size) > pages) {
       check.fail("kv_lens must be from 0 to what the table's ", pages, " pages of ", page_size,
                  " hold, got ", lengths[b], " for sequence ", b);
@@ -86,18 +72,10 @@ void read_kv_lens(Checker& check, const PagedKv& kv, std::vector<Sequence>& sequ
   }
 }
 
-void read_q_offsets(Checker& check, const AttentionOptions& options,
-                    std::vector<Sequence>& sequences) {
-  const Index batch = std::ssize(sequences);
-  std::optional<TensorView> each;
-  if (const auto* tensor = std::get_if<TensorView>(&options.q_offset)) {
-    check.input({"q_offset", *tensor});
-    check.index({"q_offset", *tensor});
-    each = check.broadcast({"q_offset", *tensor}, {batch}, "[B]");
-  }
-  for (Index b = 0; b < batch; ++b) {
-    Index offset = sequences[b].keys - sequences[b].queries;
-    if (const auto* number = std::get_if<Index>(&options.q_offset)) offset = *number;
+void read_q_offsets(const Checker& check, std::optional<Index> for_all,
+                    const std::optional<TensorView>& each, std::vector<Sequence>& sequences) {
+  for (Index b = 0; b < std::ssize(sequences); ++b) {
+    Index offset = for_all.value_or(sequences[b].keys - sequences[b].queries);
     if (each) offset = load_index(*each, b * each->strides()[0]);
     if (offset < -kFar / 4 || offset > kFar / 4) {
       check.fail("q_offset must be within 2^58 of zero, got ", offset, " for sequence ", b);
@@ -106,10 +84,10 @@ void read_q_offsets(Checker& check, const AttentionOptions& options,
   }
 }
 
-void read_pages(const Checker& check, const PagedKv& kv, Problem& problem) {
-  const Index blocks = kv.k_cache.shape()[0];
-  const Dims& strides = kv.block_table.strides();
-  problem.page_size = kv.k_cache.shape()[1];
+/// Comes last: which pages are read depends on the offsets and the window.
+void read_pages(const Checker& check, const TensorView& block_table, Index blocks,
+                Problem& problem) {
+  const Dims& strides = block_table.strides();
   for (Index b = 0; b < std::ssize(problem.sequences); ++b) {
     Sequence& sequence = problem.sequences[b];
     const Range seen = problem.keys_seen(sequence, {.begin = 0, .end = sequence.queries});
@@ -118,7 +96,7 @@ void read_pages(const Checker& check, const PagedKv& kv, Problem& problem) {
                       .end = ceil_div(seen.end, problem.page_size)};
     sequence.first_key = std::ssize(problem.pages) - pages.begin;
     for (Index page = pages.begin; page < pages.end; ++page) {
-      const Index block = load_index(kv.block_table, b * strides[0] + page * strides[1]);
+      const Index block = load_index(block_table, b * strides[0] + page * strides[1]);
       if (block < 0 || block >= blocks) {
         check.fail("block_table must name one of the cache's ", blocks, " blocks, got ", block,
                    " for page ", page, " of sequence ", b);
@@ -126,6 +104,30 @@ void read_pages(const Checker& check, const PagedKv& kv, Problem& problem) {
       problem.pages.push_back(block);
     }
   }
+}
+
+}  // namespace
+
+void read_sequences(const Checker& check, const Context& context, const Checked& checked,
+                    Problem& problem) {
+  const auto read = [&](const std::optional<TensorView>& table) {
+    return table ? std::optional(cuda::on_host(context, *table)) : std::nullopt;
+  };
+  const Tables& tables = checked.tables;
+  const Index tokens = checked.q.shape()[1];
+  const Dims& keys = checked.k.shape();
+  std::vector<Sequence>& sequences = problem.sequences;
+  sequences = checked.dense ? dense_sequences(checked.batch, tokens, keys[1])
+                            : packed_queries(check, read(tables.cu_seqlens_q), tokens);
+  if (const auto offsets = read(tables.cu_seqlens_k))
+    read_packed_keys(check, *offsets, keys[1], sequences);
+  const auto block_table = read(tables.block_table);
+  if (const auto lengths = read(tables.kv_lens); lengths && block_table) {
+    problem.page_size = keys[1];
+    read_kv_lens(check, *lengths, block_table->shape()[1], problem.page_size, sequences);
+  }
+  read_q_offsets(check, checked.q_offset, read(tables.q_offsets), sequences);
+  if (block_table) read_pages(check, *block_table, keys[0], problem);
 }
 
 }  // namespace gatherops::attend

@@ -1,14 +1,16 @@
-// Only copies, so one version serves every back end.
+// Only copies, so one version serves every CPU back end.
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "core/checker.h"
+#include "core/element.h"
 #include "core/head_rows.h"
 #include "core/parallel.h"
 #include "core/views.h"
 #include "gatherops/attention.h"
+#include "ops/attention/cuda_problem.h"
 
 namespace gatherops {
 namespace {
@@ -55,9 +57,15 @@ void write_kv_cache(const Context& context, const TensorView& k, const TensorVie
   check.shape({"v_cache", v_cache}, with_last(without_last(k_cache.shape()), v.shape()[2]),
               "[blocks, page, Hkv, Dv]");
   check.shape({"v", v}, {tokens, heads, v.shape()[2]}, "[T, Hkv, Dv]");
-  const std::vector<Index> places = check.index_vector({"slots", slots}, "[T]");
+  check.index_vector({"slots", slots}, "[T]");
   check.shape({"slots", slots}, {tokens}, "[T]");
+  std::vector<Index> places;
+  if (check.reads_indices(context)) places = load_indices(cuda::on_host(context, slots));
   check_slots(check, places, k_cache.shape()[0] * page);
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return attend::cuda_write(queue, {{k, v}, {k_cache, v_cache}, slots});
+  }
 
   const std::pair keys{HeadRows(as_one_sample(k)), MutableHeadRows(k_cache)};
   const std::pair values{HeadRows(as_one_sample(v)), MutableHeadRows(v_cache)};

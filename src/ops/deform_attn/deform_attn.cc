@@ -8,6 +8,7 @@
 
 #include "core/checker.h"
 #include "core/element.h"
+#include "ops/deform_attn/cuda_problem.h"
 #include "ops/deform_attn/problem.h"
 
 namespace gatherops {
@@ -86,129 +87,127 @@ std::vector<Level> read_levels(const Checker& check, const TensorView& shapes,
   return levels;
 }
 
-void assign_points(const Checker& check, std::vector<Level>& levels, Index points,
-                   const std::optional<std::vector<Index>>& points_per_level) {
-  if (points_per_level && points_per_level->size() != levels.size()) {
-    check.fail("points_per_level must have one count for each of the L = ", levels.size(),
-               " levels, got ", points_per_level->size());
+/// Where each level's points end among the K.
+std::vector<Index> check_points(const Checker& check, Index levels, Index points,
+                                const std::optional<std::vector<Index>>& points_per_level) {
+  if (points_per_level && std::ssize(*points_per_level) != levels) {
+    check.fail("points_per_level must have one count for each of the L = ", levels, " levels, got ",
+               points_per_level->size());
   }
+  std::vector<Index> ends(levels);
   Index assigned = 0;
-  for (Index i = 0; i < std::ssize(levels); ++i) {
-    const Index count = points_per_level ? (*points_per_level)[i] : points / std::ssize(levels);
+  for (Index i = 0; i < levels; ++i) {
+    const Index count = points_per_level ? (*points_per_level)[i] : points / levels;
     if (count < 0 || count > points) {
       check.fail("points_per_level must hold counts from 0 to the ", points,
                  " points of sampling_locations, got ", count, " for level ", i);
     }
-    levels[i].first_point = assigned;
-    levels[i].points = count;
-    assigned = std::min(assigned + count, Index{1} << 62);
+    ends[i] = assigned = std::min(assigned + count, Index{1} << 62);
   }
   if (assigned != points) {
     check.fail("points_per_level must add up to the ", points,
                " points of sampling_locations, got ", assigned);
   }
+  return ends;
 }
 
-Problem make_problem(Checker& check, const Inputs& inputs, const DeformAttnOptions& options) {
-  for (const Argument& input : {inputs.value, inputs.shapes, inputs.locations, inputs.weights}) {
-    check.input(input);
-  }
+/// Checks all but the values in the level tables.
+Checked check_arguments(Checker& check, const Inputs& inputs, const DeformAttnOptions& options) {
+  for (const Argument& input : {inputs.value, inputs.locations, inputs.weights}) check.input(input);
+  check.table(inputs.shapes);
   check_dtypes(check, inputs);
   const Index points = check_shapes(check, inputs, options.points_per_level.has_value());
+  const Index levels = inputs.shapes.view.shape()[0];
   if (options.level_start_index) {
     const Argument starts{.name = "level_start_index", .view = *options.level_start_index};
-    check.input(starts);
+    check.table(starts);
     check.index(starts);
-    check.shape(starts, {inputs.shapes.view.shape()[0]}, "[L]");
+    check.shape(starts, {levels}, "[L]");
   }
   if (options.mode != SamplingMode::kBilinear && options.mode != SamplingMode::kDiscrete) {
     check.fail("mode must be bilinear or discrete, got ", static_cast<int>(options.mode));
   }
+  const Index pixels = inputs.value.view.shape()[1];
+  if (check.on_gpu() && (levels > kMaxCudaLevels || std::max(pixels, points) > kMaxCudaCount)) {
+    check.fail("a GPU call must have at most ", kMaxCudaLevels,
+               " levels, and 2^30 pixels and points, got ", levels, ", ", pixels, " and ", points);
+  }
+  return {.value = inputs.value.view,
+          .shapes = inputs.shapes.view,
+          .starts = options.level_start_index,
+          .locations = inputs.locations.view,
+          .weights = inputs.weights.view,
+          .point_ends = check_points(check, levels, points, options.points_per_level),
+          .mode = options.mode};
+}
 
-  const Dims& value = inputs.value.view.shape();
-  std::vector<Level> levels =
-      read_levels(check, inputs.shapes.view, options.level_start_index, value[1]);
-  assign_points(check, levels, points, options.points_per_level);
+/// Nothing if that would need a wait for the GPU, which the context does not ask for.
+std::vector<Level> check_levels(const Checker& check, const Context& context,
+                                const Checked& arguments) {
+  const auto on_gpu = [](const TensorView& table) {
+    return table.device().type == DeviceType::kCuda;
+  };
+  const auto& starts = arguments.starts;
+  if (!check.reads_indices(context) && (on_gpu(arguments.shapes) || (starts && on_gpu(*starts))))
+    return {};
+  const Tensor shapes = cuda::on_host(context, arguments.shapes);
+  const Index pixels = arguments.value.shape()[1];
+  if (!starts) return read_levels(check, shapes, std::nullopt, pixels);
+  return read_levels(check, shapes, cuda::on_host(context, *starts), pixels);
+}
+
+Problem make_problem(const Checked& arguments, std::vector<Level> levels) {
+  for (Index i = 0; i < std::ssize(levels); ++i) {
+    levels[i].first_point = i > 0 ? arguments.point_ends[i - 1] : 0;
+    levels[i].points = arguments.point_ends[i] - levels[i].first_point;
+  }
+  const Dims& value = arguments.value.shape();
   return {.batch = value[0],
           .pixels = value[1],
           .heads = value[2],
           .channels = value[3],
-          .queries = inputs.locations.view.shape()[1],
-          .points = points,
+          .queries = arguments.locations.shape()[1],
+          .points = arguments.points(),
           .levels = std::move(levels),
-          .mode = options.mode,
-          .value = HeadRows(inputs.value.view),
-          .locations = HeadRows(inputs.locations.view),
-          .weights = HeadRows(inputs.weights.view)};
+          .mode = arguments.mode,
+          .value = HeadRows(arguments.value),
+          .locations = HeadRows(arguments.locations),
+          .weights = HeadRows(arguments.weights)};
 }
 
 /// Checks the output or its gradient, [B, Q, M * D], and returns it as [B, Q, M, D].
 template <class Void>
 BasicTensorView<Void> split_heads(const Checker& check, std::string_view name,
-                                  const BasicTensorView<Void>& view, const Inputs& inputs,
-                                  const Problem& problem) {
+                                  const BasicTensorView<Void>& view, const Inputs& inputs) {
+  Dims shape = inputs.value.view.shape();
+  shape[1] = inputs.locations.view.shape()[1];
   check.same_dtype({name, view}, inputs.value);
-  check.shape({name, view}, {problem.batch, problem.queries, problem.heads * problem.channels},
-              "[B, Q, M * D]");
+  check.shape({name, view}, {shape[0], shape[1], shape[2] * shape[3]}, "[B, Q, M * D]");
   const Dims& strides = view.strides();
-  const Index head_stride = problem.heads > 1 ? strides[2] * problem.channels : 0;
+  const Index head_stride = shape[2] > 1 ? strides[2] * shape[3] : 0;
   return {view.data(),
           view.dtype(),
-          {problem.batch, problem.queries, problem.heads, problem.channels},
-          {strides[0], strides[1], head_stride, strides[2]}};
+          shape,
+          {strides[0], strides[1], head_stride, strides[2]},
+          view.device()};
 }
 
 /// Nothing if the gradient is not wanted or has no elements.
-std::optional<MutableHeadRows> check_gradient(Checker& check, std::string_view name,
-                                              const std::optional<MutableTensorView>& gradient,
-                                              const Argument& input) {
+std::optional<MutableTensorView> check_gradient(Checker& check, std::string_view name,
+                                                const std::optional<MutableTensorView>& gradient,
+                                                const Argument& input) {
   if (!gradient) return std::nullopt;
   check.output({.name = name, .view = *gradient});
   check.same_dtype({.name = name, .view = *gradient}, input);
   check.shape({.name = name, .view = *gradient}, input.view.shape(), "that of its input");
-  if (gradient->empty()) return std::nullopt;
-  return MutableHeadRows(*gradient);
+  return gradient->empty() ? std::nullopt : gradient;
 }
 
-}  // namespace
-}  // namespace deform
-
-void deform_attn(const Context& context, const TensorView& value, const TensorView& spatial_shapes,
-                 const TensorView& sampling_locations, const TensorView& attention_weights,
-                 const MutableTensorView& output, const DeformAttnOptions& options) {
-  Checker check("deform_attn");
-  const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
-  const deform::Problem problem = make_problem(check, inputs, options);
-  check.output({.name = "output", .view = output});
-  const MutableHeadRows rows(split_heads(check, "output", output, inputs, problem));
-  const CpuBackend backend = check.cpu_backend(context);
-
-  if (output.empty()) return;
-  if (backend == CpuBackend::kReference || !fits_vector_kernels(problem)) {
-    reference_forward(context, problem, rows);
-  } else {
-    cpu_forward(backend, context, problem, rows);
-  }
-}
-
-void deform_attn_backward(const Context& context, const TensorView& value,
-                          const TensorView& spatial_shapes, const TensorView& sampling_locations,
-                          const TensorView& attention_weights, const TensorView& grad_output,
-                          const DeformAttnGradients& gradients, const DeformAttnOptions& options) {
-  Checker check("deform_attn_backward");
-  const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
-  const deform::Problem problem = make_problem(check, inputs, options);
-  check.input({.name = "grad_output", .view = grad_output});
-  const HeadRows incoming(split_heads(check, "grad_output", grad_output, inputs, problem));
-  const deform::Gradients wanted{
-      .value = deform::check_gradient(check, "gradients.value", gradients.value, inputs.value),
-      .locations = deform::check_gradient(check, "gradients.sampling_locations",
-                                          gradients.sampling_locations, inputs.locations),
-      .weights = deform::check_gradient(check, "gradients.attention_weights",
-                                        gradients.attention_weights, inputs.weights)};
-  const CpuBackend backend = check.cpu_backend(context);
-
-  if (!wanted.value && !wanted.locations && !wanted.weights) return;
+void cpu_backward(CpuBackend backend, const Context& context, const Problem& problem,
+                  const HeadRows& incoming, const DeformAttnGradients& gradients) {
+  const Gradients wanted{.value = std::optional<MutableHeadRows>(gradients.value),
+                         .locations = std::optional<MutableHeadRows>(gradients.sampling_locations),
+                         .weights = std::optional<MutableHeadRows>(gradients.attention_weights)};
   if (backend == CpuBackend::kReference || !fits_vector_kernels(problem)) {
     reference_backward(context, problem, incoming, wanted);
     return;
@@ -219,6 +218,60 @@ void deform_attn_backward(const Context& context, const TensorView& value,
     cpu_point_gradients(backend, context, problem, incoming, wanted);
   }
   if (wanted.value) cpu_value_gradient(backend, context, problem, incoming, *wanted.value);
+}
+
+}  // namespace
+}  // namespace deform
+
+void deform_attn(const Context& context, const TensorView& value, const TensorView& spatial_shapes,
+                 const TensorView& sampling_locations, const TensorView& attention_weights,
+                 const MutableTensorView& output, const DeformAttnOptions& options) {
+  Checker check("deform_attn");
+  const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
+  const deform::Checked arguments = check_arguments(check, inputs, options);
+  std::vector<deform::Level> levels = deform::check_levels(check, context, arguments);
+  check.output({.name = "output", .view = output});
+  const MutableTensorView by_head = split_heads(check, "output", output, inputs);
+  const CpuBackend backend = check.cpu_backend(context);
+
+  if (output.empty()) return;
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return cuda_forward(queue, arguments, by_head);
+  }
+  const deform::Problem problem = deform::make_problem(arguments, std::move(levels));
+  if (backend == CpuBackend::kReference || !fits_vector_kernels(problem)) {
+    reference_forward(context, problem, MutableHeadRows(by_head));
+  } else {
+    cpu_forward(backend, context, problem, MutableHeadRows(by_head));
+  }
+}
+
+void deform_attn_backward(const Context& context, const TensorView& value,
+                          const TensorView& spatial_shapes, const TensorView& sampling_locations,
+                          const TensorView& attention_weights, const TensorView& grad_output,
+                          const DeformAttnGradients& gradients, const DeformAttnOptions& options) {
+  Checker check("deform_attn_backward");
+  const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
+  const deform::Checked arguments = check_arguments(check, inputs, options);
+  std::vector<deform::Level> levels = deform::check_levels(check, context, arguments);
+  check.input({.name = "grad_output", .view = grad_output});
+  const TensorView incoming = split_heads(check, "grad_output", grad_output, inputs);
+  const DeformAttnGradients wanted{
+      deform::check_gradient(check, "gradients.value", gradients.value, inputs.value),
+      deform::check_gradient(check, "gradients.sampling_locations", gradients.sampling_locations,
+                             inputs.locations),
+      deform::check_gradient(check, "gradients.attention_weights", gradients.attention_weights,
+                             inputs.weights)};
+  const CpuBackend backend = check.cpu_backend(context);
+
+  if (!wanted.value && !wanted.sampling_locations && !wanted.attention_weights) return;
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return cuda_backward(queue, arguments, incoming, wanted);
+  }
+  deform::cpu_backward(backend, context, deform::make_problem(arguments, std::move(levels)),
+                       HeadRows(incoming), wanted);
 }
 
 }  // namespace gatherops

@@ -8,21 +8,25 @@
 #include "core/checker.h"
 #include "core/element.h"
 #include "core/views.h"
+#include "ops/rope/cuda_problem.h"
 #include "ops/rope/problem.h"
 
 namespace gatherops {
 namespace rotary {
 namespace {
 
-Heads check_heads(Checker& check, std::string_view name, std::string_view output_name,
-                  const Rotation& rotation) {
+bool is_in_place(const Rotation& rotation) {
+  const auto& [input, output] = rotation;
+  return output.data() == input.data() && output.dtype() == input.dtype() &&
+         output.shape() == input.shape() && output.strides() == input.strides() &&
+         output.device() == input.device();
+}
+
+void check_heads(Checker& check, std::string_view name, std::string_view output_name,
+                 const Rotation& rotation) {
   const Argument input{name, rotation.input};
   const TensorView output = rotation.output;
-  const bool in_place =
-      output.data() == input.view.data() && output.dtype() == input.view.dtype() &&
-      output.shape() == input.view.shape() && output.strides() == input.view.strides() &&
-      output.device() == input.view.device();
-  if (in_place) {
+  if (is_in_place(rotation)) {
     check.output(input);
   } else {
     check.input(input);
@@ -33,19 +37,16 @@ Heads check_heads(Checker& check, std::string_view name, std::string_view output
   check.floating(input);
   if (input.view.rank() < 2)
     check.fail(name, " must have shape [..., heads, D], got ", input.view.shape());
-  return {.input = TokenRows(input.view),
-          .output = MutableTokenRows(rotation.output),
-          .in_place = in_place};
 }
 
-std::optional<Heads> check_k(Checker& check, const Rotation& q, const std::optional<Rotation>& k) {
-  if (!k) return std::nullopt;
-  Heads heads = check_heads(check, "k", "k's output", *k);
+void check_q_and_k(Checker& check, const Rotation& q, const std::optional<Rotation>& k) {
+  check_heads(check, "q", "q's output", q);
+  if (!k) return;
+  check_heads(check, "k", "k's output", *k);
   check.same_dtype({"k", k->input}, {"q", q.input});
   Dims expected = q.input.shape();
-  expected[expected.size() - 2] = heads.input.rows();
+  expected[expected.size() - 2] = k->input.shape()[k->input.rank() - 2];
   check.shape({"k", k->input}, expected, "[..., Hkv, D], like q,");
-  return heads;
 }
 
 void check_angles(Checker& check, const Argument& angles, const TensorView& q) {
@@ -55,22 +56,18 @@ void check_angles(Checker& check, const Argument& angles, const TensorView& q) {
 }
 
 void check_rotary_dim(const Checker& check, std::string_view name, Index rotary_dim,
-                      const Heads& q) {
-  if (rotary_dim % 2 != 0 || rotary_dim > q.input.columns()) {
-    check.fail(name, " must give an even rotary dimension of at most the head size, ",
-               q.input.columns(), ", got ", rotary_dim);
+                      const TensorView& q) {
+  const Index channels = q.shape()[q.rank() - 1];
+  if (rotary_dim % 2 != 0 || rotary_dim > channels) {
+    check.fail(name, " must give an even rotary dimension of at most the head size, ", channels,
+               ", got ", rotary_dim);
   }
 }
 
 /// A copy, so that no later change to the tensor can lead a kernel outside the table.
-std::vector<Index> read_positions(Checker& check, const TensorView& positions, const Dims& leading,
-                                  Index limit) {
-  check.input({"positions", positions});
-  check.index({"positions", positions});
-  const TensorView each = check.broadcast({"positions", positions}, leading, "q's leading axes");
-  std::vector<Index> rows(element_count(leading));
+std::vector<Index> read_positions(const Checker& check, const TensorView& positions, Index limit) {
+  std::vector<Index> rows = load_indices(positions);
   for (Index token = 0; token < std::ssize(rows); ++token) {
-    rows[token] = load_index(each, leading_offset(each, each.rank(), token));
     if (rows[token] < 0 || rows[token] >= limit) {
       check.fail("positions must lie within the table's ", limit, " rows, got ", rows[token],
                  " for token ", token);
@@ -79,9 +76,30 @@ std::vector<Index> read_positions(Checker& check, const TensorView& positions, c
   return rows;
 }
 
-void run(const Checker& check, const Context& context, const Problem& problem) {
+Heads heads_of(const Rotation& rotation) {
+  return {TokenRows(rotation.input), MutableTokenRows(rotation.output), is_in_place(rotation)};
+}
+
+void run(const Checker& check, const Context& context, const Checked& checked) {
   const CpuBackend backend = check.cpu_backend(context);
-  if (problem.elements() == 0) return;
+  std::optional<std::vector<Index>> positions;
+  if (checked.positions && check.reads_indices(context)) {
+    positions =
+        read_positions(check, cuda::on_host(context, *checked.positions), checked.cos.shape()[0]);
+  }
+  if (checked.q.input.empty() && (!checked.k || checked.k->input.empty())) return;
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return cuda_rotate(queue, checked);
+  }
+  const Problem problem{.tokens = element_count(without_last(checked.q.input.shape(), 2)),
+                        .pairs = checked.pairs,
+                        .q = heads_of(checked.q),
+                        .k = checked.k ? std::optional(heads_of(*checked.k)) : std::nullopt,
+                        .cos = TokenRows(checked.cos, 0),
+                        .sin = TokenRows(checked.sin, 0),
+                        .positions = std::move(positions),
+                        .options = checked.options};
   if (backend == CpuBackend::kReference || problem.q.input.dtype() == DType::kFloat64 ||
       problem.pairs == 0) {
     reference(context, problem);
@@ -96,61 +114,44 @@ void run(const Checker& check, const Context& context, const Problem& problem) {
 void rope(const Context& context, const Rotation& q, const std::optional<Rotation>& k,
           const TensorView& positions, const TensorView& table, const RopeOptions& options) {
   Checker check("rope");
-  rotary::Heads q_heads = rotary::check_heads(check, "q", "q's output", q);
-  std::optional<rotary::Heads> k_heads = rotary::check_k(check, q, k);
+  rotary::check_q_and_k(check, q, k);
   rotary::check_angles(check, {"table", table}, q.input);
   check.rank({"table", table}, 2, "[positions, rotary_dim]");
-  rotary::check_rotary_dim(check, "table", table.shape()[1], q_heads);
+  rotary::check_rotary_dim(check, "table", table.shape()[1], q.input);
   if (options.per_channel) check.fail("per_channel must be left to apply_rope, got true");
+  check.input({"positions", positions});
+  check.index({"positions", positions});
 
-  const Dims leading = without_last(q.input.shape(), 2);
   const Index pairs = table.shape()[1] / 2;
   const auto half = [&](Index first) {
     const Index offset = table.empty() ? 0 : first * table.strides()[1] * size_of(table.dtype());
-    return TokenRows({static_cast<const std::byte*>(table.data()) + offset,
-                      table.dtype(),
-                      {table.shape()[0], pairs},
-                      table.strides()},
-                     0);
+    return TensorView(static_cast<const std::byte*>(table.data()) + offset, table.dtype(),
+                      {table.shape()[0], pairs}, table.strides(), table.device());
   };
-  rotary::run(check, context,
-              {.tokens = element_count(leading),
-               .pairs = pairs,
-               .q = std::move(q_heads),
-               .k = std::move(k_heads),
-               .cos = half(0),
-               .sin = half(pairs),
-               .positions = rotary::read_positions(check, positions, leading, table.shape()[0]),
-               .options = options});
+  const Dims leading = without_last(q.input.shape(), 2);
+  rotary::run(
+      check, context,
+      {q, k, half(0), half(pairs),
+       check.broadcast({"positions", positions}, leading, "q's leading axes"), pairs, options});
 }
 
 void apply_rope(const Context& context, const Rotation& q, const std::optional<Rotation>& k,
                 const TensorView& cos, const TensorView& sin, const RopeOptions& options) {
   Checker check("apply_rope");
-  rotary::Heads q_heads = rotary::check_heads(check, "q", "q's output", q);
-  std::optional<rotary::Heads> k_heads = rotary::check_k(check, q, k);
+  rotary::check_q_and_k(check, q, k);
   rotary::check_angles(check, {"cos", cos}, q.input);
   rotary::check_angles(check, {"sin", sin}, q.input);
   if (cos.rank() == 0) check.fail("cos must have shape [..., rotary_dim / 2], got []");
   check.shape({"sin", sin}, cos.shape(), "that of cos");
   const Index columns = cos.shape()[cos.rank() - 1];
   const Index rotary_dim = options.per_channel ? columns : 2 * columns;
-  rotary::check_rotary_dim(check, "cos", rotary_dim, q_heads);
+  rotary::check_rotary_dim(check, "cos", rotary_dim, q.input);
 
-  const Dims leading = without_last(q.input.shape(), 2);
-  const auto for_each_token = [&](const Argument& angles) {
-    return TokenRows(
-        check.broadcast(angles, with_last(leading, columns), "[q's leading axes, pairs]"), 0);
-  };
+  const Dims each = with_last(without_last(q.input.shape(), 2), columns);
+  constexpr std::string_view kAxes = "[q's leading axes, pairs]";
   rotary::run(check, context,
-              {.tokens = element_count(leading),
-               .pairs = rotary_dim / 2,
-               .q = std::move(q_heads),
-               .k = std::move(k_heads),
-               .cos = for_each_token({"cos", cos}),
-               .sin = for_each_token({"sin", sin}),
-               .positions = std::nullopt,
-               .options = options});
+              {q, k, check.broadcast({"cos", cos}, each, kAxes),
+               check.broadcast({"sin", sin}, each, kAxes), std::nullopt, rotary_dim / 2, options});
 }
 
 }  // namespace gatherops

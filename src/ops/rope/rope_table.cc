@@ -8,23 +8,28 @@
 #include "core/parallel.h"
 #include "core/token_rows.h"
 #include "gatherops/rope.h"
+#include "ops/rope/cuda_problem.h"
 
 namespace gatherops {
 namespace {
 
-std::vector<double> read_frequencies(Checker& check, const RopeTableOptions& options, Index pairs) {
-  std::vector<double> frequencies(pairs);
+void check_frequencies(Checker& check, const RopeTableOptions& options, Index pairs) {
   if (options.inv_freq) {
     const Argument given{"inv_freq", *options.inv_freq};
     check.input(given);
     check.floating(given);
     check.shape(given, {pairs}, "[rotary_dim / 2]");
-    const TokenRows row(given.view, 0);
+  } else if (!(options.base > 0) || std::isinf(options.base)) {
+    check.fail("base must be positive and finite, got ", options.base);
+  }
+}
+
+std::vector<double> read_frequencies(const RopeTableOptions& options, Index pairs) {
+  std::vector<double> frequencies(pairs);
+  if (options.inv_freq) {
+    const TokenRows row(*options.inv_freq, 0);
     for (Index i = 0; i < pairs; ++i) frequencies[i] = get(row.token(0), 0, i);
     return frequencies;
-  }
-  if (!(options.base > 0) || std::isinf(options.base)) {
-    check.fail("base must be positive and finite, got ", options.base);
   }
   for (Index i = 0; i < pairs; ++i) {
     frequencies[i] = std::pow(options.base, -static_cast<double>(i) / static_cast<double>(pairs));
@@ -43,9 +48,14 @@ void rope_table(const Context& context, const MutableTensorView& table,
   if (table.shape()[1] % 2 != 0) check.fail("rotary_dim must be even, got ", table.shape()[1]);
   if (!std::isfinite(options.scale)) check.fail("scale must be finite, got ", options.scale);
   const Index pairs = table.shape()[1] / 2;
-  const std::vector<double> frequencies = read_frequencies(check, options, pairs);
+  check_frequencies(check, options, pairs);
   if (table.empty()) return;
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return rotary::cuda_table(queue, table, options);
+  }
 
+  const std::vector<double> frequencies = read_frequencies(options, pairs);
   constexpr double kWorkOfASine = 200;
   const MutableTokenRows rows(table, 0);
   parallel_for(

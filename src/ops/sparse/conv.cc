@@ -2,6 +2,7 @@
 // end.
 
 #include "core/views.h"
+#include "ops/sparse/cuda_problem.h"
 #include "ops/sparse/map_checks.h"
 #include "ops/sparse/problem.h"
 
@@ -20,6 +21,9 @@ Index check_inputs(Checker& check, const TensorView& features, const TensorView&
   const Index channels = weight.shape()[weight.rank() - 1];
   check.shape({"weight", weight},
               with_last(with_last(map.kernel_size, features.shape()[1]), channels), kAxes);
+  if (check.on_gpu() && std::max(channels, features.shape()[1]) > kMaxCudaChannels) {
+    check.fail("a GPU call must have at most 2^24 channels, got weight ", weight.shape());
+  }
   return channels;
 }
 
@@ -36,15 +40,20 @@ void conv(const Context& context, const TensorView& features, const TensorView& 
   Checker check("sparse.conv");
   const MapData& data = check_map(check, context, map);
   const Index channels = check_inputs(check, features, weight, data);
-  std::optional<TokenRows> bias;
   if (options.bias) {
     check.input({"bias", *options.bias});
     check_like(check, {"bias", *options.bias}, features, {channels}, "[Cout]");
-    bias.emplace(*options.bias, 0);
   }
   check.output({"output", output});
   check_like(check, {"output", output}, features, {map.num_out(), channels}, "[num_out, Cout]");
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return cuda_conv(queue, pairs_towards(data, data.outputs), features, weight, options.bias,
+                     output);
+  }
 
+  std::optional<TokenRows> bias;
+  if (options.bias) bias.emplace(*options.bias, 0);
   const Solver solve(context, check.cpu_backend(context), features.dtype(),
                      features.empty() || output.empty());
   solve(ConvProblem{.pairs = pairs_towards(data, data.outputs),
@@ -75,6 +84,16 @@ void conv_backward(const Context& context, const TensorView& features, const Ten
   check_gradient("gradients.bias", gradients.bias, {channels});
   const Pairs forward = pairs_towards(data, data.outputs);
   const Pairs backward = pairs_towards(data, data.inputs);
+  const TensorView backward_weight = transposed(weight, weight.rank() - 2, weight.rank() - 1);
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    if (gradients.features)
+      cuda_conv(queue, backward, grad_output, backward_weight, std::nullopt, *gradients.features);
+    if (gradients.weight)
+      cuda_weight_gradient(queue, forward, features, grad_output, *gradients.weight);
+    if (gradients.bias) cuda_bias_gradient(queue, grad_output, *gradients.bias);
+    return;
+  }
 
   const Solver solve(context, check.cpu_backend(context), features.dtype(),
                      features.empty() || grad_output.empty());
@@ -82,7 +101,7 @@ void conv_backward(const Context& context, const TensorView& features, const Ten
   if (gradients.features) {
     solve(ConvProblem{.pairs = backward,
                       .sources = incoming.token(0),
-                      .weight = transposed(weight, weight.rank() - 2, weight.rank() - 1),
+                      .weight = backward_weight,
                       .bias = std::nullopt,
                       .targets = MutableTokenRows(*gradients.features).token(0)});
   }

@@ -180,7 +180,7 @@ Index block_size(const ConvProblem& problem, int threads) {
 void run(const Context& context, const ConvProblem& problem) {
   const PackedWeights weights(context, problem.weight);
   const int threads = useful_threads(
-      context, static_cast<double>(problem.pairs.count() + problem.pairs.num_targets) *
+      context, static_cast<double>(problem.pairs.count + problem.pairs.num_targets) *
                    static_cast<double>(problem.sources.columns * problem.targets.columns));
   const Index block = block_size(problem, threads);
   run_workers<Worker>(context, threads, ceil_div(problem.pairs.num_targets, block), context,

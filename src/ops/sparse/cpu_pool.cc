@@ -40,7 +40,7 @@ void for_each_block(const Context& context, const Pairs& pairs, const Rows& sour
                     const Finish& finish) {
   const Index stride = round_up(sources.columns, kLanes);
   const Index floats = (kBlock + kBatchPairs) * stride;
-  const int threads = useful_threads(context, 4.0 * static_cast<double>(pairs.count() * stride));
+  const int threads = useful_threads(context, 4.0 * static_cast<double>(pairs.count * stride));
   const Scratch<float> memory(context, threads * floats);
   parallel_ranges(
       context, threads, pairs.num_targets, kBlock, [&](int worker, Range positions) HWY_ATTR {
@@ -102,7 +102,7 @@ void average_gradient(const Context& context, const PoolGradientProblem& problem
   const Index stride = round_up(problem.gradient.columns, kLanes);
   const Pairs& pairs = problem.backward;
   const Scratch<Index> counts(context, pairs.num_sources, 0);
-  for (Index pair = 0; pair < pairs.count(); ++pair) ++counts[pairs.sources[pair]];
+  for (Index pair = 0; pair < pairs.count; ++pair) ++counts[pairs.sources[pair]];
   const auto add = [&](const Visit& visit) HWY_ATTR {
     const Floats share =
         hn::Set(kFloats, 1 / static_cast<float>(counts[pairs.sources[visit.pair]]));

@@ -34,9 +34,7 @@ void write_features(const VoxelProblem& problem, std::span<const KeyedRow> membe
 }  // namespace
 
 Voxels cpu_voxels(const Context& context, const VoxelProblem& problem) {
-  std::array<Extent, 3> grid;
-  for (int i = 0; i < 3; ++i) grid[i] = {.low = 0, .high = problem.axes[i].cells - 1};
-  const KeyLayout layout(grid);
+  const KeyLayout layout = problem.layout();
   const int threads = useful_threads(context, 32.0 * static_cast<double>(problem.count));
   const Scratch<KeyedRow> keyed(context, problem.count);
   parallel_ranges(context, threads, problem.count, kPerTask, [&](int, Range range) {

@@ -179,7 +179,7 @@ void weight_gradient(const Context& context, const WeightGradientProblem& proble
   const Index columns = problem.grad_output.columns;
   const Partials partials(context, problem);
   const int threads = useful_threads(
-      context, static_cast<double>(problem.pairs.count()) * static_cast<double>(rows * columns));
+      context, static_cast<double>(problem.pairs.count) * static_cast<double>(rows * columns));
   run_workers<Worker>(context, threads, taps * partials.blocks, context, problem, partials);
   parallel_for(context, threads, taps, [&](int, Index tap) HWY_ATTR {
     float* const sums = partials.of(tap, 0);

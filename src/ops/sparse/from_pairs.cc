@@ -1,13 +1,13 @@
 // KernelMap::from_pairs: sorts any list of pairs once for each side.
 
 #include <bit>
-#include <numeric>
 #include <span>
 
 #include "core/element.h"
 #include "core/new_tensor.h"
 #include "core/radix_sort.h"
 #include "core/views.h"
+#include "ops/sparse/cuda_problem.h"
 #include "ops/sparse/map_checks.h"
 
 namespace gatherops::sparse {
@@ -66,11 +66,19 @@ KernelMap KernelMap::from_pairs(const Context& context, const TensorView& in_row
   check_kernel_size(check, options.kernel_size);
   const Index tap_count = element_count(options.kernel_size);
 
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    // If it refuses, reading the lists here says why.
+    if (auto map = cuda_from_pairs(queue, {in_rows, out_rows, taps}, options))
+      return MapData::wrap(std::move(*map));
+  }
+
   const Scratch<Pair> memory(context, in_rows.shape()[0]);
   const std::span pairs(memory.data(), in_rows.shape()[0]);
-  read_field(check, lists[0], options.num_in, pairs, &Pair::in);
-  read_field(check, lists[1], options.num_out, pairs, &Pair::out);
-  read_field(check, lists[2], tap_count, pairs, &Pair::tap);
+  read_field(check, {"in_rows", cuda::on_host(context, in_rows)}, options.num_in, pairs, &Pair::in);
+  read_field(check, {"out_rows", cuda::on_host(context, out_rows)}, options.num_out, pairs,
+             &Pair::out);
+  read_field(check, {"taps", cuda::on_host(context, taps)}, tap_count, pairs, &Pair::tap);
 
   radix_sort(context, pairs, bits_for(options.num_out),
              [](const Pair& pair) { return Index{pair.out}; });

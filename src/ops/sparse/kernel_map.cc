@@ -1,12 +1,13 @@
 // The front end of kernel_map: checks the arguments, builds a MapProblem and picks the back end.
 
-#include <numeric>
+#include <optional>
 #include <vector>
 
 #include "core/checker.h"
 #include "core/element.h"
 #include "core/new_tensor.h"
 #include "core/parallel.h"
+#include "ops/sparse/cuda_problem.h"
 #include "ops/sparse/map_checks.h"
 #include "ops/sparse/map_problem.h"
 
@@ -109,12 +110,15 @@ Box copy_and_measure(const Context& context, const TensorView& from, const Tenso
   return boxes[0];
 }
 
-void check_inside(const Checker& check, const MapProblem& problem, const Box& box) {
+void check_inside(const Checker& check, const Context& context, MapProblem problem,
+                  const Box& box) {
   bool inside = true;
   for (int column = 0; column < problem.columns; ++column) {
     inside &= box[column].low >= 0 && box[column].high < problem.axes[column].in_size;
   }
-  for (Index row = 0; row < problem.rows() && !inside; ++row) {
+  if (inside) return;
+  if (check.on_gpu()) problem.coords = cuda::on_host(context, problem.coords);
+  for (Index row = 0; row < problem.rows(); ++row) {
     for (int column = 0; column < problem.columns; ++column) {
       const Index value = problem.coord(row, column);
       const Index size = problem.axes[column].in_size;
@@ -132,7 +136,7 @@ KeyLayout layout_for(const Checker& check, const MapProblem& problem, Box box) {
   Dims spans = Dims(std::vector<Index>(problem.columns));
   for (int column = 0; column < problem.columns; ++column) {
     const Axis& axis = problem.axes[column];
-    auto& [low, high] = box[column];
+    const auto [low, high] = box[column];
     spans[column] = high - low + 1;
     const Index last_output =
         problem.transposed ? axis.origin(high) + axis.reach() : (high + axis.padding) / axis.stride;
@@ -140,9 +144,7 @@ KeyLayout layout_for(const Checker& check, const MapProblem& problem, Box box) {
         std::min(last_output, axis.out_size - 1) > kMaxRows) {
       check.fail_dtype("coords must be int64 to hold outputs up to ", last_output, ", got int32");
     }
-    const Index margin = problem.submanifold ? axis.padding : axis.reach();
-    low = problem.transposed ? axis.origin(low) : low - margin;
-    high = problem.transposed ? last_output : high + margin;
+    box[column] = axis.fine_extent(box[column], problem.submanifold, problem.transposed);
   }
   const KeyLayout layout({box.begin(), box.begin() + problem.columns});
   if (layout.bits() > kMaxKeyBits) {
@@ -177,33 +179,41 @@ KernelMap kernel_map(const Context& context, const TensorView& coords, const Dim
   const auto axes = check_axes(check, spatial_shape, kernel_size, options);
   const CpuBackend backend = check.cpu_backend(context);
 
-  MapProblem problem{.coords = new_tensor(context, coords.dtype(), coords.shape()),
+  std::optional<cuda::Queue> queue;
+  if (check.on_gpu()) queue.emplace(context, check.device());
+  MapProblem problem{.coords = queue ? queue->result(coords.dtype(), coords.shape())
+                                     : new_tensor(context, coords.dtype(), coords.shape()),
                      .columns = columns,
                      .axes = axes,
                      .kernel_size = kernel_size,
                      .submanifold = options.submanifold,
                      .transposed = options.transposed};
-  if (problem.rows() > 0) {
-    const Box box = coords.dtype() == DType::kInt32
-                        ? copy_and_measure<std::int32_t>(context, coords, problem.coords)
-                        : copy_and_measure<Index>(context, coords, problem.coords);
-    check_inside(check, problem, box);
+  const auto check_box = [&](const Box& box) {
+    check_inside(check, context, problem, box);
     problem.layout = layout_for(check, problem, box);
+  };
+  if (!queue && problem.rows() > 0) {
+    check_box(coords.dtype() == DType::kInt32
+                  ? copy_and_measure<std::int32_t>(context, coords, problem.coords)
+                  : copy_and_measure<Index>(context, coords, problem.coords));
   }
   const bool by_definition = backend == CpuBackend::kReference || problem.rows() == 0;
-  const FoundPairs found = (by_definition ? reference_map : cpu_map)(context, problem);
+  const FoundPairs found = queue ? cuda_map(*queue, problem, coords, check_box)
+                                 : (by_definition ? reference_map : cpu_map)(context, problem);
 
+  Tensor out_order = found.in_order;
+  if (found.out_coords) {
+    const Index outputs = found.out_coords->shape()[0];
+    out_order = queue ? cuda_rows_in_order(*queue, outputs) : rows_in_order(context, outputs);
+  }
   Dims out_shape = spatial_shape;
   for (int axis = 0; axis < out_shape.size(); ++axis) out_shape[axis] = axes[axis + 1].out_size;
-  return MapData::wrap(
-      {.kernel_size = kernel_size,
-       .tap_starts = found.tap_starts,
-       .inputs = {found.in_order, found.in_positions, found.out_positions, problem.coords,
-                  spatial_shape},
-       .outputs = {
-           found.out_coords ? rows_in_order(context, found.out_coords->shape()[0]) : found.in_order,
-           found.out_positions, found.in_positions, found.out_coords.value_or(problem.coords),
-           out_shape}});
+  return MapData::wrap({.kernel_size = kernel_size,
+                        .tap_starts = found.tap_starts,
+                        .inputs = {found.in_order, found.in_positions, found.out_positions,
+                                   problem.coords, spatial_shape},
+                        .outputs = {out_order, found.out_positions, found.in_positions,
+                                    found.out_coords.value_or(problem.coords), out_shape}});
 }
 
 }  // namespace gatherops::sparse

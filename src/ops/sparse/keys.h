@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdint>
 #include <limits>
 #include <span>
@@ -34,26 +33,27 @@ using Box = std::array<Extent, kMaxColumns>;
 class KeyLayout {
  public:
   KeyLayout() = default;
-  explicit KeyLayout(std::span<const Extent> box) {
+  constexpr explicit KeyLayout(std::span<const Extent> box) {
     for (Index column = std::ssize(box) - 1; column >= 0; --column) {
       const auto [low, high] = box[column];
-      const int width = std::bit_width(static_cast<std::uint64_t>(high - low));
+      int width = 0;  // No std::bit_width, which device code lacks.
+      while ((high - low) >> width != 0) ++width;
       fields_[column] = {.low = low, .shift = bits_, .width = width};
       bits_ += width;
     }
   }
 
   /// The other members need this to be at most kMaxKeyBits.
-  [[nodiscard]] int bits() const { return bits_; }
+  [[nodiscard]] constexpr int bits() const { return bits_; }
   /// What `distance` along a column adds to a key.
-  [[nodiscard]] Key step(int column, Index distance) const {
+  [[nodiscard]] constexpr Key step(int column, Index distance) const {
     return distance * (Key{1} << fields_[column].shift);
   }
   /// A key is the sum of its columns' parts.
-  [[nodiscard]] Key part(int column, Index coordinate) const {
+  [[nodiscard]] constexpr Key part(int column, Index coordinate) const {
     return step(column, coordinate - fields_[column].low);
   }
-  [[nodiscard]] Index coordinate(Key key, int column) const {
+  [[nodiscard]] constexpr Index coordinate(Key key, int column) const {
     const auto [low, shift, width] = fields_[column];
     return ((key >> shift) & ((Key{1} << width) - 1)) + low;
   }

@@ -7,6 +7,7 @@
 #include "core/new_tensor.h"
 #include "core/parallel.h"
 #include "core/views.h"
+#include "cuda/queue.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -35,6 +36,14 @@ bool ascending(const Row* values, Range range) {
   Row descents = 0;
   for (Index i = range.begin + 1; i < range.end; ++i) descents |= -Row{values[i] < values[i - 1]};
   return descents == 0;
+}
+
+MapData on_host(const Context& context, MapData map) {
+  for (Tensor* tensor : {&map.tap_starts, &map.inputs.order, &map.inputs.own, &map.inputs.other,
+                         &map.outputs.order, &map.outputs.own, &map.outputs.other}) {
+    *tensor = cuda::on_host(context, *tensor);
+  }
+  return map;
 }
 
 bool is_sound(const Context& context, const MapData& map) {
@@ -96,7 +105,7 @@ const MapData& check_map(Checker& check, const Context& context, const KernelMap
       check.shape({"kmap", *positions}, data.inputs.own.shape(), "[pairs]");
     }
   }
-  if (!data.trusted && !is_sound(context, data)) {
+  if (!data.trusted && check.reads_indices(context) && !is_sound(context, on_host(context, data))) {
     check.fail("kmap must be as it was built, got indices that are out of range or order");
   }
   return data;

@@ -21,7 +21,8 @@ Pairs pairs_towards(const MapData& map, const Side& targets) {
           .target_rows = data_of<Row>(targets.order),
           .source_rows = data_of<Row>(sources.order),
           .num_targets = targets.rows(),
-          .num_sources = sources.rows()};
+          .num_sources = sources.rows(),
+          .count = targets.own.shape()[0]};
 }
 
 std::optional<TensorView> KernelMap::out_coords() const { return data_->outputs.coords; }

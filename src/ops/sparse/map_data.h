@@ -58,8 +58,8 @@ struct Pairs {
   const Row* source_rows;
   Index num_targets;
   Index num_sources;
+  Index count;
 
-  [[nodiscard]] Index count() const { return tap_starts[taps]; }
   [[nodiscard]] Index target_row(Index pair) const { return target_rows[targets[pair]]; }
   [[nodiscard]] Index source_row(Index pair) const { return source_rows[sources[pair]]; }
 

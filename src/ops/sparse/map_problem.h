@@ -20,8 +20,16 @@ struct Axis {
   Index padding = 0;
   Index dilation = 1;
 
-  [[nodiscard]] Index reach() const { return (kernel - 1) * dilation; }
-  [[nodiscard]] Index origin(Index coarse) const { return coarse * stride - padding; }
+  [[nodiscard]] constexpr Index reach() const { return (kernel - 1) * dilation; }
+  [[nodiscard]] constexpr Index origin(Index coarse) const { return coarse * stride - padding; }
+
+  /// The fine coordinates of every window that holds one of `inputs`.
+  [[nodiscard]] constexpr Extent fine_extent(Extent inputs, bool submanifold,
+                                             bool transposed) const {
+    if (transposed) return {origin(inputs.low), origin(inputs.high) + reach()};
+    const Index margin = submanifold ? padding : reach();
+    return {inputs.low - margin, inputs.high + margin};
+  }
 };
 
 /// Checked arguments of kernel_map.

@@ -1,5 +1,6 @@
 // The front end of pooling: checks the arguments, builds a problem and picks the back end.
 
+#include "ops/sparse/cuda_problem.h"
 #include "ops/sparse/map_checks.h"
 #include "ops/sparse/problem.h"
 
@@ -15,6 +16,10 @@ void pool(std::string_view op, bool maximum, const Context& context, const Tenso
   check.output({"output", output});
   check.same_dtype({"output", output}, {"features", features});
   check.shape({"output", output}, {map.num_out(), features.shape()[1]}, "[num_out, C]");
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return cuda_pool(queue, pairs_towards(data, data.outputs), maximum, features, output);
+  }
 
   const Solver solve(context, check.cpu_backend(context), features.dtype(),
                      features.empty() || output.empty());
@@ -35,15 +40,19 @@ void pool_backward(std::string_view op, const std::optional<TensorView>& max_of,
     check.same_dtype(argument, {"grad_output", grad_output});
     check.shape(argument, {map.num_in(), grad_output.shape()[1]}, "[num_in, C]");
   };
-  std::optional<TokenRows> features;
   if (max_of) {
     check.input({"features", *max_of});
     check_input_rows({"features", *max_of});
-    features.emplace(*max_of);
   }
   check.output({"grad_features", grad_features});
   check_input_rows({"grad_features", grad_features});
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return cuda_pool_gradient(queue, pairs_towards(data, data.outputs),
+                              pairs_towards(data, data.inputs), max_of, grad_output, grad_features);
+  }
 
+  const std::optional<TokenRows> features(max_of);
   const Solver solve(context, check.cpu_backend(context), grad_output.dtype(),
                      grad_output.empty() || grad_features.empty());
   solve(PoolGradientProblem{.forward = pairs_towards(data, data.outputs),

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <array>
-#include <cmath>
+#include <functional>
 #include <optional>
 
 #include "core/rows.h"
 #include "gatherops/sparse.h"
+#include "ops/sparse/keys.h"
 #include "ops/sparse/map_data.h"
 
 namespace gatherops::sparse {
@@ -19,7 +20,7 @@ struct GridAxis {
   /// The cell of a coordinate, or -1. Computed in `Real`, as other voxelizers do, since many points
   /// of a real scan lie on a boundary.
   template <class Real>
-  [[nodiscard]] Row cell(Real at) const {
+  [[nodiscard]] constexpr Row cell(Real at) const {
     if (!(at >= static_cast<Real>(low) && at < static_cast<Real>(high))) return -1;
     const double steps = (at - static_cast<Real>(low)) / static_cast<Real>(size);
     return steps < static_cast<double>(cells) ? static_cast<Row>(steps) : -1;
@@ -37,7 +38,11 @@ struct VoxelProblem {
   using Cell = std::array<Row, 3>;
   /// Nothing for a point that is dropped.
   [[nodiscard]] std::optional<Cell> cell_of(Index point) const;
-  /// Uninitialised results, but for the padding of the features.
+  [[nodiscard]] KeyLayout layout() const;
+  /// Uninitialised results from `make(dtype, shape)`.
+  [[nodiscard]] Voxels new_voxels(Index voxels,
+                                  const std::function<Tensor(DType, const Dims&)>& make) const;
+  /// On the CPU, with the features' padding filled in.
   [[nodiscard]] Voxels new_voxels(const Context& context, Index voxels) const;
 };
 

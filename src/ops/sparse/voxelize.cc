@@ -6,7 +6,7 @@
 #include "core/element.h"
 #include "core/new_tensor.h"
 #include "core/token_rows.h"
-#include "ops/sparse/keys.h"
+#include "ops/sparse/cuda_problem.h"
 #include "ops/sparse/map_checks.h"
 #include "ops/sparse/voxel_problem.h"
 
@@ -57,16 +57,28 @@ std::optional<VoxelProblem::Cell> VoxelProblem::cell_of(Index point) const {
   return cell;
 }
 
-Voxels VoxelProblem::new_voxels(const Context& context, Index voxels) const {
+KeyLayout VoxelProblem::layout() const {
+  std::array<Extent, 3> grid;
+  for (int i = 0; i < 3; ++i) grid[i] = {.low = 0, .high = axes[i].cells - 1};
+  return KeyLayout(grid);
+}
+
+Voxels VoxelProblem::new_voxels(Index voxels,
+                                const std::function<Tensor(DType, const Dims&)>& make) const {
   const Dims shape =
       max_points ? Dims{voxels, *max_points, points.columns} : Dims{voxels, points.columns};
-  Voxels result{.features = new_tensor(context, points.dtype, shape),
-                .coords = new_tensor(context, DType::kInt32, {voxels, 3}),
-                .counts = new_tensor(context, DType::kInt32, {voxels}),
-                .point_to_voxel = new_tensor(context, DType::kInt64, {count})};
+  return {.features = make(points.dtype, shape),
+          .coords = make(DType::kInt32, {voxels, 3}),
+          .counts = make(DType::kInt32, {voxels}),
+          .point_to_voxel = make(DType::kInt64, {count})};
+}
+
+Voxels VoxelProblem::new_voxels(const Context& context, Index voxels) const {
+  Voxels result = new_voxels(
+      voxels, [&](DType dtype, const Dims& shape) { return new_tensor(context, dtype, shape); });
   if (max_points) {
-    std::fill_n(data_of<std::byte>(result.features), element_count(shape) * size_of(points.dtype),
-                std::byte{0});
+    std::fill_n(data_of<std::byte>(result.features),
+                checked_bytes(points.dtype, result.features.shape()), std::byte{0});
   }
   return result;
 }
@@ -91,6 +103,10 @@ Voxels voxelize(const Context& context, const TensorView& points, const Voxelize
                              .axes = check_grid(check, options),
                              .max_points = options.max_points,
                              .max_voxels = max_voxels};
+  if (check.on_gpu()) {
+    cuda::Queue queue(context, check.device());
+    return cuda_voxels(queue, problem, points);
+  }
   const bool by_definition = check.cpu_backend(context) == CpuBackend::kReference;
   return (by_definition ? reference_voxels : cpu_voxels)(context, problem);
 }

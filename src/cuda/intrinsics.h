@@ -1,0 +1,109 @@
+#pragma once
+
+// Everything in a kernel that is not plain C++. The tests' emulator replaces this header. Warp
+// operations need all 32 lanes, and a barrier needs the whole block.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#define GATHEROPS_DEVICE __device__ __forceinline__
+#define GATHEROPS_UNROLL _Pragma("unroll")
+#define GATHEROPS_NO_UNROLL _Pragma("unroll 1")
+
+namespace gatherops::cuda {
+
+using Words = std::array<std::uint32_t, 4>;
+constexpr unsigned kAllLanes = ~0U;
+
+GATHEROPS_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+/// Keeps the compiler from computing what depends on it before a loop, and holding it in registers.
+GATHEROPS_DEVICE int thread_index_again() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+GATHEROPS_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+
+GATHEROPS_DEVICE std::byte* shared_memory() {
+  extern __shared__ __align__(128) std::byte memory[];
+  return memory;
+}
+
+GATHEROPS_DEVICE void sync_block() { __syncthreads(); }
+GATHEROPS_DEVICE void sync_warp() { __syncwarp(); }
+GATHEROPS_DEVICE unsigned ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+
+template <class T>
+GATHEROPS_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+template <class T>
+GATHEROPS_DEVICE T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
+GATHEROPS_DEVICE Words load16(const void* from) {
+  const uint4 words = *static_cast<const uint4*>(from);
+  return {words.x, words.y, words.z, words.w};
+}
+
+GATHEROPS_DEVICE void store16(void* to, const Words& words) {
+  *static_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+template <class T>
+GATHEROPS_DEVICE void atomic_add(T* to, T value) {
+  atomicAdd(to, value);
+}
+
+template <class T>
+GATHEROPS_DEVICE void atomic_or(T* to, T value) {
+  atomicOr(to, value);
+}
+
+template <class T>
+GATHEROPS_DEVICE void atomic_max(T* to, T value) {
+  atomicMax(to, value);
+}
+
+/// To 16 aligned bytes.
+GATHEROPS_DEVICE void atomic_add4(float* to, const std::array<float, 4>& values) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(reinterpret_cast<float4*>(to), make_float4(values[0], values[1], values[2], values[3]));
+#else
+  GATHEROPS_UNROLL
+  for (int i = 0; i < 4; ++i) atomicAdd(to + i, values[i]);
+#endif
+}
+
+GATHEROPS_DEVICE int lowest_bit(unsigned bits) { return __ffs(static_cast<int>(bits)) - 1; }
+
+GATHEROPS_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+GATHEROPS_DEVICE float widen_half(std::uint16_t bits) {
+  return __half2float(__ushort_as_half(bits));
+}
+
+/// Both round to nearest even, and put `low` in the low half.
+GATHEROPS_DEVICE std::uint32_t narrow_halves(float low, float high) {
+  std::uint32_t bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+GATHEROPS_DEVICE std::uint32_t narrow_bfloats(float low, float high) {
+  std::uint32_t bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+}  // namespace gatherops::cuda

@@ -1,0 +1,53 @@
+#pragma once
+
+// Reads a map in a kernel. A map that has been in a caller's hands is not checked beforehand, as
+// that would mean a wait, so an index that is out of range reads as "none" here.
+
+#include "cuda/views.h"
+#include "ops/sparse/map_data.h"
+
+namespace gatherops::sparse {
+
+using namespace cuda;  // NOLINT(google-build-using-namespace)
+
+constexpr Row kNoRow = -1;
+
+/// The first place in `range` whose value is at least `wanted`.
+template <class T>
+GATHEROPS_DEVICE Index first_at_least(const T* values, Range range, Index wanted) {
+  while (range.begin < range.end) {
+    const Index middle = (range.begin + range.end) / 2;
+    if (values[middle] < wanted) {
+      range.begin = middle + 1;
+    } else {
+      range.end = middle;
+    }
+  }
+  return range.begin;
+}
+
+GATHEROPS_DEVICE Range pairs_of_tap(const Pairs& pairs, Index tap) {
+  const Range range{pairs.tap_starts[tap], pairs.tap_starts[tap + 1]};
+  return range.begin >= 0 && range.begin <= range.end && range.end <= pairs.count ? range
+                                                                                  : Range{0, 0};
+}
+
+/// A tap's first pair whose target lies at `position` or later.
+GATHEROPS_DEVICE Index first_pair_from(const Pairs& pairs, Index tap, Index position) {
+  return first_at_least(pairs.targets, pairs_of_tap(pairs, tap), position);
+}
+
+GATHEROPS_DEVICE Row row_at(const Row* order, Index rows, Index position) {
+  const Row row = position >= 0 && position < rows ? order[position] : kNoRow;
+  return row >= 0 && row < rows ? row : kNoRow;
+}
+
+GATHEROPS_DEVICE Row source_row_of(const Pairs& pairs, Index pair) {
+  return row_at(pairs.source_rows, pairs.num_sources, pairs.sources[pair]);
+}
+
+GATHEROPS_DEVICE Row target_row_at(const Pairs& pairs, Index position) {
+  return row_at(pairs.target_rows, pairs.num_targets, position);
+}
+
+}  // namespace gatherops::sparse

@@ -1,0 +1,149 @@
+// What the CUDA back end does with bad indices, and how often it waits and launches.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "core/views.h"
+#include "cuda/queue.h"
+#include "emulator.h"
+#include "expect_error.h"
+#include "gatherops/gatherops.h"
+
+namespace gatherops {
+namespace {
+
+constexpr Device kGpu{.type = DeviceType::kCuda};
+constexpr Context kChecking{.check_indices = true};
+
+class CudaGuards : public testing::Test {
+ protected:
+  /// Emulated device memory is host memory, so a test can read it.
+  template <class T>
+  MutableTensorView tensor(const Dims& shape, const std::vector<T>& values) {
+    T* const data = queue_.scratch<T>(element_count(shape));
+    for (Index i = 0; i < element_count(shape); ++i) data[i] = values[i % values.size()];
+    return {data, shape, contiguous_strides(shape), kGpu};
+  }
+  MutableTensorView ones(const Dims& shape) { return tensor<float>(shape, {1}); }
+  MutableTensorView indices(const std::vector<Index>& values) {
+    return tensor({std::ssize(values)}, values);
+  }
+
+  /// For each of `rows` equal parts, whether all of it is NaN.
+  static std::vector<bool> nan_rows(const MutableTensorView& view, Index rows) {
+    const Index length = element_count(view.shape()) / rows;
+    std::vector<bool> result;
+    for (const auto* row = static_cast<const float*>(view.data()); std::ssize(result) < rows;
+         row += length) {
+      result.push_back(std::all_of(row, row + length, [](float x) { return std::isnan(x); }));
+    }
+    return result;
+  }
+
+  /// How often `call` launches a kernel, and waits for the device.
+  static std::pair<int, int> launches_and_waits(const std::function<void()>& call) {
+    emulator::launches = emulator::host_waits = 0;
+    call();
+    return {emulator::launches, emulator::host_waits};
+  }
+
+ private:
+  Context context_;
+  cuda::Queue queue_{context_, kGpu};
+};
+
+TEST_F(CudaGuards, APositionOutsideTheTableGivesNaN) {
+  const MutableTensorView q = ones({3, 2, 8});
+  const auto rotate = [&](const Context& context) {
+    rope(context, q, std::nullopt, indices({-1, 3, 4}), ones({4, 8}));
+  };
+  EXPECT_TRUE(fails_with("got -1 for token 0", [&] { rotate(kChecking); }));
+  EXPECT_EQ(launches_and_waits([&] { rotate({}); }), std::pair(1, 0));
+  EXPECT_EQ(nan_rows(q, 3), (std::vector{true, false, true}));
+}
+
+TEST_F(CudaGuards, ASlotOutsideTheCacheIsSkipped) {
+  const MutableTensorView k_cache = tensor<float>({2, 2, 1, 4}, {NAN});
+  const auto write = [&](const Context& context) {
+    write_kv_cache(context, ones({2, 1, 4}), ones({2, 1, 4}), k_cache, ones({2, 2, 1, 4}),
+                   indices({4, 2}));
+  };
+  EXPECT_TRUE(fails_with("got 4 for token 0", [&] { write(kChecking); }));
+  EXPECT_EQ(launches_and_waits([&] { write({}); }), std::pair(1, 0));
+  EXPECT_EQ(nan_rows(k_cache, 4), (std::vector{true, true, false, true}));
+}
+
+TEST_F(CudaGuards, ALevelOutsideTheValueGivesNaN) {
+  for (const Index height : {Index{3}, Index{1}, Index{-2}, Index{1} << 62}) {
+    const MutableTensorView output = ones({1, 2, 4});
+    const auto sample = [&](const Context& context) {
+      deform_attn(context, ones({1, 4, 1, 4}), tensor<Index>({1, 2}, {height, 2}),
+                  ones({1, 2, 1, 1, 1, 2}), ones({1, 2, 1, 1, 1}), output);
+    };
+    EXPECT_TRUE(fails_with("spatial_shapes must", [&] { sample(kChecking); }));
+    EXPECT_EQ(launches_and_waits([&] { sample({}); }), std::pair(1, 0));
+    EXPECT_EQ(nan_rows(output, 2), (std::vector{true, true}));
+  }
+}
+
+TEST_F(CudaGuards, ManyLevelsFromTheHostNeedNoWait) {
+  const std::vector<Index> shapes(80, 1);
+  const MutableTensorView output = ones({1, 1, 1});
+  const auto [launches, waits] = launches_and_waits([&] {
+    deform_attn({}, ones({1, 40, 1, 1}), {shapes.data(), {40, 2}},
+                tensor<float>({1, 1, 1, 40, 1, 2}, {0.5}), ones({1, 1, 1, 40, 1}), output);
+  });
+  EXPECT_EQ(waits, 0);
+  EXPECT_EQ(*static_cast<float*>(output.data()), 40);
+}
+
+TEST_F(CudaGuards, ABadPageOrLengthSpoilsOnlyItsSequence) {
+  const MutableTensorView cache = ones({2, 300, 1, 8});
+  const PagedKv kv{cache, cache, tensor<Index>({5, 2}, {0, 1, 0, 2, 1, -1, 0, 1, 0, 1}),
+                   indices({600, 600, 300, 601, -1})};
+  const MutableTensorView output = ones({5, 2, 8});
+  const auto attend = [&](const Context& context) {
+    paged_attention(context, ones({5, 2, 8}), kv, std::nullopt, output, {.causal = true});
+  };
+  EXPECT_TRUE(fails_with("got 601 for sequence 3", [&] { attend(kChecking); }));
+  EXPECT_EQ(launches_and_waits([&] { attend({}); }).second, 0);
+  EXPECT_EQ(nan_rows(output, 5), (std::vector{false, true, false, true, true}));
+}
+
+TEST_F(CudaGuards, OffsetsOutsideTheTokensTouchNothingElse) {
+  const MutableTensorView output = ones({40, 1, 8});
+  varlen_attention({}, ones({40, 1, 8}), ones({9, 1, 8}), ones({9, 1, 8}),
+                   indices({0, 20, 40, 99, -5}), indices({0, 4, 10, 3, 1}), output);
+  EXPECT_EQ(nan_rows(output, 2), (std::vector{false, true}));
+}
+
+TEST_F(CudaGuards, AMapWaitsOnceAndAConvolutionNever) {
+  const MutableTensorView coords = tensor<Index>({2, 2}, {0, 1, 0, 7});
+  std::optional<sparse::KernelMap> map;
+  EXPECT_EQ(launches_and_waits([&] {
+              map = sparse::kernel_map({}, coords, {8}, {.kernel_size = {3}});
+            }).second,
+            1);
+  const auto convolve = [&] {
+    sparse::conv({}, ones({2, 3}), ones({3, 3, 4}), map.value(), ones({3, 4}));
+  };
+  EXPECT_EQ(launches_and_waits(convolve).second, 0);
+  EXPECT_TRUE(fails_with("got 7 in row 1 on spatial axis 0",
+                         [&] { (void)sparse::kernel_map({}, coords, {7}, {.kernel_size = {3}}); }));
+  EXPECT_TRUE(fails_with("taps must be at least 0 and below 1, got 1 for pair 0", [&] {
+    (void)sparse::KernelMap::from_pairs({}, indices({0}), indices({0}), indices({1}), {1, 1, {1}});
+  }));
+}
+
+TEST_F(CudaGuards, TensorsMustShareADevice) {
+  const std::vector<Index> positions{0};
+  EXPECT_TRUE(fails_with("positions must be on the device of q, cuda:0, got cpu", [&] {
+    rope({}, ones({1, 1, 2}), std::nullopt, {positions.data(), {1}}, ones({1, 2}));
+  }));
+}
+
+}  // namespace
+}  // namespace gatherops
