@@ -59,7 +59,8 @@ lint: build .venv/.group-lint .venv/.group-test
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	printf '%s\n' $(TIDY_AS_BUILT) | $(TIDY) -p build/dev
-	printf '%s\n' $(TIDY_AS_EMULATED) | $(TIDY) -- -xc++ -std=c++20 -Itests/cpp/emulator -Isrc -Iinclude
+	printf '%s\n' $(TIDY_AS_EMULATED) | $(TIDY) -- -xc++ -std=c++20 \
+		$(addprefix -I$(CURDIR)/,tests/cpp/emulator src include)
 
 format: .venv/.group-lint
 	$(BIN)/clang-format -i $(CXX_FILES)

@@ -14,8 +14,9 @@ Tensor TorchFactory::empty(DType dtype, const Dims& shape, Device device) {
   for (const std::int64_t size : shape) sizes.append(size);
   const std::string where =
       device.type == DeviceType::kCpu ? "cpu" : "cuda:" + std::to_string(device.index);
+  const std::string_view name = name_of(dtype);
   nb::object tensor =
-      torch.attr("empty")(sizes, nb::arg("dtype") = torch.attr(std::string(name_of(dtype)).c_str()),
+      torch.attr("empty")(sizes, nb::arg("dtype") = torch.attr(nb::str(name.data(), name.size())),
                           nb::arg("device") = where.c_str());
   const MutableTensorView view = Borrower("gatherops")("a result", tensor);
   return {view, std::shared_ptr<void>(tensor.release().ptr(), [](PyObject* object) {

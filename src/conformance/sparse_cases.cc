@@ -87,6 +87,7 @@ auto rehearse(const Operands& draft, const Make& make) {
     tensors.emplace_back(operand.dtype, operand.shape, Layout::kContiguous);
     if (operand.values) tensors.back().assign(*operand.values);
   }
+  views.reserve(tensors.size());
   for (GuardedTensor& tensor : tensors) views.push_back(tensor.view());
   return make(Context{}, views);
 }

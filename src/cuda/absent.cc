@@ -16,7 +16,7 @@ namespace {
 
 }  // namespace
 
-std::string cuda::architectures() { return {}; }
+std::string cuda::architectures() { return {}; }  // NOLINT(modernize-use-string-view)
 
 std::optional<std::string> cuda::refusal(int /*device*/) {
   return "this build has no CUDA back end; build it again with nvcc on PATH, or move the tensors "

@@ -33,7 +33,7 @@ class Queue {
                         reinterpret_cast<void (*)(Arguments)>(erased)(
                             *static_cast<const Arguments*>(argument));
                       },
-                  .argument = &arguments,
+                  .argument = static_cast<const void*>(&arguments),
                   .blocks = static_cast<std::size_t>(grid.blocks),
                   .threads = grid.threads,
                   .shared_bytes = static_cast<std::size_t>(grid.shared_bytes),

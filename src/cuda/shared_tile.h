@@ -26,7 +26,7 @@ struct alignas(128) SharedTile {
 
   GATHEROPS_DEVICE void* pack_at(int row, int pack) { return &bytes[byte_of(row, pack)]; }
 
-  GATHEROPS_DEVICE T at(int row, int column) const {
+  [[nodiscard]] GATHEROPS_DEVICE T at(int row, int column) const {
     return reinterpret_cast<const T*>(&bytes[byte_of(row, column / kPack<T>)])[column % kPack<T>];
   }
 

@@ -21,7 +21,7 @@ class Table {
 
   [[nodiscard]] constexpr bool present() const { return present_; }
 
-  GATHEROPS_DEVICE Index at(int row, int column = 0) const {
+  [[nodiscard]] GATHEROPS_DEVICE Index at(int row, int column = 0) const {
     const Index element = view_.offset(row, column);
     return view_.present() ? view_.index_at(element) : values_[element];
   }

@@ -55,7 +55,7 @@ struct View {
   }
 
   /// Of an int32 or int64 tensor.
-  GATHEROPS_DEVICE Index index_at(Index element) const {
+  [[nodiscard]] GATHEROPS_DEVICE Index index_at(Index element) const {
     return dtype == DType::kInt32 ? static_cast<const std::int32_t*>(data)[element]
                                   : static_cast<const Index*>(data)[element];
   }
@@ -109,7 +109,7 @@ class LeadingAxes {
   }
 
   /// Each tensor's offset at a position counted in row-major order.
-  GATHEROPS_DEVICE std::array<Index, kCount> offsets(Index flat) const {
+  [[nodiscard]] GATHEROPS_DEVICE std::array<Index, kCount> offsets(Index flat) const {
     std::array<Index, kCount> result{};
     GATHEROPS_NO_UNROLL
     for (int axis = 0; axis < rank_; ++axis) {

@@ -87,16 +87,17 @@ GATHEROPS_DEVICE void note_queries(const KernelArguments& a, Shared<S>& shared) 
 
 template <class S>
 GATHEROPS_DEVICE void start_keys(const KernelArguments& a, Shared<S>& shared, int stage) {
-  using T = typename S::T;
+  using T = S::T;
   Shared<S>::KeyTile::template for_each_pack<S::kThreads>([&](int key, int pack) {
     const KeyPlace place = shared.places[stage][key];
+    const int channel = 8 * pack;
     const bool exists = place.k != KeyPlace::kNowhere;
     start_copy(shared.k[stage].pack_at(key, pack),
-               static_cast<const T*>(a.k.data) + (exists ? place.k + 8 * pack : 0),
-               exists && 8 * pack < a.channels);
+               static_cast<const T*>(a.k.data) + (exists ? place.k + channel : 0),
+               exists && channel < a.channels);
     start_copy(shared.v[stage].pack_at(key, pack),
-               static_cast<const T*>(a.v.data) + (exists ? place.v + 8 * pack : 0),
-               exists && 8 * pack < a.value_channels);
+               static_cast<const T*>(a.v.data) + (exists ? place.v + channel : 0),
+               exists && channel < a.value_channels);
   });
 }
 
@@ -202,7 +203,7 @@ using Weights = std::array<std::array<Words, S::kRowTiles>, S::kKeys / 16>;
 /// Two tiles of sums lie in the lanes just as one left operand does.
 template <class S>
 GATHEROPS_DEVICE Weights<S> narrow_weights(const Fragments<S, S::kKeys>& wide) {
-  using T = typename S::T;
+  using T = S::T;
   Weights<S> weights;
   GATHEROPS_UNROLL
   for (int k = 0; k < S::kKeys / 16; ++k) {
@@ -220,7 +221,7 @@ GATHEROPS_DEVICE Weights<S> narrow_weights(const Fragments<S, S::kKeys>& wide) {
 template <class S>
 GATHEROPS_DEVICE void add_values(const Shared<S>& shared, int stage, const Weights<S>& weights,
                                  Fragments<S, S::kHead>& outputs) {
-  using T = typename S::T;
+  using T = S::T;
   GATHEROPS_UNROLL
   for (int k = 0; k < S::kKeys / 16; ++k) {
     GATHEROPS_UNROLL
@@ -239,7 +240,7 @@ template <class S>
 GATHEROPS_DEVICE void write_rows(const KernelArguments& a, const Shared<S>& shared, float unit,
                                  const PerRow<S>& most, const PerRow<S>& sums,
                                  const Fragments<S, S::kHead>& outputs) {
-  using T = typename S::T;
+  using T = S::T;
   const Work& work = shared.work;
   GATHEROPS_UNROLL
   for (int r = 0; r < 2 * S::kRowTiles; ++r) {

@@ -58,7 +58,7 @@ void cuda_merge(Queue& queue, const Merge& merge) {
   const auto& [outs, lses] = merge;
   const Index channels = outs[0].shape()[outs[0].rank() - 1];
   const Arguments args{
-      .rows = {lses[0].shape(), {&outs[0], &outs[1], &outs[2], &lses[0], &lses[1], &lses[2]}},
+      .rows = {lses[0].shape(), {outs.data(), &outs[1], &outs[2], lses.data(), &lses[1], &lses[2]}},
       .outs = {outs[0], outs[1], outs[2]},
       .lses = {lses[0], lses[1], lses[2]},
       .count = element_count(lses[0].shape()),

@@ -18,7 +18,7 @@ struct FixedSums {
   int* exponents = nullptr;     ///< [B * M], biased: every term is below two to this power.
   int term_bits = 0;            ///< What the number of terms leaves of a sum's bits.
 
-  GATHEROPS_DEVICE int shift(Index head) const {
+  [[nodiscard]] GATHEROPS_DEVICE int shift(Index head) const {
     return term_bits + kExponentBias - exponents[head];
   }
 
@@ -32,7 +32,7 @@ struct FixedSums {
     atomic_add(remainders + at, static_cast<Fixed>(static_cast<Index>(rest)));
   }
 
-  GATHEROPS_DEVICE double total(Index at, int by) const {
+  [[nodiscard]] GATHEROPS_DEVICE double total(Index at, int by) const {
     if (sums[at] % 2 != 0) return kNaN<double>;
     const auto rest =
         static_cast<double>(remainders != nullptr ? static_cast<Index>(remainders[at]) : 0);

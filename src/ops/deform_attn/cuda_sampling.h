@@ -91,7 +91,7 @@ struct Place {
     lane = thread_index() & (s.lanes() - 1);
   }
 
-  GATHEROPS_DEVICE Index offset(const PointView& tensor, int level, int point) const {
+  [[nodiscard]] GATHEROPS_DEVICE Index offset(const PointView& tensor, int level, int point) const {
     return tensor.view.offset(sample, query, head, level, point - level * tensor.level_points);
   }
 
@@ -119,8 +119,12 @@ struct Sample {
   int level = 0;
   bool broken = false;  ///< Its level is, so its results are NaN.
 
-  GATHEROPS_DEVICE Real share_x(int corner) const { return corner % 2 == 0 ? 1 - right : right; }
-  GATHEROPS_DEVICE Real share_y(int corner) const { return corner / 2 == 0 ? 1 - below : below; }
+  [[nodiscard]] GATHEROPS_DEVICE Real share_x(int corner) const {
+    return corner % 2 == 0 ? 1 - right : right;
+  }
+  [[nodiscard]] GATHEROPS_DEVICE Real share_y(int corner) const {
+    return corner / 2 == 0 ? 1 - below : below;
+  }
 };
 
 /// Four values that move to and from shared memory together.

@@ -119,7 +119,7 @@ void max_gradient(const Context& context, const PoolGradientProblem& problem,
   // For each output position, the tap that won each channel, and then the input's position.
   const Scratch<Row> winners(context, problem.forward.num_targets * 2 * stride, -1);
   const auto compete = [&](const Visit& visit) HWY_ATTR {
-    Row* const taps = &winners[problem.forward.targets[visit.pair] * 2 * stride];
+    Row* const taps = &winners[problem.forward.targets[visit.pair] * (2 * stride)];
     const Ints tap = hn::Set(kInts, static_cast<Row>(visit.tap));
     const Ints input = hn::Set(kInts, problem.forward.sources[visit.pair]);
     for (Index c = 0; c < stride; c += kLanes) {
@@ -143,7 +143,7 @@ void max_gradient(const Context& context, const PoolGradientProblem& problem,
         pairs.targets[pair] == pairs.targets[pair - 1]) {
       return;  // A repeated pair wins only once.
     }
-    const Row* const taps = &winners[pairs.sources[pair] * 2 * stride];
+    const Row* const taps = &winners[pairs.sources[pair] * (2 * stride)];
     const Ints tap = hn::Set(kInts, static_cast<Row>(visit.tap));
     const Ints input = hn::Set(kInts, pairs.targets[pair]);
     for (Index c = 0; c < stride; c += kLanes) {

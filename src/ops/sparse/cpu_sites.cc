@@ -38,14 +38,13 @@ Key* move_along(const MapProblem& problem, int column, Index distance, std::span
   const Key step = layout.step(column, distance);
   const Index spacing = problem.transposed ? 1 : axis.stride;
   const Index shift = distance + (problem.transposed ? 0 : axis.padding);
-  const auto last = static_cast<std::uint64_t>((axis.out_size - 1) * spacing);
+  const Index last = (axis.out_size - 1) * spacing;
   const bool power_of_two = std::has_single_bit(static_cast<std::uint64_t>(spacing));
   for (const Key key : keys) {
     const Index at = layout.coordinate(key, column) + shift;
     const Index remainder = power_of_two ? at & (spacing - 1) : at % spacing;
     *to = key + step;
-    to +=
-        static_cast<int>(static_cast<std::uint64_t>(at) <= last) & static_cast<int>(remainder == 0);
+    to += static_cast<int>((at | (last - at)) >= 0) & static_cast<int>(remainder == 0);
   }
   return to;
 }

@@ -45,7 +45,7 @@ struct Builder {
 
   /// The key on the other side of the pair of a tap and position, or kNoKey if there is no pair.
   /// For a submanifold map the position is the output's, and otherwise the input's.
-  GATHEROPS_DEVICE Key partner(Index slot) const {
+  [[nodiscard]] GATHEROPS_DEVICE Key partner(Index slot) const {
     const Index position = slot % rows;
     const Key key = sorted.keys[position];
     if (!survey->usable || (!submanifold && position > 0 && sorted.keys[position - 1] == key))
@@ -147,7 +147,7 @@ const Key* find_outputs(Queue& queue, const Builder& b, Index most) {
     if (slot < most && slot >= b.places[slots]) reached.keys[slot] = kNoKey;
   });
   const Key* const sorted = sort_by_key(queue, reached, most, kMaxKeyBits + 1).keys;
-  Index* const numbers = queue.scratch<Index>(most + 1);
+  auto* const numbers = queue.scratch<Index>(most + 1);
   for_each(queue, most + 1, [=] __device__(Index i) {
     numbers[i] = i < most && sorted[i] != kNoKey && (i == 0 || sorted[i] != sorted[i - 1]) ? 1 : 0;
   });

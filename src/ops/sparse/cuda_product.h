@@ -125,7 +125,7 @@ struct TapMatrices {
   TapMatrices(const TensorView& tensor)
       : taps(without_last(tensor.shape(), 2), {&tensor}), matrix(tensor) {}
 
-  GATHEROPS_DEVICE Index offset(Index tap, Index row, Index column) const {
+  [[nodiscard]] GATHEROPS_DEVICE Index offset(Index tap, Index row, Index column) const {
     return taps.offsets(tap)[0] + matrix.offset(row, column);
   }
 

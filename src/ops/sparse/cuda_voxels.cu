@@ -29,7 +29,7 @@ Voxels cuda_voxels(Queue& queue, const VoxelProblem& problem, const TensorView& 
     items.values[point] = point;
   });
   const Keyed sorted = sort_by_key(queue, items, count, layout.bits() + 1);
-  Index* const numbers = queue.zeros<Index>(count + 1);
+  auto* const numbers = queue.zeros<Index>(count + 1);
   for_each(queue, count, [=] __device__(Index i) {
     if (sorted.keys[i] != dropped && (i == 0 || sorted.keys[i] != sorted.keys[i - 1]))
       numbers[sorted.values[i]] = 1;

@@ -1,10 +1,12 @@
 #include "fiber.h"
 
-#include <sanitizer/asan_interface.h>
-
 // Null unless the program has ASan. This file is never instrumented.
-#pragma weak __sanitizer_start_switch_fiber
-#pragma weak __sanitizer_finish_switch_fiber
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::weak]] void __sanitizer_start_switch_fiber(void** saved, const void* bottom,
+                                                             std::size_t size);
+extern "C" [[gnu::weak]] void __sanitizer_finish_switch_fiber(void* saved, const void** old_bottom,
+                                                              std::size_t* old_size);
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 // Saves the x86-64 callee-saved registers on one stack, and restores them from another.
 extern "C" void gatherops_switch_stack(void** old_top, void* new_top);

@@ -2,8 +2,6 @@
 
 #include "cuda/runtime.h"
 
-#include <sanitizer/asan_interface.h>
-
 #include <algorithm>
 #include <cstring>
 #include <limits>
@@ -16,7 +14,9 @@
 #include "emulator.h"
 
 // Null unless the program has ASan. This file is never instrumented.
-#pragma weak __asan_poison_memory_region
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::weak]] void __asan_poison_memory_region(const volatile void* data,
+                                                          std::size_t bytes);
 
 namespace gatherops {
 namespace {

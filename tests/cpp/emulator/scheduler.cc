@@ -39,7 +39,7 @@ struct Thread {
 };
 
 Order order = Order::kAscending;
-std::deque<Thread> pool;
+std::deque<Thread> pool;  // NOLINT(bugprone-throwing-static-initialization)
 Fiber scheduler;
 Thread* current = nullptr;
 const std::function<void()>* kernel = nullptr;

@@ -12,8 +12,9 @@ namespace gatherops::cuda {
 Keyed sort_by_key(Queue& queue, const Keyed& items, Index count, int bits) {
   std::vector<Index> order(count);
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(
-      order, {}, [&](Index i) { return items.keys[i] & ((std::uint64_t{1} << bits) - 1); });
+  std::ranges::sort(order, {}, [&](Index i) {
+    return std::pair(items.keys[i] & ((std::uint64_t{1} << bits) - 1), i);
+  });
   const Keyed sorted{queue.scratch<Index>(count), queue.scratch<Index>(count)};
   for (Index i = 0; i < count; ++i) {
     sorted.keys[i] = items.keys[order[i]];
