@@ -148,7 +148,8 @@ def attend(
 
     def attend_to_pool(lengths: Tensor, **more: Any) -> Any:
         # Each slot is a page of one token. Entries past a sequence's length are never read.
-        places = layer.cu_seqlens_k[: len(lengths), None] + torch.arange(int(lengths.max()))
+        steps = torch.arange(int(lengths.max()), device=lengths.device)
+        places = layer.cu_seqlens_k[: len(lengths), None] + steps
         table = layer.read_index[places.clamp_(max=len(layer.read_index) - 1)]
         slots = min(len(layer.k_pool), len(layer.v_pool))
         pools = layer.k_pool[:slots, None], layer.v_pool[:slots, None]
