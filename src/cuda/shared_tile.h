@@ -33,7 +33,7 @@ struct alignas(128) SharedTile {
   /// The 16 x 16 block at multiples of 16, as its top-left, bottom-left, top-right and bottom-right
   /// quarters. All but one term of the address is then a constant.
   template <bool kTransposed>
-  GATHEROPS_DEVICE Words load_block(int row, int column) const {
+  [[nodiscard]] GATHEROPS_DEVICE Words load_block(int row, int column) const {
     const int pack = column / 8;
     const int own = byte_of(lane_index() % 16, lane_index() / 16) ^ (pack & kPermuted) * 16;
     return load_matrices<kTransposed>(&bytes[own + row * kRowBytes + (pack & ~kPermuted) * 16]);

@@ -32,7 +32,7 @@ struct View {
 
   /// Of the leading axes that are given.
   template <class... Indices>
-  GATHEROPS_DEVICE Index offset(Indices... indices) const {
+  [[nodiscard]] GATHEROPS_DEVICE Index offset(Indices... indices) const {
     Index total = 0;
     int axis = 0;
     ((total += indices * strides[axis++]), ...);
@@ -40,12 +40,12 @@ struct View {
   }
 
   template <class T, class... Indices>
-  GATHEROPS_DEVICE T* at(Indices... indices) const {
+  [[nodiscard]] GATHEROPS_DEVICE T* at(Indices... indices) const {
     return static_cast<T*>(data) + offset(indices...);
   }
 
   template <class Real, class... Indices>
-  GATHEROPS_DEVICE Real get(Indices... indices) const {
+  [[nodiscard]] GATHEROPS_DEVICE Real get(Indices... indices) const {
     return load_number<Real>(data, dtype, offset(indices...));
   }
 
@@ -61,7 +61,7 @@ struct View {
   }
 
   template <class... Indices>
-  GATHEROPS_DEVICE Index index(Indices... indices) const {
+  [[nodiscard]] GATHEROPS_DEVICE Index index(Indices... indices) const {
     return index_at(offset(indices...));
   }
 

@@ -50,7 +50,7 @@ bool emulator::Buffer::guards_intact() const {
          std::all_of(data_ + bytes_, data_ + bytes_ + kGuardBytes, is_guard);
 }
 
-std::string cuda::architectures() { return "emulated"; }
+std::string cuda::architectures() { return "emulated"; }  // NOLINT(modernize-use-string-view)
 int cuda::select_device(int /*device*/) { return 0; }
 
 std::optional<std::string> cuda::refusal(int device) {
