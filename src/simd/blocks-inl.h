@@ -44,10 +44,10 @@ struct PartialVector {
 };
 
 template <class Body>
-HWY_INLINE void for_each_vector(Index columns, const Body& body) {
-  Index first = 0;
-  for (; first + kLanes <= columns; first += kLanes) body(WholeVectors<1>{first});
-  if (first < columns) body(PartialVector{.first = first, .lanes = columns - first});
+HWY_INLINE void for_each_vector(Range columns, const Body& body) {
+  Index first = columns.begin;
+  for (; first + kLanes <= columns.end; first += kLanes) body(WholeVectors<1>{first});
+  if (first < columns.end) body(PartialVector{.first = first, .lanes = columns.end - first});
 }
 
 template <class Body>

@@ -80,6 +80,14 @@ HWY_INLINE void store(Floats values, T* to, Index count) {
   hn::StoreN(narrow<T>(values), TagOf<T>(), to, count);
 }
 
+/// For a loaded vector with several uses. g++ would load it again for each, and run out of loads.
+HWY_INLINE Floats in_register(Floats vector) {
+#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
+  asm("" : "+v"(vector.raw));
+#endif
+  return vector;
+}
+
 /// Calls `body` with `count`, from 1 to kMost, as a std::integral_constant.
 template <int kMost, class Body>
 HWY_INLINE void with_constant(Index count, const Body& body) {

@@ -10,7 +10,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "core/rows.h"
 #include "simd/floats-inl.h"

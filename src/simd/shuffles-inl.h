@@ -27,12 +27,14 @@ HWY_INLINE hn::Vec<FourTag> add_blocks(Tag tag, hn::Vec<Tag> vector) {
   }
 }
 
+/// Halves the number of lanes that hold each sum. The even lanes are a's, and the odd ones b's.
+HWY_INLINE Floats fold_together(Floats a, Floats b) {
+  return hn::Add(hn::InterleaveLower(kFloats, a, b), hn::InterleaveUpper(kFloats, a, b));
+}
+
 /// Lane i of the result is the sum of vector i.
 HWY_INLINE hn::Vec<FourTag> sum_each(Floats a, Floats b, Floats c, Floats d) {
-  const Floats ac = hn::Add(hn::InterleaveLower(kFloats, a, c), hn::InterleaveUpper(kFloats, a, c));
-  const Floats bd = hn::Add(hn::InterleaveLower(kFloats, b, d), hn::InterleaveUpper(kFloats, b, d));
-  return add_blocks(
-      kFloats, hn::Add(hn::InterleaveLower(kFloats, ac, bd), hn::InterleaveUpper(kFloats, ac, bd)));
+  return add_blocks(kFloats, fold_together(fold_together(a, c), fold_together(b, d)));
 }
 
 /// Transposes a square of kLanes rows. Each round of interleaving rotates the bits of an element's

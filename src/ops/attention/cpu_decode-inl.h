@@ -12,117 +12,11 @@
 #include <algorithm>
 #include <array>
 
-#include "ops/attention/cpu_prefetch.h"
+#include "ops/attention/cpu_decode_loops-inl.h"
 #include "ops/attention/cpu_results-inl.h"
-#include "simd/blocks-inl.h"
-#include "simd/shuffles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatherops::attend::HWY_NAMESPACE {
-
-constexpr Index kDecodeKeys = 16;
-using KeyAddresses = std::array<const std::byte*, kDecodeKeys>;
-
-/// One head's rows of K or V in a tile.
-struct KeyRows {
-  KeyAddresses addresses;
-  Index count;
-
-  /// Whole tiles are read in Gray-code order. A steady stride would send the hardware prefetcher
-  /// past the end of each page, which costs a tenth of the bandwidth.
-  [[nodiscard]] Index shuffled(Index turn) const {
-    return count == kDecodeKeys ? turn ^ (turn >> 1) : turn;
-  }
-};
-
-/// The next tile's K and V. Two streams draw more from memory than one.
-struct Ahead {
-  SpanPrefetcher::Cursor k;
-  SpanPrefetcher::Cursor v;
-
-  /// Asks for as many bytes as a kernel has just read.
-  template <std::size_t kBytes>
-  HWY_INLINE void keep_pace() {
-    HWY_UNROLL(2)
-    for (std::size_t asked = 0; asked < kBytes; asked += 2 * kCacheLine) {
-      k.step();
-      v.step();
-    }
-  }
-};
-
-/// Writes `scores`, [kRows, kDecodeKeys], for `keys` rounded up to four.
-template <class T, int kRows>
-HWY_NOINLINE void score_keys(const KeyRows& keys, const float* queries, Index query_stride,
-                             Index channels, float* scores, Ahead& lookahead) {
-  Ahead ahead = lookahead;
-  for (Index turn = 0; 4 * turn < keys.count; ++turn) {
-    const Index first = 4 * keys.shuffled(turn);
-    std::array<const T*, 4> key;
-    std::array<std::array<Floats, 4>, kRows> dots;
-    HWY_UNROLL(4)
-    for (int j = 0; j < 4; ++j) {
-      key[j] = reinterpret_cast<const T*>(keys.addresses[first + j]);
-      HWY_UNROLL(4)
-      for (int r = 0; r < kRows; ++r) dots[r][j] = hn::Zero(kFloats);
-    }
-    for_each_vector(channels, [&](const auto& block) HWY_ATTR {
-      ahead.keep_pace<4 * kLanes * sizeof(T)>();
-      std::array<Floats, kRows> query;
-      HWY_UNROLL(4)
-      for (int r = 0; r < kRows; ++r) query[r] = load(queries + r * query_stride + block.first);
-      HWY_UNROLL(4)
-      for (int j = 0; j < 4; ++j) {
-        const Floats channel = block.load(key[j] + block.first, 0);
-        HWY_UNROLL(4)
-        for (int r = 0; r < kRows; ++r) dots[r][j] = hn::MulAdd(query[r], channel, dots[r][j]);
-      }
-    });
-    HWY_UNROLL(4)
-    for (int r = 0; r < kRows; ++r) {
-      hn::Store(sum_each(dots[r][0], dots[r][1], dots[r][2], dots[r][3]), kFour,
-                scores + r * kDecodeKeys + first);
-    }
-  }
-  lookahead = ahead;
-}
-
-/// Adds one block of channels of the weighted values to `sums`, which are first multiplied by
-/// `keep`.
-template <class T, int kRows, class Block>
-HWY_NOINLINE void add_values(const KeyRows& values, const Block block, const float* weights,
-                             const float* keep, float* sums, Index sums_stride, Ahead& lookahead) {
-  std::array<std::array<Floats, Block::kVectors>, kRows> fresh;
-  HWY_UNROLL(4)
-  for (auto& row : fresh) {
-    HWY_UNROLL(4)
-    for (Floats& sum : row) sum = hn::Zero(kFloats);
-  }
-  Ahead ahead = lookahead;
-  for (Index turn = 0; turn < values.count; ++turn) {
-    const Index j = values.shuffled(turn);
-    ahead.keep_pace<Block::kVectors * kLanes * sizeof(T)>();
-    const T* const row = reinterpret_cast<const T*>(values.addresses[j]) + block.first;
-    std::array<Floats, kRows> weight;
-    HWY_UNROLL(4)
-    for (int r = 0; r < kRows; ++r) weight[r] = hn::Set(kFloats, weights[r * kDecodeKeys + j]);
-    HWY_UNROLL(4)
-    for (int v = 0; v < Block::kVectors; ++v) {
-      const Floats value = block.load(row, v);
-      HWY_UNROLL(4)
-      for (int r = 0; r < kRows; ++r) fresh[r][v] = hn::MulAdd(weight[r], value, fresh[r][v]);
-    }
-  }
-  lookahead = ahead;
-  HWY_UNROLL(4)
-  for (int r = 0; r < kRows; ++r) {
-    HWY_UNROLL(4)
-    for (int v = 0; v < Block::kVectors; ++v) {
-      float* const sum = sums + r * sums_stride + block.first + v * kLanes;
-      store(hn::MulAdd(hn::Set(kFloats, keep[r]), load(sum), fresh[r][v]), sum);
-    }
-  }
-}
 
 /// Walks K or V a tile at a time.
 class KeyStream {
@@ -130,57 +24,60 @@ class KeyStream {
   KeyStream(const Context& context, const Problem& problem, const HeadRows& tensor, Index channels)
       : problem_(problem),
         tensor_(tensor),
-        channels_(channels),
-        staged_(context,
-                tensor.contiguous_columns() ? 0 : kDecodeKeys * round_up(channels, kLanes)),
+        bytes_(channels * size_of(tensor.dtype())),
+        staged_(context, (tensor.contiguous_columns() ? 1 : 1 + kDecodeKeys) * bytes_, std::byte{}),
         prefetcher_(context, kDecodeKeys * problem.kv_heads) {}
-
-  /// What the rows from head() hold: strided channels are copied to floats.
-  [[nodiscard]] DType dtype() const {
-    return tensor_.contiguous_columns() ? tensor_.dtype() : DType::kFloat32;
-  }
 
   /// Moves to `tile`, which is not empty, and returns the means to prefetch the one after it.
   SpanPrefetcher::Cursor open(const Task& task, Range tile) {
     const Sequence& sequence = problem_.sequences[task.sequence];
     count_ = tile.size();
     locate_keys(problem_, tensor_, sequence, tile, current_.data());
-    std::fill(current_.begin() + count_, current_.end(), current_[0]);
 
     prefetcher_.clear();
     if (!tensor_.contiguous_columns()) return prefetcher_.start();
     const Range next = intersect(task.keys, {.begin = tile.end, .end = tile.end + kDecodeKeys});
     KeyAddresses keys;
     locate_keys(problem_, tensor_, sequence, next, keys.data());
-    const Index bytes = channels_ * size_of(tensor_.dtype());
-    const Index heads_at_once = tensor_.head_bytes() == bytes ? task.kv_heads.size() : 1;
+    const Index heads_at_once = tensor_.head_bytes() == bytes_ ? task.kv_heads.size() : 1;
     for (Index head = task.kv_heads.begin; head < task.kv_heads.end; head += heads_at_once) {
       for (Index j = 0; j < next.size(); ++j) {
-        prefetcher_.add(keys[j] + head * tensor_.head_bytes(), heads_at_once * bytes);
+        prefetcher_.add(keys[j] + head * tensor_.head_bytes(), heads_at_once * bytes_);
       }
     }
     return prefetcher_.start();
   }
 
-  void head(Index kv_head, KeyRows& rows) const {
-    const Index offset = kv_head * tensor_.head_bytes();
-    rows.count = count_;
-    for (Index j = 0; j < kDecodeKeys; ++j) rows.addresses[j] = current_[j] + offset;
-    for (Index j = 0; j < kDecodeKeys && !tensor_.contiguous_columns(); ++j) {
-      float* const copy = &staged_[j * round_up(channels_, kLanes)];
-      widen_rows(key_row(tensor_, current_[j], kv_head), 1, 0, copy, 0);
-      rows.addresses[j] = reinterpret_cast<const std::byte*>(copy);
-    }
+  /// Holds until the next call.
+  HWY_INLINE KeyRows head(Index kv_head) {
+    if (count_ < kDecodeKeys || !tensor_.contiguous_columns()) return staged_head(kv_head);
+    return {.addresses = current_.data(),
+            .offset = kv_head * tensor_.head_bytes(),
+            .fours = kDecodeKeys / 4};
   }
 
  private:
+  HWY_NOINLINE KeyRows staged_head(Index kv_head) {
+    of_head_.fill(staged_.data());
+    for (Index j = 0; j < count_; ++j) {
+      const Rows from = key_row(tensor_, current_[j], kv_head);
+      of_head_[j] = from.data;
+      if (tensor_.contiguous_columns()) continue;
+      std::byte* const copy = &staged_[(1 + j) * bytes_];
+      copy_columns(from, {copy, from.dtype, 0, from.columns, nullptr}, 0, {0, from.columns});
+      of_head_[j] = copy;
+    }
+    return {.addresses = of_head_.data(), .offset = 0, .fours = ceil_div(count_, 4)};
+  }
+
   const Problem& problem_;
   const HeadRows& tensor_;
-  Index channels_;
-  Scratch<float> staged_;
+  Index bytes_;                // Of one row.
+  Scratch<std::byte> staged_;  // A row of zeros, and copies of rows whose channels are strided.
   SpanPrefetcher prefetcher_;
   Index count_ = 0;
-  KeyAddresses current_{};
+  KeyAddresses current_{};  // At KV head 0.
+  KeyAddresses of_head_{};
 };
 
 class DecodeKernel {
@@ -205,8 +102,10 @@ class DecodeKernel {
     const Sequence& sequence = problem_.sequences[task.sequence];
     const Index rows = task.kv_heads.size() * task.rows.size();
     list_rows(problem_, task, rows_.data());
-    for (Index r = 0; r < rows; ++r)
+    for (Index r = 0; r < rows; ++r) {
       load_query(problem_, sequence, rows_[r], &queries_[r * query_stride_]);
+      to_pair_order(problem_.k.dtype(), &queries_[r * query_stride_], problem_.channels);
+    }
     std::fill_n(sums_.data(), rows * results_.stride(), 0.0F);
     std::fill_n(most_.data(), rows, kHidden);
     std::fill_n(totals_.data(), rows * kLanes, 0.0F);
@@ -232,6 +131,7 @@ class DecodeKernel {
     }
 
     for (Index r = 0; r < rows; ++r) {
+      from_pair_order(problem_.v.dtype(), &sums_[r * results_.stride()], problem_.value_channels);
       results_.deliver(task, rows_[r],
                        {.most = most_[r],
                         .total = hn::ReduceSum(kFloats, load(&totals_[r * kLanes])),
@@ -240,14 +140,10 @@ class DecodeKernel {
   }
 
  private:
-  // As many rows as leave registers for their four sums each.
-  static constexpr int kRowsAtOnce = HWY_REGISTERS == 32 ? 4 : 2;
-
   /// Calls `body(T{}, rows as a constant, first row)` for each few rows of one KV head.
   template <class Body>
-  HWY_INLINE void for_each_few_rows(const KeyStream& stream, Index kv_head, const Body& body) {
-    stream.head(kv_head, key_rows_);
-    with_element_type(stream.dtype(), [&](auto element) HWY_ATTR {
+  HWY_INLINE void for_each_few_rows(const Body& body) {
+    with_element_type(problem_.q.dtype(), [&](auto element) HWY_ATTR {
       for (Index r = 0; r < task_->rows.size(); r += kRowsAtOnce) {
         with_constant<kRowsAtOnce>(task_->rows.size() - r,
                                    [&](auto count) HWY_ATTR { body(element, count, r); });
@@ -256,8 +152,9 @@ class DecodeKernel {
   }
 
   HWY_NOINLINE void score(Index kv_head, Index first_row) {
-    for_each_few_rows(k_, kv_head, [&]<class T>(T, auto count, Index r) HWY_ATTR {
-      score_keys<T, count()>(key_rows_, &queries_[(first_row + r) * query_stride_], query_stride_,
+    const KeyRows keys = k_.head(kv_head);
+    for_each_few_rows([&]<class T>(T, auto count, Index r) HWY_ATTR {
+      score_keys<T, count()>(keys, &queries_[(first_row + r) * query_stride_], query_stride_,
                              problem_.channels, &scores_[r * kDecodeKeys], ahead_);
     });
   }
@@ -312,11 +209,14 @@ class DecodeKernel {
 
   HWY_NOINLINE void add(Index kv_head, Index first_row) {
     const Index stride = results_.stride();
-    for_each_few_rows(v_, kv_head, [&]<class T, class Count>(T, Count, Index r) HWY_ATTR {
-      for_each_column_block(problem_.value_channels, [&](const auto& block) HWY_ATTR {
-        add_values<T, Count::value>(key_rows_, block, &scores_[r * kDecodeKeys], &keep_[r],
-                                    &sums_[(first_row + r) * stride], stride, ahead_);
-      });
+    const KeyRows values = v_.head(kv_head);
+    for_each_few_rows([&]<class T, class Count>(T, Count, Index r) HWY_ATTR {
+      add_values<T, Count::value>(values, problem_.value_channels,
+                                  {.weights = &scores_[r * kDecodeKeys],
+                                   .keep = &keep_[r],
+                                   .sums = &sums_[(first_row + r) * stride],
+                                   .sums_stride = stride},
+                                  ahead_);
     });
   }
 
@@ -326,7 +226,6 @@ class DecodeKernel {
   Index query_stride_;
   KeyStream k_;
   KeyStream v_;
-  KeyRows key_rows_{};
   Ahead ahead_;
   const Task* task_ = nullptr;
   Scratch<Row> rows_;

@@ -7,8 +7,8 @@
 
 namespace gatherops::attend {
 
-/// Prefetches a list of spans, one cache line a step. Memory is fastest when it is asked in address
-/// order and at an even pace, so kernels step this from their inner loops.
+/// Prefetches a list of spans, a few cache lines a step. Memory is fastest when it is asked in
+/// address order and at an even pace, so kernels step this from their inner loops.
 class SpanPrefetcher {
  public:
   struct Span {
@@ -19,10 +19,12 @@ class SpanPrefetcher {
   /// Small, so that a kernel can keep a copy in registers.
   class Cursor {
    public:
+    template <int kLines>
     [[gnu::always_inline]] void step() {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(line_), /*rw=*/0, /*locality=*/3);
-      line_ += kLine;
+      for (int i = 0; i < kLines; ++i, line_ += kLine) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        __builtin_prefetch(reinterpret_cast<const void*>(line_), /*rw=*/0, /*locality=*/3);
+      }
       if (line_ >= span_->end) [[unlikely]] {
         span_ += done() ? 0 : 1;
         line_ = span_->begin;

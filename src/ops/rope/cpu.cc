@@ -8,11 +8,13 @@
 #include <hwy/foreach_target.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "core/parallel.h"
 #include "core/scratch.h"
 #include "ops/rope/problem.h"
 #include "simd/blocks-inl.h"
+#include "simd/pairs-inl.h"
 #include "simd/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -29,6 +31,8 @@ struct Factors {
   const float* cross;
   Index pairs;
   bool interleaved;
+  /// This many channels, of the row or of each half, are in the order of simd/pairs-inl.h.
+  Index reordered;
 };
 
 template <class T>
@@ -37,14 +41,26 @@ HWY_INLINE void rotate_head(const Factors& factors, const T* from, T* to) {
     return hn::MulAdd(load(factors.cross + channel), partner,
                       hn::Mul(load(factors.own + channel), own));
   };
+  const Index reordered = std::is_same_v<T, hwy::bfloat16_t> ? factors.reordered : 0;
   if (factors.interleaved) {
-    for_each_vector(2 * factors.pairs, [&](const auto& block) HWY_ATTR {
+    for (Index first = 0; first < reordered; first += kPairLanes) {
+      const auto [x, y] = load_pair(from + first);
+      store_pair({turn(first, x, y), turn(first + kLanes, y, x)}, to + first);
+    }
+    for_each_vector({reordered, 2 * factors.pairs}, [&](const auto& block) HWY_ATTR {
       const Floats both = block.load(from + block.first, 0);
       block.store(turn(block.first, both, hn::Reverse2(kFloats, both)), to + block.first);
     });
     return;
   }
-  for_each_vector(factors.pairs, [&](const auto& block) HWY_ATTR {
+  for (Index first = 0; first < reordered; first += kPairLanes) {
+    const Index second = first + factors.pairs;
+    const Pair x = load_pair(from + first);
+    const Pair y = load_pair(from + second);
+    store_pair({turn(first, x[0], y[0]), turn(first + kLanes, x[1], y[1])}, to + first);
+    store_pair({turn(second, y[0], x[0]), turn(second + kLanes, y[1], x[1])}, to + second);
+  }
+  for_each_vector({reordered, factors.pairs}, [&](const auto& block) HWY_ATTR {
     const Index second = block.first + factors.pairs;
     const Floats x = block.load(from + block.first, 0);
     const Floats y = block.load(from + second, 0);
@@ -53,17 +69,41 @@ HWY_INLINE void rotate_head(const Factors& factors, const T* from, T* to) {
   });
 }
 
+bool is_contiguous(const Heads& heads) {
+  return heads.input.token(0).column_bytes == nullptr &&
+         heads.output.token(0).column_bytes == nullptr;
+}
+
+/// Factors::reordered. Strided heads are rotated in a float copy, whose order is that of memory.
+Index reordered_channels(const Problem& problem) {
+  const bool helps = problem.q.input.dtype() == DType::kBFloat16 && is_contiguous(problem.q) &&
+                     (!problem.k || is_contiguous(*problem.k));
+  const Index run = problem.options.interleaved ? 2 * problem.pairs : problem.pairs;
+  return helps ? run - run % kPairLanes : 0;
+}
+
+/// Also clears the bits of any NaN that store_pair could not round.
+void reorder(float* factors, Index count) {
+  to_pair_order(DType::kBFloat16, factors, count);
+  for (Index i = 0; i < count; i += kLanes) {
+    const Floats factor = load(factors + i);
+    const Floats nan = hn::Set(kFloats, std::numeric_limits<float>::quiet_NaN());
+    store(hn::IfThenElse(hn::IsNaN(factor), nan, factor), factors + i);
+  }
+}
+
 class Worker {
  public:
   Worker(const Context& context, const Problem& problem)
       : problem_(problem),
         // Whole vectors may start at any channel, and an interleaved store is two long.
         stride_(round_up(2 * problem.pairs, kLanes) + 2 * kLanes),
+        reordered_(reordered_channels(problem)),
         floats_(context, 5 * stride_, 0.0F) {}
 
   void run(Index task) {
-    const Index end = std::min((task + 1) * kTokensPerTask, problem_.tokens);
-    for (Index token = task * kTokensPerTask; token < end; ++token) {
+    const Range tokens = nth_range(task, kTokensPerTask, problem_.tokens);
+    for (Index token = tokens.begin; token < tokens.end; ++token) {
       const Factors factors = lay_out_factors(problem_.angle_row(token));
       const Index next = std::min(token + 1, problem_.tokens - 1);
       rotate(factors, problem_.q, token, next);
@@ -102,7 +142,15 @@ class Worker {
         }
       }
     }
-    return {.own = own, .cross = cross, .pairs = pairs, .interleaved = interleaved};
+    for (Index half = 0; half < (interleaved ? 1 : 2); ++half) {
+      reorder(own + half * pairs, reordered_);
+      reorder(cross + half * pairs, reordered_);
+    }
+    return {.own = own,
+            .cross = cross,
+            .pairs = pairs,
+            .interleaved = interleaved,
+            .reordered = reordered_};
   }
 
   HWY_NOINLINE void rotate(const Factors factors, const Heads& heads, Index token,
@@ -135,6 +183,7 @@ class Worker {
 
   const Problem& problem_;
   Index stride_;
+  Index reordered_;
   Scratch<float> floats_;  // cos, sin, own, cross, and one strided head.
 };
 

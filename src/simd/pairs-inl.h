@@ -1,0 +1,74 @@
+// Moves two vectors at once, in the order of lanes that is cheapest for their dtype. For bfloat16
+// that is the even elements and then the odd ones, which takes no shuffle. For the others it is the
+// order in memory.
+
+#if defined(GATHEROPS_SIMD_PAIRS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef GATHEROPS_SIMD_PAIRS_INL_H
+#undef GATHEROPS_SIMD_PAIRS_INL_H
+#else
+#define GATHEROPS_SIMD_PAIRS_INL_H
+#endif
+
+#include <array>
+
+#include "simd/floats-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatherops::simd::HWY_NAMESPACE {
+
+using Pair = std::array<Floats, 2>;
+constexpr Index kPairLanes = 2 * kLanes;
+
+template <class T>
+HWY_INLINE Pair load_pair(const T* from) {
+  if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
+    const Ints bits = hn::BitCast(kInts, hn::LoadU(hn::Repartition<T, FloatTag>(), from));
+    return {hn::BitCast(kFloats, hn::ShiftLeft<16>(bits)),
+            hn::BitCast(kFloats, hn::And(bits, hn::Set(kInts, ~0xFFFF)))};
+  } else {
+    return {load(from), load(from + kLanes)};
+  }
+}
+
+/// Rounds to nearest even. A NaN's lowest 16 bits must be zero, or rounding could carry out of it.
+template <class T>
+HWY_INLINE void store_pair(const Pair& values, T* to) {
+  if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
+    const hn::RebindToUnsigned<FloatTag> words;
+    const hn::Repartition<std::uint16_t, FloatTag> halves;
+    const auto rounded = [&](Floats value) HWY_ATTR {
+      const auto bits = hn::BitCast(words, value);
+      const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+      return hn::Add(hn::Add(bits, odd), hn::Set(words, 0x7FFF));
+    };
+    const auto both = hn::OddEven(hn::BitCast(halves, rounded(values[1])),
+                                  hn::BitCast(halves, hn::ShiftRight<16>(rounded(values[0]))));
+    hn::StoreU(both, halves, reinterpret_cast<std::uint16_t*>(to));
+  } else {
+    store(values[0], to);
+    store(values[1], to + kLanes);
+  }
+}
+
+/// Rearranges a row's whole pairs to match those of `dtype`. What is left over stays as it is.
+HWY_INLINE void to_pair_order(DType dtype, float* row, Index columns) {
+  if (dtype != DType::kBFloat16) return;
+  for (; columns >= kPairLanes; columns -= kPairLanes, row += kPairLanes) {
+    Pair pair;
+    hn::LoadInterleaved2(kFloats, row, pair[0], pair[1]);
+    store_pair(pair, row);
+  }
+}
+
+HWY_INLINE void from_pair_order(DType dtype, float* row, Index columns) {
+  if (dtype != DType::kBFloat16) return;
+  for (; columns >= kPairLanes; columns -= kPairLanes, row += kPairLanes) {
+    const Pair pair = load_pair(row);
+    hn::StoreInterleaved2(pair[0], pair[1], kFloats, row);
+  }
+}
+
+}  // namespace gatherops::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
