@@ -70,19 +70,17 @@ void attend(const nb::tuple& in, nb::handle output, nb::handle lse) {
                      borrow("kv_lens", at(in, kKvLens))};
     const std::optional<TensorView> cu_seqlens_q =
         borrow.unless_none("cu_seqlens_q", at(in, kCuSeqlensQ));
-    const Context context = borrow.context();
-    const nb::gil_scoped_release unlocked;
-    paged_attention(context, q, kv, cu_seqlens_q, out, options);
+    borrow.run([&](const Context& context) {
+      paged_attention(context, q, kv, cu_seqlens_q, out, options);
+    });
   } else if (packed) {
     const TensorView cu_seqlens_q = borrow("cu_seqlens_q", at(in, kCuSeqlensQ));
     const TensorView cu_seqlens_k = borrow("cu_seqlens_k", at(in, kCuSeqlensK));
-    const Context context = borrow.context();
-    const nb::gil_scoped_release unlocked;
-    varlen_attention(context, q, k, v, cu_seqlens_q, cu_seqlens_k, out, options);
+    borrow.run([&](const Context& context) {
+      varlen_attention(context, q, k, v, cu_seqlens_q, cu_seqlens_k, out, options);
+    });
   } else {
-    const Context context = borrow.context();
-    const nb::gil_scoped_release unlocked;
-    attention(context, q, k, v, out, options);
+    borrow.run([&](const Context& context) { attention(context, q, k, v, out, options); });
   }
 }
 
@@ -90,9 +88,9 @@ void write(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache, n
   const Borrower borrow("write_kv_cache");
   const std::array views{borrow("k", k), borrow("v", v), borrow("k_cache", k_cache),
                          borrow("v_cache", v_cache), borrow("slots", slots)};
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  write_kv_cache(context, views[0], views[1], views[2], views[3], views[4]);
+  borrow.run([&](const Context& context) {
+    write_kv_cache(context, views[0], views[1], views[2], views[3], views[4]);
+  });
 }
 
 void merge(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handle lse_b, nb::handle out,
@@ -100,9 +98,9 @@ void merge(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handle lse_
   const Borrower borrow("merge_attention");
   const std::array views{borrow("out_a", out_a), borrow("lse_a", lse_a), borrow("out_b", out_b),
                          borrow("lse_b", lse_b), borrow("out", out),     borrow("lse", lse)};
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  merge_attention(context, views[0], views[1], views[2], views[3], views[4], views[5]);
+  borrow.run([&](const Context& context) {
+    merge_attention(context, views[0], views[1], views[2], views[3], views[4], views[5]);
+  });
 }
 
 }  // namespace

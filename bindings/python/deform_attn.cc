@@ -48,9 +48,9 @@ void forward(const nb::tuple& inputs, nb::handle output) {
   const Borrower borrow("deform_attn");
   const Inputs in(borrow, inputs);
   const MutableTensorView out = borrow("output", output);
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  deform_attn(context, in.value, in.shapes, in.locations, in.weights, out, in.options);
+  borrow.run([&](const Context& context) {
+    deform_attn(context, in.value, in.shapes, in.locations, in.weights, out, in.options);
+  });
 }
 
 void backward(const nb::tuple& inputs, nb::handle grad_output, const nb::tuple& gradients,
@@ -62,11 +62,11 @@ void backward(const nb::tuple& inputs, nb::handle grad_output, const nb::tuple& 
       .value = borrow.unless_none("gradients.value", gradients[0]),
       .sampling_locations = borrow.unless_none("gradients.sampling_locations", gradients[1]),
       .attention_weights = borrow.unless_none("gradients.attention_weights", gradients[2])};
-  Context context = borrow.context();
-  context.deterministic = deterministic;
-  const nb::gil_scoped_release unlocked;
-  deform_attn_backward(context, in.value, in.shapes, in.locations, in.weights, incoming, wanted,
-                       in.options);
+  borrow.run([&](Context context) {
+    context.deterministic = deterministic;
+    deform_attn_backward(context, in.value, in.shapes, in.locations, in.weights, incoming, wanted,
+                         in.options);
+  });
 }
 
 }  // namespace

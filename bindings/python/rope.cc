@@ -24,11 +24,11 @@ void rotate(nb::handle q, nb::handle k, nb::handle q_out, nb::handle k_out, nb::
   const auto keys = k.is_none() ? std::nullopt : std::optional(rotation_of(borrow, "k", k, k_out));
   const TensorView first_view = borrow(kGathered ? "cos" : "positions", first);
   const TensorView second_view = borrow(kGathered ? "sin" : "table", second);
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  (kGathered ? apply_rope : rope)(
-      context, queries, keys, first_view, second_view,
-      {.interleaved = interleaved, .backward = backward, .per_channel = per_channel});
+  borrow.run([&](const Context& context) {
+    (kGathered ? apply_rope : rope)(
+        context, queries, keys, first_view, second_view,
+        {.interleaved = interleaved, .backward = backward, .per_channel = per_channel});
+  });
 }
 
 void fill_table(nb::handle table, double base, nb::handle inv_freq, double scale) {
@@ -36,9 +36,7 @@ void fill_table(nb::handle table, double base, nb::handle inv_freq, double scale
   const MutableTensorView view = borrow("table", table);
   const RopeTableOptions options{
       .base = base, .inv_freq = borrow.unless_none("inv_freq", inv_freq), .scale = scale};
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  rope_table(context, view, options);
+  borrow.run([&](const Context& context) { rope_table(context, view, options); });
 }
 
 }  // namespace

@@ -20,13 +20,6 @@ namespace {
 using sparse::MapData;
 using Ints = std::vector<Index>;
 
-template <class Make>
-auto without_gil(const Borrower& borrow, const Make& make) {
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  return make(context);
-}
-
 template <class... Tensors>
 nb::tuple objects_of(const Tensors&... tensors) {
   return nb::make_tuple(TorchFactory::object_of(tensors)...);
@@ -49,9 +42,8 @@ nb::tuple kernel_map(nb::handle coords, const Ints& spatial_shape, const Ints& k
   const sparse::KernelMapOptions options{Dims(kernel_size), Dims(stride),         Dims(padding),
                                          Dims(dilation),    Dims(output_padding), submanifold,
                                          transposed};
-  MapData map = MapData::of(without_gil(borrow, [&](const Context& context) {
-    return sparse::kernel_map(context, view, shape, options);
-  }));
+  MapData map = MapData::of(borrow.run(
+      [&](const Context& context) { return sparse::kernel_map(context, view, shape, options); }));
   if (submanifold) {  // An op cannot return one tensor twice.
     map.outputs.order = TorchFactory().empty(DType::kInt32, {0}, view.device());
     map.outputs.coords = TorchFactory().empty(view.dtype(), {0, view.shape()[1]}, view.device());
@@ -70,7 +62,7 @@ nb::tuple map_from_pairs(nb::handle in_rows, nb::handle out_rows, nb::handle tap
   const TensorView outs = borrow("out_rows", out_rows);
   const TensorView through = borrow("taps", taps);
   const sparse::PairOptions options{num_in, num_out, dims_of(kOp, "kernel_size", kernel_size)};
-  const MapData map = MapData::of(without_gil(borrow, [&](const Context& context) {
+  const MapData map = MapData::of(borrow.run([&](const Context& context) {
     return sparse::KernelMap::from_pairs(context, ins, outs, through, options);
   }));
   return objects_of(map.tap_starts, map.inputs.order, map.inputs.own, map.inputs.other,
@@ -99,9 +91,7 @@ void conv(nb::handle features, nb::handle weight, nb::handle bias, const nb::tup
   const sparse::ConvOptions options{.bias = borrow.unless_none("bias", bias)};
   const sparse::KernelMap map = borrow_map(borrow, kmap, &w);
   const MutableTensorView out = borrow("output", output);
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  sparse::conv(context, x, w, map, out, options);
+  borrow.run([&](const Context& context) { sparse::conv(context, x, w, map, out, options); });
 }
 
 void conv_backward(nb::handle features, nb::handle weight, const nb::tuple& kmap,
@@ -115,9 +105,8 @@ void conv_backward(nb::handle features, nb::handle weight, const nb::tuple& kmap
       .features = borrow.unless_none("gradients.features", gradients[0]),
       .weight = borrow.unless_none("gradients.weight", gradients[1]),
       .bias = borrow.unless_none("gradients.bias", gradients[2])};
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  sparse::conv_backward(context, x, w, map, incoming, wanted);
+  borrow.run(
+      [&](const Context& context) { sparse::conv_backward(context, x, w, map, incoming, wanted); });
 }
 
 void pool(nb::handle features, bool maximum, const nb::tuple& kmap, nb::handle output) {
@@ -125,22 +114,22 @@ void pool(nb::handle features, bool maximum, const nb::tuple& kmap, nb::handle o
   const TensorView x = borrow("features", features);
   const sparse::KernelMap map = borrow_map(borrow, kmap);
   const MutableTensorView out = borrow("output", output);
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  (maximum ? sparse::max_pool : sparse::avg_pool)(context, x, map, out);
+  borrow.run([&](const Context& context) {
+    (maximum ? sparse::max_pool : sparse::avg_pool)(context, x, map, out);
+  });
 }
 
 void pool_backward(nb::handle max_of, const nb::tuple& kmap, nb::handle grad_output,
                    nb::handle grad_features) {
-  const Borrower borrow("sparse.pool_backward");
+  const Borrower borrow(max_of.is_none() ? "sparse.avg_pool_backward" : "sparse.max_pool_backward");
   const auto x = borrow.unless_none("features", max_of);
   const sparse::KernelMap map = borrow_map(borrow, kmap);
   const TensorView incoming = borrow("grad_output", grad_output);
   const MutableTensorView gradient = borrow("grad_features", grad_features);
-  const Context context = borrow.context();
-  const nb::gil_scoped_release unlocked;
-  x ? sparse::max_pool_backward(context, *x, map, incoming, gradient)
-    : sparse::avg_pool_backward(context, map, incoming, gradient);
+  borrow.run([&](const Context& context) {
+    x ? sparse::max_pool_backward(context, *x, map, incoming, gradient)
+      : sparse::avg_pool_backward(context, map, incoming, gradient);
+  });
 }
 
 nb::tuple voxelize(nb::handle points, const std::array<double, 3>& voxel_size,
@@ -148,7 +137,7 @@ nb::tuple voxelize(nb::handle points, const std::array<double, 3>& voxel_size,
                    std::optional<Index> max_voxels) {
   const Borrower borrow("voxelize");
   const TensorView view = borrow("points", points);
-  const sparse::Voxels voxels = without_gil(borrow, [&](const Context& context) {
+  const sparse::Voxels voxels = borrow.run([&](const Context& context) {
     return sparse::voxelize(context, view, {voxel_size, point_range, max_points, max_voxels});
   });
   return objects_of(voxels.features, voxels.coords, voxels.counts, voxels.point_to_voxel);

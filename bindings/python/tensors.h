@@ -29,10 +29,18 @@ class Borrower {
     return tensor.is_none() ? std::nullopt : std::optional((*this)(name, tensor));
   }
 
-  /// For the tensors borrowed so far: torch's threads, memory and current stream. Needs the GIL.
-  [[nodiscard]] Context context() const;
+  /// Returns `call(context)`, made without the GIL. The context has torch's threads and memory, and
+  /// the current stream of the tensors borrowed so far.
+  template <class Call>
+  auto run(const Call& call) const {  // NOLINT(modernize-use-nodiscard): most calls give nothing.
+    const Context for_call = context();
+    const nb::gil_scoped_release unlocked;
+    return call(for_call);
+  }
 
  private:
+  [[nodiscard]] Context context() const;
+
   std::string_view op_;
   mutable std::optional<int> gpu_;
 };

@@ -4,7 +4,6 @@
 #include <stdexcept>
 
 #include "conformance/operands.h"
-#include "core/element.h"
 #include "core/text.h"
 #include "cuda/runtime.h"
 #include "gatherops/sparse.h"

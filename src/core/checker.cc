@@ -123,6 +123,21 @@ void Checker::same_dtype(const Argument& argument, const Argument& other) const 
   }
 }
 
+void Checker::like(const Argument& argument, const Argument& other, const Dims& shape,
+                   std::string_view axes) const {
+  same_dtype(argument, other);
+  this->shape(argument, shape, axes);
+}
+
+std::optional<MutableTensorView> Checker::gradient(std::string_view name,
+                                                   const std::optional<MutableTensorView>& view,
+                                                   const Argument& other, const Dims& shape) {
+  if (!view) return std::nullopt;
+  output({name, *view});
+  like({name, *view}, other, shape, "that of its input");
+  return view->empty() ? std::nullopt : view;
+}
+
 TensorView Checker::broadcast(const Argument& argument, const Dims& shape,
                               std::string_view axes) const {
   const TensorView& view = argument.view;

@@ -48,6 +48,15 @@ class Checker {
   void same_or_float32(const Argument& argument, const Argument& other) const;
   void same_dtype(const Argument& argument, const Argument& other) const;
 
+  /// same_dtype and shape together.
+  void like(const Argument& argument, const Argument& other, const Dims& shape,
+            std::string_view axes) const;
+
+  /// Admits a gradient of `other`'s dtype. Returns nothing if it is not wanted or has no elements.
+  [[nodiscard]] std::optional<MutableTensorView> gradient(
+      std::string_view name, const std::optional<MutableTensorView>& view, const Argument& other,
+      const Dims& shape);
+
   /// The view stretched to `shape` by NumPy's rules.
   [[nodiscard]] TensorView broadcast(const Argument& argument, const Dims& shape,
                                      std::string_view axes) const;

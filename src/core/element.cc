@@ -129,6 +129,14 @@ std::vector<Index> load_indices(const TensorView& tensor) {
   return values;
 }
 
+std::vector<double> load_numbers(const TensorView& tensor) {
+  std::vector<double> values(element_count(tensor.shape()));
+  for (Index i = 0; i < std::ssize(values); ++i) {
+    values[i] = load_element(tensor.dtype(), element_at(tensor, i));
+  }
+  return values;
+}
+
 double ulp_at(DType dtype, double value) {
   const Format format = format_of(dtype);
   return std::ldexp(1.0, exponent_of(format, value) - format.fraction_bits);

@@ -42,6 +42,9 @@ Index load_index(const TensorView& tensor, Index offset);
 /// All the elements of an int32 or int64 tensor, in row-major order.
 std::vector<Index> load_indices(const TensorView& tensor);
 
+/// All the elements of a floating tensor, in row-major order.
+std::vector<double> load_numbers(const TensorView& tensor);
+
 /// The gap between neighbouring numbers of a floating dtype near a finite `value`.
 double ulp_at(DType dtype, double value);
 

@@ -3,7 +3,7 @@
 #include "gatherops/tensor.h"
 
 // Whether strided views share memory. The exact question is NP-hard, so the search has a budget and
-// true means proved. Views must have passed Checker::tensor, which rules out overflow.
+// true means proved. Views must have passed Checker::sound_view, which rules out overflow.
 
 namespace gatherops {
 

@@ -27,12 +27,12 @@ void radix_sort(const Context& context, std::span<Item> items, int bits, const K
   Item* to = spare.data();
   for (Index pass = 0; pass < passes; ++pass, std::swap(from, to)) {
     const auto for_each_item = [&](const auto& body) {
-      parallel_for(context, parts, parts, [&](int, Index part) {
-        Index* const own = &places[part * digits];
+      parallel_ranges(context, parts, count, part_size, [&](int, Range range) {
+        Index* const own = &places[range.begin / part_size * digits];
         const Index shift = pass * digit_bits;
         const Index mask = digits - 1;
-        const Item* const end = from + std::min(count, (part + 1) * part_size);
-        for (const Item* item = from + std::min(count, part * part_size); item < end; ++item) {
+        const Item* const end = from + range.end;
+        for (const Item* item = from + range.begin; item < end; ++item) {
           body(*item, own[(key_of(*item) >> shift) & mask]);
         }
       });

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <exception>
 #include <memory>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -35,7 +35,7 @@ class ThreadPool::Crew {
     threads_.reserve(helpers);
     try {
       for (int i = 0; i < helpers; ++i) threads_.emplace_back([this] { help(); });
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads will do.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads will do.
     }
   }
 

@@ -59,4 +59,12 @@ Index leading_offset(const BasicTensorView<Void>& view, int axes, Index flat) {
   return axes > 0 ? offset + flat * view.strides()[0] : 0;
 }
 
+/// The address of the element that is number `flat` in row-major order.
+template <class Void>
+auto* element_at(const BasicTensorView<Void>& view, Index flat) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  return static_cast<Byte*>(view.data()) +
+         leading_offset(view, view.rank(), flat) * size_of(view.dtype());
+}
+
 }  // namespace gatherops

@@ -25,7 +25,7 @@ std::optional<std::string> cuda::refusal(int /*device*/) {
 
 int cuda::select_device(int) { absent(); }
 void* cuda::allocate(std::size_t, void*) { absent(); }
-void cuda::release(void*, std::optional<void*>) noexcept {}
+void cuda::release(void*, int, std::optional<void*>) noexcept {}
 void cuda::fill(void*, int, std::size_t, void*) { absent(); }
 void cuda::copy_and_wait(void*, const void*, std::size_t, void*) { absent(); }
 void cuda::launch(const Launch&) { absent(); }

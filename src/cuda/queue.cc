@@ -13,8 +13,9 @@ Tensor device_tensor(const Context& context, DType dtype, const Dims& shape, Dev
                      std::optional<void*> stream) {
   const Index bytes = checked_bytes(dtype, shape);
   if (context.factory != nullptr) return context.factory->empty(dtype, shape, device);
-  std::shared_ptr<void> memory(allocate(bytes, context.stream),
-                               [stream](void* data) { release(data, stream); });
+  std::shared_ptr<void> memory(allocate(bytes, context.stream), [device, stream](void* data) {
+    release(data, device.index, stream);
+  });
   const MutableTensorView view(memory.get(), dtype, shape, contiguous_strides(shape), device);
   return {view, std::move(memory)};
 }

@@ -54,13 +54,17 @@ void* allocate(std::size_t bytes, void* stream) {
   return data;
 }
 
-void release(void* data, std::optional<void*> stream) noexcept {
+void release(void* data, int device, std::optional<void*> stream) noexcept {
   if (data == nullptr) return;
   if (stream) {
     (void)cudaFreeAsync(data, handle(*stream));
   } else {
+    int current = device;
+    (void)cudaGetDevice(&current);
+    (void)cudaSetDevice(device);
     (void)cudaDeviceSynchronize();  // cudaFree does not wait when memory came from a pool.
     (void)cudaFree(data);
+    (void)cudaSetDevice(current);
   }
 }
 

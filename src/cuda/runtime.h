@@ -18,8 +18,8 @@ int select_device(int device);
 
 /// Usable by the work that `stream` is given from now on.
 void* allocate(std::size_t bytes, void* stream);
-/// After the stream's work so far; or without a stream, after all work.
-void release(void* data, std::optional<void*> stream) noexcept;
+/// After the stream's work so far; or without a stream, after all the device's work.
+void release(void* data, int device, std::optional<void*> stream) noexcept;
 void fill(void* data, int byte, std::size_t bytes, void* stream);
 /// Between host and device, either way. Waits for the stream.
 void copy_and_wait(void* to, const void* from, std::size_t bytes, void* stream);

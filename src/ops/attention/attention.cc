@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <utility>
 #include <variant>
 
 #include "core/checker.h"
@@ -118,7 +117,7 @@ void check_q_offset(Checker& check, const AttentionOptions& options, Checked& ch
     check.index({"q_offset", *tensor});
     checked.tables.q_offsets = check.broadcast({"q_offset", *tensor}, {checked.batch}, "[B]");
   } else if (const auto* number = std::get_if<Index>(&options.q_offset)) {
-    if (*number < -kFar / 4 || *number > kFar / 4) {
+    if (*number < -kFarthest || *number > kFarthest) {
       check.fail("q_offset must be within 2^58 of zero, got ", *number);
     }
     checked.q_offset = *number;
@@ -177,16 +176,6 @@ void check_options(Checker& check, const AttentionOptions& options, const Tensor
   }
 }
 
-std::vector<double> read_numbers(const TensorView& view) {
-  std::vector<double> numbers(element_count(view.shape()));
-  const auto* data = static_cast<const std::byte*>(view.data());
-  for (Index i = 0; i < std::ssize(numbers); ++i) {
-    const Index offset = leading_offset(view, view.rank(), i) * size_of(view.dtype());
-    numbers[i] = load_element(view.dtype(), data + offset);
-  }
-  return numbers;
-}
-
 /// All but the values of the slopes and sinks, which stay on a GPU.
 Problem make_problem(const Checker& check, const Context& context, const Checked& checked,
                      const std::optional<TensorView>& mask) {
@@ -211,6 +200,10 @@ Problem make_problem(const Checker& check, const Context& context, const Checked
   return problem;
 }
 
+bool writes_nothing(const Checked& checked) {
+  return checked.output.empty() && (!checked.lse || checked.lse->empty());
+}
+
 void run_on_gpu(const Checker& check, const Context& context, Checked& checked,
                 const std::optional<TensorView>& mask) {
   const Index rows = checked.q.shape()[1] * checked.q.shape()[2];
@@ -229,7 +222,7 @@ void run_on_gpu(const Checker& check, const Context& context, Checked& checked,
                                 checked.dense       ? checked.most_keys()
                                 : mask->rank() == 0 ? 1
                                                     : 0);
-  if (rows == 0 || (checked.output.empty() && !checked.lse)) return;
+  if (writes_nothing(checked)) return;
   cuda::Queue queue(context, check.device());
   cuda_attend(queue, checked);
 }
@@ -238,12 +231,18 @@ void run(Checker& check, const Context& context, Checked& checked, const TensorV
          const AttentionOptions& options) {
   check_options(check, options, q, checked);
   const CpuBackend backend = check.cpu_backend(context);
+  if (checked.dense && writes_nothing(checked)) {
+    // Its batch may be huge, and there is no table to check.
+    if (options.mask && checked.batch > 0)
+      stretch_mask(check, *options.mask, checked, checked.k.shape()[1]);
+    return;
+  }
   if (check.on_gpu()) return run_on_gpu(check, context, checked, options.mask);
 
   Problem problem = make_problem(check, context, checked, options.mask);
-  if (checked.slopes) problem.slopes = read_numbers(*checked.slopes);
-  if (checked.sinks) problem.sinks = read_numbers(*checked.sinks);
-  if (problem.heads == 0 || (problem.value_channels == 0 && !problem.lse)) return;
+  if (writes_nothing(checked)) return;
+  if (checked.slopes) problem.slopes = load_numbers(*checked.slopes);
+  if (checked.sinks) problem.sinks = load_numbers(*checked.sinks);
   if (backend == CpuBackend::kReference || problem.q.dtype() == DType::kFloat64 ||
       problem.channels == 0 || problem.value_channels == 0) {
     reference(context, problem);

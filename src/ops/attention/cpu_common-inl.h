@@ -7,7 +7,6 @@
 #define GATHEROPS_ATTENTION_CPU_COMMON_INL_H
 #endif
 
-#include <algorithm>
 #include <limits>
 
 #include "ops/attention/cpu_mask.h"

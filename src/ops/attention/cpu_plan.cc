@@ -25,14 +25,9 @@ constexpr Index kPlentyOfRows = 4096;
 constexpr double kReadCost = 8;
 constexpr double kSmallCost = 1 << 22;
 
-Range all_keys_seen(const Problem& problem, const Sequence& sequence) {
-  return problem.keys_seen(sequence, {.begin = 0, .end = sequence.queries});
-}
-
 Index count_parts(const Problem& problem, const Sequence& sequence) {
   const Index most = std::min(kMostParts, kPlentyOfRows / (sequence.queries * problem.heads));
-  return std::max<Index>(std::min(most, all_keys_seen(problem, sequence).size() / kLeastPartKeys),
-                         1);
+  return std::max<Index>(std::min(most, problem.keys_seen(sequence).size() / kLeastPartKeys), 1);
 }
 
 double cost_of(const Problem& problem, Index kv_heads, Index rows, Index keys) {
@@ -73,7 +68,7 @@ Plan make_plan(const Context& context, const Problem& problem) {
   double total = 0;
   for (const Sequence& sequence : problem.sequences) {
     total += cost_of(problem, problem.kv_heads, sequence.queries * problem.group(),
-                     all_keys_seen(problem, sequence).size());
+                     problem.keys_seen(sequence).size());
   }
   Plan plan;
   plan.threads = useful_threads(context, total);
@@ -85,7 +80,7 @@ Plan make_plan(const Context& context, const Problem& problem) {
   for (Index b = 0; b < std::ssize(problem.sequences); ++b) {
     const Sequence& sequence = problem.sequences[b];
     if (sequence.queries == 0) continue;
-    const Range seen = all_keys_seen(problem, sequence);
+    const Range seen = problem.keys_seen(sequence);
     const Index parts = count_parts(problem, sequence);
     const Index part_keys = round_up(ceil_div(seen.size(), parts), 32);
     if (parts > 1)

@@ -34,6 +34,7 @@ __global__ void merge_kernel(const __grid_constant__ Arguments args) {
   const Real log_b = *lse_of(1);
   Words merged = log_b == -kInfinity<Real> ? a : b;
   Real log_total = log_a == -kInfinity<Real> ? log_b : log_a;
+  if (log_total == -kInfinity<Real>) merged = {};
   if (log_a != -kInfinity<Real> && log_b != -kInfinity<Real>) {
     const Real most = std::fmax(log_a, log_b);
     const Real share_a = std::exp(log_a - most);

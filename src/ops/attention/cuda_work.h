@@ -7,6 +7,7 @@
 
 #include "cuda/queue.h"
 #include "cuda/views.h"
+#include "ops/attention/problem.h"
 
 namespace gatherops::attend {
 
@@ -108,7 +109,6 @@ GATHEROPS_DEVICE Work whole_sequence(const KernelArguments& a, int b) {
   work.q_offset = a.q_offsets.present() ? a.q_offsets.index(b)
                   : a.has_q_offset      ? a.q_offset
                                         : work.keys - (queries.end - queries.begin);
-  constexpr Index kFarthest = Index{1} << 58;
   if (work.q_offset < -kFarthest || work.q_offset > kFarthest) {
     work.broken = true;
     work.q_offset = 0;

@@ -65,13 +65,6 @@ auto* choose_blend(CpuBackend backend, DType dtype) {
   return scalar ? reference_blend : GATHEROPS_DISPATCH(backend, blend);
 }
 
-template <class Void>
-auto* element_at(const BasicTensorView<Void>& view, Index flat) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
-  return static_cast<Byte*>(view.data()) +
-         leading_offset(view, view.rank(), flat) * size_of(view.dtype());
-}
-
 }  // namespace
 }  // namespace attend
 
@@ -88,26 +81,29 @@ void merge_attention(const Context& context, const TensorView& out_a, const Tens
   check.floating(outs[0]);
   if (out_a.rank() == 0) check.fail("out_a must have shape [..., Dv], got []");
   for (int i = 0; i < 3; ++i) {
-    check.same_dtype(outs[i], outs[0]);
-    check.shape(outs[i], out_a.shape(), "[..., Dv]");
+    check.like(outs[i], outs[0], out_a.shape(), "[..., Dv]");
     check.dtype(lses[i], sum_dtype(out_a.dtype()));
     check.shape(lses[i], without_last(out_a.shape()), "out_a's, less the last axis,");
   }
+  const CpuBackend backend = check.cpu_backend(context);
 
+  if (lse.empty()) return;
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
     return attend::cuda_merge(queue, {{out_a, out_b, merged}, {lse_a, lse_b, merged_lse}});
   }
 
-  auto* const blend = attend::choose_blend(check.cpu_backend(context), out.dtype());
+  auto* const blend = attend::choose_blend(backend, out.dtype());
   const TokenRows a(out_a, 0);
   const TokenRows b(out_b, 0);
   const MutableTokenRows to(out, 0);
   const auto merge_row = [&](Index row) {
-    const double log_a = load_element(lse.dtype(), attend::element_at(lse_a, row));
-    const double log_b = load_element(lse.dtype(), attend::element_at(lse_b, row));
+    const double log_a = load_element(lse.dtype(), element_at(lse_a, row));
+    const double log_b = load_element(lse.dtype(), element_at(lse_b, row));
     double log_total = log_a == attend::kNoKeys ? log_b : log_a;
-    if (log_a == attend::kNoKeys || log_b == attend::kNoKeys) {
+    if (log_total == attend::kNoKeys) {
+      for (Index c = 0; c < to.columns(); ++c) set(to.token(row), 0, c, 0);
+    } else if (log_a == attend::kNoKeys || log_b == attend::kNoKeys) {
       copy_columns((log_b == attend::kNoKeys ? a : b).token(row), to.token(row), 0,
                    {.begin = 0, .end = to.columns()});
     } else {
@@ -118,17 +114,16 @@ void merge_attention(const Context& context, const TensorView& out_a, const Tens
       blend(a.token(row), share_a / total, b.token(row), share_b / total, to.token(row));
       log_total = most + std::log(total);
     }
-    store_element(lse.dtype(), attend::element_at(lse, row), log_total);
+    store_element(lse.dtype(), element_at(lse, row), log_total);
   };
 
   constexpr Index kRowsPerTask = 64;
-  const Index rows = element_count(lse.shape());
-  parallel_for(context,
-               useful_threads(context, 2.0 * static_cast<double>(element_count(out.shape()))),
-               ceil_div(rows, kRowsPerTask), [&](int /*worker*/, Index task) {
-                 const Index end = std::min((task + 1) * kRowsPerTask, rows);
-                 for (Index row = task * kRowsPerTask; row < end; ++row) merge_row(row);
-               });
+  const int threads =
+      useful_threads(context, 2.0 * static_cast<double>(element_count(out.shape())));
+  parallel_ranges(context, threads, element_count(lse.shape()), kRowsPerTask,
+                  [&](int /*worker*/, Range rows) {
+                    for (Index row = rows.begin; row < rows.end; ++row) merge_row(row);
+                  });
 }
 
 }  // namespace gatherops

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -10,8 +9,10 @@
 
 namespace gatherops::attend {
 
-/// Positions and window sides are at most this, so that their sums cannot overflow.
+/// Window sides are at most this, so that their sums with positions cannot overflow.
 constexpr Index kFar = Index{1} << 60;
+/// The largest length or q_offset.
+constexpr Index kFarthest = Index{1} << 58;
 
 /// The three calls differ only in how they fill these in.
 struct Sequence {
@@ -56,6 +57,10 @@ struct Problem {
     return intersect({.begin = queries.begin + sequence.q_offset - left,
                       .end = queries.end + sequence.q_offset + right},
                      {.begin = 0, .end = sequence.keys});
+  }
+
+  [[nodiscard]] Range keys_seen(const Sequence& sequence) const {
+    return keys_seen(sequence, {.begin = 0, .end = sequence.queries});
   }
 
   /// K or V from one seen key on, to the end of its page.

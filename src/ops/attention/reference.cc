@@ -95,7 +95,7 @@ void reference(const Context& context, const Problem& problem) {
   Index most_keys = 0;
   double work = 0;
   for (const Sequence& sequence : problem.sequences) {
-    const Index keys = problem.keys_seen(sequence, {.begin = 0, .end = sequence.queries}).size();
+    const Index keys = problem.keys_seen(sequence).size();
     most_keys = std::max(most_keys, keys);
     work += static_cast<double>(keys) *
             static_cast<double>(sequence.queries * problem.heads * problem.channels);

@@ -64,7 +64,7 @@ void read_kv_lens(const Checker& check, const TensorView& kv_lens, Index pages, 
                   std::vector<Sequence>& sequences) {
   const std::vector<Index> lengths = load_indices(kv_lens);
   for (Index b = 0; b < std::ssize(sequences); ++b) {
-    if (lengths[b] < 0 || lengths[b] > kFar || ceil_div(lengths[b], page_size) > pages) {
+    if (lengths[b] < 0 || lengths[b] > kFarthest || ceil_div(lengths[b], page_size) > pages) {
       check.fail("kv_lens must be from 0 to what the table's ", pages, " pages of ", page_size,
                  " hold, got ", lengths[b], " for sequence ", b);
     }
@@ -77,7 +77,7 @@ void read_q_offsets(const Checker& check, std::optional<Index> for_all,
   for (Index b = 0; b < std::ssize(sequences); ++b) {
     Index offset = for_all.value_or(sequences[b].keys - sequences[b].queries);
     if (each) offset = load_index(*each, b * each->strides()[0]);
-    if (offset < -kFar / 4 || offset > kFar / 4) {
+    if (offset < -kFarthest || offset > kFarthest) {
       check.fail("q_offset must be within 2^58 of zero, got ", offset, " for sequence ", b);
     }
     sequences[b].q_offset = offset;
@@ -90,7 +90,7 @@ void read_pages(const Checker& check, const TensorView& block_table, Index block
   const Dims& strides = block_table.strides();
   for (Index b = 0; b < std::ssize(problem.sequences); ++b) {
     Sequence& sequence = problem.sequences[b];
-    const Range seen = problem.keys_seen(sequence, {.begin = 0, .end = sequence.queries});
+    const Range seen = problem.keys_seen(sequence);
     if (seen.empty()) continue;
     const Range pages{.begin = seen.begin / problem.page_size,
                       .end = ceil_div(seen.end, problem.page_size)};

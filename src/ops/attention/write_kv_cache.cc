@@ -62,6 +62,8 @@ void write_kv_cache(const Context& context, const TensorView& k, const TensorVie
   std::vector<Index> places;
   if (check.reads_indices(context)) places = load_indices(cuda::on_host(context, slots));
   check_slots(check, places, k_cache.shape()[0] * page);
+
+  if (k.empty() && v.empty()) return;
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
     return attend::cuda_write(queue, {{k, v}, {k_cache, v_cache}, slots});

@@ -285,17 +285,17 @@ FixedSums new_fixed_sums(Queue& queue, const Sampling& s, Index samples, Index c
 }
 
 template <class T>
-void run(Queue& queue, const Checked& problem, const TensorView& grad_output,
+void run(Queue& queue, const Checked& checked, const TensorView& grad_output,
          const DeformAttnGradients& gradients) {
-  Backward args{.sampling = Sampling(queue, problem),
+  Backward args{.sampling = Sampling(queue, checked),
                 .grad_output = grad_output,
                 .grad_locations = PointView(gradients.sampling_locations, true),
                 .grad_weights = PointView(gradients.attention_weights, false)};
   const Sampling& s = args.sampling;
-  const Index samples = problem.value.shape()[0];
+  const Index samples = checked.value.shape()[0];
   const Index value_rows = samples * s.pixels * s.heads;
   bool sums_in_place = false;
-  if (gradients.value && !gradients.value->empty()) {
+  if (gradients.value) {
     const MutableTensorView& to = *gradients.value;
     args.padded = round_up(s.channels, kPack<T>);
     if (queue.context().deterministic) {
@@ -310,12 +310,12 @@ void run(Queue& queue, const Checked& problem, const TensorView& grad_output,
   }
 
   constexpr bool kWorthAligning = sizeof(T) != 8;
-  const bool aligned = has_aligned_packs(problem.value) && has_aligned_packs(grad_output);
+  const bool aligned = has_aligned_packs(checked.value) && has_aligned_packs(grad_output);
   const Index shared = SharedSamples<Sum<T>>::bytes(s) + sizeof(SharedBackward<Sum<T>>::dots);
   queue.launch(aligned ? backward_kernel<T, kWorthAligning> : backward_kernel<T, false>,
                {s.blocks(), kThreads, shared}, args);
 
-  if (!gradients.value || args.padded == 0 || sums_in_place) return;
+  if (!gradients.value || sums_in_place) return;
   queue.launch(has_aligned_packs(*gradients.value) ? finish_kernel<T, kWorthAligning>
                                                    : finish_kernel<T, false>,
                threads_for(value_rows * args.padded / kPack<T>),
@@ -325,10 +325,10 @@ void run(Queue& queue, const Checked& problem, const TensorView& grad_output,
 
 }  // namespace
 
-void cuda_backward(Queue& queue, const Checked& problem, const TensorView& grad_output,
+void cuda_backward(Queue& queue, const Checked& checked, const TensorView& grad_output,
                    const DeformAttnGradients& gradients) {
-  with_element_type(problem.value.dtype(),
-                    [&]<class T>(T) { run<T>(queue, problem, grad_output, gradients); });
+  with_element_type(checked.value.dtype(),
+                    [&]<class T>(T) { run<T>(queue, checked, grad_output, gradients); });
 }
 
 }  // namespace gatherops::deform

@@ -55,9 +55,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void cuda_forward(Queue& queue, const Checked& problem, const MutableTensorView& output) {
-  const Forward args{.sampling = Sampling(queue, problem), .output = output};
-  const bool aligned = has_aligned_packs(problem.value) && has_aligned_packs(output);
+void cuda_forward(Queue& queue, const Checked& checked, const MutableTensorView& output) {
+  const Forward args{.sampling = Sampling(queue, checked), .output = output};
+  const bool aligned = has_aligned_packs(checked.value) && has_aligned_packs(output);
   with_element_type(output.dtype(), [&]<class T>(T) {
     queue.launch(aligned ? forward_kernel<T, sizeof(T) != 8> : forward_kernel<T, false>,
                  {args.sampling.blocks(), kThreads, SharedSamples<Sum<T>>::bytes(args.sampling)},

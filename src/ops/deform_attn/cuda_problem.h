@@ -25,8 +25,8 @@ struct Checked {
   [[nodiscard]] Index points() const { return point_ends.empty() ? 0 : point_ends.back(); }
 };
 
-void cuda_forward(cuda::Queue& queue, const Checked& problem, const MutableTensorView& output);
-void cuda_backward(cuda::Queue& queue, const Checked& problem, const TensorView& grad_output,
+void cuda_forward(cuda::Queue& queue, const Checked& checked, const MutableTensorView& output);
+void cuda_backward(cuda::Queue& queue, const Checked& checked, const TensorView& grad_output,
                    const DeformAttnGradients& gradients);
 
 }  // namespace gatherops::deform

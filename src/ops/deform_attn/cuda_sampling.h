@@ -40,21 +40,21 @@ struct PointView {
 };
 
 struct Sampling {
-  Sampling(Queue& queue, const Checked& problem)
-      : value(problem.value),
-        locations(problem.locations, true),
-        weights(problem.weights, false),
-        shapes(queue, problem.shapes),
-        starts(problem.starts ? Table(queue, *problem.starts) : Table()),
-        point_ends(queue, {problem.point_ends.data(), {std::ssize(problem.point_ends)}}),
-        pixels(problem.value.shape()[1]),
-        queries(problem.locations.shape()[1]),
-        heads(problem.value.shape()[2]),
-        channels(problem.value.shape()[3]),
-        rows(problem.value.shape()[0] * queries * heads),
-        levels(static_cast<int>(problem.point_ends.size())),
-        points(static_cast<int>(problem.points())),
-        discrete(problem.mode == SamplingMode::kDiscrete) {
+  Sampling(Queue& queue, const Checked& checked)
+      : value(checked.value),
+        locations(checked.locations, true),
+        weights(checked.weights, false),
+        shapes(queue, checked.shapes),
+        starts(checked.starts ? Table(queue, *checked.starts) : Table()),
+        point_ends(queue, {checked.point_ends.data(), {std::ssize(checked.point_ends)}}),
+        pixels(checked.value.shape()[1]),
+        queries(checked.locations.shape()[1]),
+        heads(checked.value.shape()[2]),
+        channels(checked.value.shape()[3]),
+        rows(checked.value.shape()[0] * queries * heads),
+        levels(static_cast<int>(checked.point_ends.size())),
+        points(static_cast<int>(checked.points())),
+        discrete(checked.mode == SamplingMode::kDiscrete) {
     const Index packs = ceil_div(channels * size_of(value.dtype), 16);
     lane_bits = std::bit_width(static_cast<unsigned>(std::clamp<Index>(packs, 1, kWarp) - 1));
   }

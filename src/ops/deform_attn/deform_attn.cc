@@ -143,36 +143,36 @@ Checked check_arguments(Checker& check, const Inputs& inputs, const DeformAttnOp
 
 /// Nothing if that would need a wait for the GPU, which the context does not ask for.
 std::vector<Level> check_levels(const Checker& check, const Context& context,
-                                const Checked& arguments) {
+                                const Checked& checked) {
   const auto on_gpu = [](const TensorView& table) {
     return table.device().type == DeviceType::kCuda;
   };
-  const auto& starts = arguments.starts;
-  if (!check.reads_indices(context) && (on_gpu(arguments.shapes) || (starts && on_gpu(*starts))))
+  const auto& starts = checked.starts;
+  if (!check.reads_indices(context) && (on_gpu(checked.shapes) || (starts && on_gpu(*starts))))
     return {};
-  const Tensor shapes = cuda::on_host(context, arguments.shapes);
-  const Index pixels = arguments.value.shape()[1];
+  const Tensor shapes = cuda::on_host(context, checked.shapes);
+  const Index pixels = checked.value.shape()[1];
   if (!starts) return read_levels(check, shapes, std::nullopt, pixels);
   return read_levels(check, shapes, cuda::on_host(context, *starts), pixels);
 }
 
-Problem make_problem(const Checked& arguments, std::vector<Level> levels) {
+Problem make_problem(const Checked& checked, std::vector<Level> levels) {
   for (Index i = 0; i < std::ssize(levels); ++i) {
-    levels[i].first_point = i > 0 ? arguments.point_ends[i - 1] : 0;
-    levels[i].points = arguments.point_ends[i] - levels[i].first_point;
+    levels[i].first_point = i > 0 ? checked.point_ends[i - 1] : 0;
+    levels[i].points = checked.point_ends[i] - levels[i].first_point;
   }
-  const Dims& value = arguments.value.shape();
+  const Dims& value = checked.value.shape();
   return {.batch = value[0],
           .pixels = value[1],
           .heads = value[2],
           .channels = value[3],
-          .queries = arguments.locations.shape()[1],
-          .points = arguments.points(),
+          .queries = checked.locations.shape()[1],
+          .points = checked.points(),
           .levels = std::move(levels),
-          .mode = arguments.mode,
-          .value = HeadRows(arguments.value),
-          .locations = HeadRows(arguments.locations),
-          .weights = HeadRows(arguments.weights)};
+          .mode = checked.mode,
+          .value = HeadRows(checked.value),
+          .locations = HeadRows(checked.locations),
+          .weights = HeadRows(checked.weights)};
 }
 
 /// Checks the output or its gradient, [B, Q, M * D], and returns it as [B, Q, M, D].
@@ -181,8 +181,8 @@ BasicTensorView<Void> split_heads(const Checker& check, std::string_view name,
                                   const BasicTensorView<Void>& view, const Inputs& inputs) {
   Dims shape = inputs.value.view.shape();
   shape[1] = inputs.locations.view.shape()[1];
-  check.same_dtype({name, view}, inputs.value);
-  check.shape({name, view}, {shape[0], shape[1], shape[2] * shape[3]}, "[B, Q, M * D]");
+  check.like({name, view}, inputs.value, {shape[0], shape[1], shape[2] * shape[3]},
+             "[B, Q, M * D]");
   const Dims& strides = view.strides();
   const Index head_stride = shape[2] > 1 ? strides[2] * shape[3] : 0;
   return {view.data(),
@@ -190,17 +190,6 @@ BasicTensorView<Void> split_heads(const Checker& check, std::string_view name,
           shape,
           {strides[0], strides[1], head_stride, strides[2]},
           view.device()};
-}
-
-/// Nothing if the gradient is not wanted or has no elements.
-std::optional<MutableTensorView> check_gradient(Checker& check, std::string_view name,
-                                                const std::optional<MutableTensorView>& gradient,
-                                                const Argument& input) {
-  if (!gradient) return std::nullopt;
-  check.output({.name = name, .view = *gradient});
-  check.same_dtype({.name = name, .view = *gradient}, input);
-  check.shape({.name = name, .view = *gradient}, input.view.shape(), "that of its input");
-  return gradient->empty() ? std::nullopt : gradient;
 }
 
 void cpu_backward(CpuBackend backend, const Context& context, const Problem& problem,
@@ -228,8 +217,8 @@ void deform_attn(const Context& context, const TensorView& value, const TensorVi
                  const MutableTensorView& output, const DeformAttnOptions& options) {
   Checker check("deform_attn");
   const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
-  const deform::Checked arguments = check_arguments(check, inputs, options);
-  std::vector<deform::Level> levels = deform::check_levels(check, context, arguments);
+  const deform::Checked checked = check_arguments(check, inputs, options);
+  std::vector<deform::Level> levels = deform::check_levels(check, context, checked);
   check.output({.name = "output", .view = output});
   const MutableTensorView by_head = split_heads(check, "output", output, inputs);
   const CpuBackend backend = check.cpu_backend(context);
@@ -237,9 +226,9 @@ void deform_attn(const Context& context, const TensorView& value, const TensorVi
   if (output.empty()) return;
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
-    return cuda_forward(queue, arguments, by_head);
+    return cuda_forward(queue, checked, by_head);
   }
-  const deform::Problem problem = deform::make_problem(arguments, std::move(levels));
+  const deform::Problem problem = deform::make_problem(checked, std::move(levels));
   if (backend == CpuBackend::kReference || !fits_vector_kernels(problem)) {
     reference_forward(context, problem, MutableHeadRows(by_head));
   } else {
@@ -253,24 +242,24 @@ void deform_attn_backward(const Context& context, const TensorView& value,
                           const DeformAttnGradients& gradients, const DeformAttnOptions& options) {
   Checker check("deform_attn_backward");
   const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
-  const deform::Checked arguments = check_arguments(check, inputs, options);
-  std::vector<deform::Level> levels = deform::check_levels(check, context, arguments);
+  const deform::Checked checked = check_arguments(check, inputs, options);
+  std::vector<deform::Level> levels = deform::check_levels(check, context, checked);
   check.input({.name = "grad_output", .view = grad_output});
   const TensorView incoming = split_heads(check, "grad_output", grad_output, inputs);
   const DeformAttnGradients wanted{
-      deform::check_gradient(check, "gradients.value", gradients.value, inputs.value),
-      deform::check_gradient(check, "gradients.sampling_locations", gradients.sampling_locations,
-                             inputs.locations),
-      deform::check_gradient(check, "gradients.attention_weights", gradients.attention_weights,
-                             inputs.weights)};
+      check.gradient("gradients.value", gradients.value, inputs.value, inputs.value.view.shape()),
+      check.gradient("gradients.sampling_locations", gradients.sampling_locations, inputs.locations,
+                     inputs.locations.view.shape()),
+      check.gradient("gradients.attention_weights", gradients.attention_weights, inputs.weights,
+                     inputs.weights.view.shape())};
   const CpuBackend backend = check.cpu_backend(context);
 
   if (!wanted.value && !wanted.sampling_locations && !wanted.attention_weights) return;
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
-    return cuda_backward(queue, arguments, incoming, wanted);
+    return cuda_backward(queue, checked, incoming, wanted);
   }
-  deform::cpu_backward(backend, context, deform::make_problem(arguments, std::move(levels)),
+  deform::cpu_backward(backend, context, deform::make_problem(checked, std::move(levels)),
                        HeadRows(incoming), wanted);
 }
 

@@ -195,8 +195,8 @@ HeadTensors heads_of(const std::optional<Rotation>& rotation) {
 
 }  // namespace
 
-void cuda_rotate(Queue& queue, const Checked& problem) {
-  const auto& [q, k, cos, sin, positions, pairs, options] = problem;
+void cuda_rotate(Queue& queue, const Checked& checked) {
+  const auto& [q, k, cos, sin, positions, pairs, options] = checked;
   const Dims leading = without_last(q.input.shape(), 2);
   const TensorView q_output = q.output;
   const TensorView k_input = k ? k->input : q.input;

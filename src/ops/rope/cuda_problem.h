@@ -19,7 +19,7 @@ struct Checked {
   RopeOptions options;
 };
 
-void cuda_rotate(cuda::Queue& queue, const Checked& problem);
+void cuda_rotate(cuda::Queue& queue, const Checked& checked);
 void cuda_table(cuda::Queue& queue, const MutableTensorView& table,
                 const RopeTableOptions& options);
 

@@ -31,8 +31,7 @@ void check_heads(Checker& check, std::string_view name, std::string_view output_
   } else {
     check.input(input);
     check.output({output_name, output});
-    check.same_dtype({output_name, output}, input);
-    check.shape({output_name, output}, input.view.shape(), "that of its input");
+    check.like({output_name, output}, input, input.view.shape(), "that of its input");
   }
   check.floating(input);
   if (input.view.rank() < 2)
@@ -82,12 +81,12 @@ Heads heads_of(const Rotation& rotation) {
 
 void run(const Checker& check, const Context& context, const Checked& checked) {
   const CpuBackend backend = check.cpu_backend(context);
+  if (checked.q.input.empty() && (!checked.k || checked.k->input.empty())) return;
   std::optional<std::vector<Index>> positions;
   if (checked.positions && check.reads_indices(context)) {
     positions =
         read_positions(check, cuda::on_host(context, *checked.positions), checked.cos.shape()[0]);
   }
-  if (checked.q.input.empty() && (!checked.k || checked.k->input.empty())) return;
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
     return cuda_rotate(queue, checked);

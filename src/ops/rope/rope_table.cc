@@ -25,12 +25,8 @@ void check_frequencies(Checker& check, const RopeTableOptions& options, Index pa
 }
 
 std::vector<double> read_frequencies(const RopeTableOptions& options, Index pairs) {
+  if (options.inv_freq) return load_numbers(*options.inv_freq);
   std::vector<double> frequencies(pairs);
-  if (options.inv_freq) {
-    const TokenRows row(*options.inv_freq, 0);
-    for (Index i = 0; i < pairs; ++i) frequencies[i] = get(row.token(0), 0, i);
-    return frequencies;
-  }
   for (Index i = 0; i < pairs; ++i) {
     frequencies[i] = std::pow(options.base, -static_cast<double>(i) / static_cast<double>(pairs));
   }

@@ -27,12 +27,6 @@ Index check_inputs(Checker& check, const TensorView& features, const TensorView&
   return channels;
 }
 
-void check_like(const Checker& check, const Argument& argument, const TensorView& features,
-                const Dims& shape, std::string_view axes) {
-  check.same_dtype(argument, {"features", features});
-  check.shape(argument, shape, axes);
-}
-
 }  // namespace
 
 void conv(const Context& context, const TensorView& features, const TensorView& weight,
@@ -42,10 +36,14 @@ void conv(const Context& context, const TensorView& features, const TensorView& 
   const Index channels = check_inputs(check, features, weight, data);
   if (options.bias) {
     check.input({"bias", *options.bias});
-    check_like(check, {"bias", *options.bias}, features, {channels}, "[Cout]");
+    check.like({"bias", *options.bias}, {"features", features}, {channels}, "[Cout]");
   }
   check.output({"output", output});
-  check_like(check, {"output", output}, features, {map.num_out(), channels}, "[num_out, Cout]");
+  check.like({"output", output}, {"features", features}, {map.num_out(), channels},
+             "[num_out, Cout]");
+  const CpuBackend backend = check.cpu_backend(context);
+
+  if (output.empty()) return;
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
     return cuda_conv(queue, pairs_towards(data, data.outputs), features, weight, options.bias,
@@ -54,8 +52,7 @@ void conv(const Context& context, const TensorView& features, const TensorView& 
 
   std::optional<TokenRows> bias;
   if (options.bias) bias.emplace(*options.bias, 0);
-  const Solver solve(context, check.cpu_backend(context), features.dtype(),
-                     features.empty() || output.empty());
+  const Solver solve(context, backend, features.dtype(), features.empty());
   solve(ConvProblem{.pairs = pairs_towards(data, data.outputs),
                     .sources = TokenRows(features).token(0),
                     .weight = weight,
@@ -70,51 +67,46 @@ void conv_backward(const Context& context, const TensorView& features, const Ten
   const MapData& data = check_map(check, context, map);
   const Index channels = check_inputs(check, features, weight, data);
   check.input({"grad_output", grad_output});
-  check_like(check, {"grad_output", grad_output}, features, {map.num_out(), channels},
+  check.like({"grad_output", grad_output}, {"features", features}, {map.num_out(), channels},
              "[num_out, Cout]");
-  const auto check_gradient = [&](std::string_view name,
-                                  const std::optional<MutableTensorView>& gradient,
-                                  const Dims& shape) {
-    if (!gradient) return;
-    check.output({name, *gradient});
-    check_like(check, {name, *gradient}, features, shape, "that of its input");
-  };
-  check_gradient("gradients.features", gradients.features, features.shape());
-  check_gradient("gradients.weight", gradients.weight, weight.shape());
-  check_gradient("gradients.bias", gradients.bias, {channels});
+  const Argument like{"features", features};
+  const ConvGradients wanted{
+      check.gradient("gradients.features", gradients.features, like, features.shape()),
+      check.gradient("gradients.weight", gradients.weight, like, weight.shape()),
+      check.gradient("gradients.bias", gradients.bias, like, {channels})};
+  const CpuBackend backend = check.cpu_backend(context);
+
   const Pairs forward = pairs_towards(data, data.outputs);
   const Pairs backward = pairs_towards(data, data.inputs);
   const TensorView backward_weight = transposed(weight, weight.rank() - 2, weight.rank() - 1);
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
-    if (gradients.features)
-      cuda_conv(queue, backward, grad_output, backward_weight, std::nullopt, *gradients.features);
-    if (gradients.weight)
-      cuda_weight_gradient(queue, forward, features, grad_output, *gradients.weight);
-    if (gradients.bias) cuda_bias_gradient(queue, grad_output, *gradients.bias);
+    if (wanted.features)
+      cuda_conv(queue, backward, grad_output, backward_weight, std::nullopt, *wanted.features);
+    if (wanted.weight) cuda_weight_gradient(queue, forward, features, grad_output, *wanted.weight);
+    if (wanted.bias) cuda_bias_gradient(queue, grad_output, *wanted.bias);
     return;
   }
 
-  const Solver solve(context, check.cpu_backend(context), features.dtype(),
-                     features.empty() || grad_output.empty());
+  const Solver solve(context, backend, features.dtype(), features.empty() || grad_output.empty());
   const TokenRows incoming(grad_output);
-  if (gradients.features) {
+  if (wanted.features) {
     solve(ConvProblem{.pairs = backward,
                       .sources = incoming.token(0),
                       .weight = backward_weight,
                       .bias = std::nullopt,
-                      .targets = MutableTokenRows(*gradients.features).token(0)});
+                      .targets = MutableTokenRows(*wanted.features).token(0)});
   }
-  if (gradients.weight) {
+  if (wanted.weight) {
     solve(WeightGradientProblem{.pairs = forward,
                                 .features = TokenRows(features).token(0),
                                 .grad_output = incoming.token(0),
-                                .gradient = MutableTokenRows(*gradients.weight)});
+                                .gradient = MutableTokenRows(*wanted.weight)});
   }
-  if (gradients.bias) {
+  if (wanted.bias) {
     solve(BiasGradientProblem{.rows = map.num_out(),
                               .grad_output = incoming.token(0),
-                              .gradient = MutableTokenRows(*gradients.bias, 0).token(0)});
+                              .gradient = MutableTokenRows(*wanted.bias, 0).token(0)});
   }
 }
 

@@ -56,9 +56,7 @@ KernelMap KernelMap::from_pairs(const Context& context, const TensorView& in_row
   const std::array<Argument, 3> lists{
       {{"in_rows", in_rows}, {"out_rows", out_rows}, {"taps", taps}}};
   for (const Argument& list : lists) {
-    check.input(list);
-    check.index(list);
-    check.rank(list, 1, "[P]");
+    check.index_vector(list, "[P]");
     check.shape(list, in_rows.shape(), "[P]");
   }
   check_row_count(check, "num_in", options.num_in);

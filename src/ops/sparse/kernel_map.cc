@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "core/checker.h"
-#include "core/element.h"
 #include "core/new_tensor.h"
 #include "core/parallel.h"
 #include "ops/sparse/cuda_problem.h"

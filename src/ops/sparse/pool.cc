@@ -14,15 +14,17 @@ void pool(std::string_view op, bool maximum, const Context& context, const Tenso
   check.input({"features", features});
   check_rows_of(check, {"features", features}, data, data.inputs);
   check.output({"output", output});
-  check.same_dtype({"output", output}, {"features", features});
-  check.shape({"output", output}, {map.num_out(), features.shape()[1]}, "[num_out, C]");
+  check.like({"output", output}, {"features", features}, {map.num_out(), features.shape()[1]},
+             "[num_out, C]");
+  const CpuBackend backend = check.cpu_backend(context);
+
+  if (output.empty()) return;
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
     return cuda_pool(queue, pairs_towards(data, data.outputs), maximum, features, output);
   }
 
-  const Solver solve(context, check.cpu_backend(context), features.dtype(),
-                     features.empty() || output.empty());
+  const Solver solve(context, backend, features.dtype(), features.empty());
   solve(PoolProblem{.pairs = pairs_towards(data, data.outputs),
                     .maximum = maximum,
                     .features = TokenRows(features).token(0),
@@ -37,8 +39,8 @@ void pool_backward(std::string_view op, const std::optional<TensorView>& max_of,
   check.input({"grad_output", grad_output});
   check_rows_of(check, {"grad_output", grad_output}, data, data.outputs);
   const auto check_input_rows = [&](const Argument& argument) {
-    check.same_dtype(argument, {"grad_output", grad_output});
-    check.shape(argument, {map.num_in(), grad_output.shape()[1]}, "[num_in, C]");
+    check.like(argument, {"grad_output", grad_output}, {map.num_in(), grad_output.shape()[1]},
+               "[num_in, C]");
   };
   if (max_of) {
     check.input({"features", *max_of});
@@ -46,6 +48,9 @@ void pool_backward(std::string_view op, const std::optional<TensorView>& max_of,
   }
   check.output({"grad_features", grad_features});
   check_input_rows({"grad_features", grad_features});
+  const CpuBackend backend = check.cpu_backend(context);
+
+  if (grad_features.empty()) return;
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
     return cuda_pool_gradient(queue, pairs_towards(data, data.outputs),
@@ -53,8 +58,7 @@ void pool_backward(std::string_view op, const std::optional<TensorView>& max_of,
   }
 
   const std::optional<TokenRows> features(max_of);
-  const Solver solve(context, check.cpu_backend(context), grad_output.dtype(),
-                     grad_output.empty() || grad_features.empty());
+  const Solver solve(context, backend, grad_output.dtype(), grad_output.empty());
   solve(PoolGradientProblem{.forward = pairs_towards(data, data.outputs),
                             .backward = pairs_towards(data, data.inputs),
                             .max_of = features ? std::optional(features->token(0)) : std::nullopt,

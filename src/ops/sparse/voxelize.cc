@@ -103,12 +103,12 @@ Voxels voxelize(const Context& context, const TensorView& points, const Voxelize
                              .axes = check_grid(check, options),
                              .max_points = options.max_points,
                              .max_voxels = max_voxels};
+  const CpuBackend backend = check.cpu_backend(context);
   if (check.on_gpu()) {
     cuda::Queue queue(context, check.device());
     return cuda_voxels(queue, problem, points);
   }
-  const bool by_definition = check.cpu_backend(context) == CpuBackend::kReference;
-  return (by_definition ? reference_voxels : cpu_voxels)(context, problem);
+  return (backend == CpuBackend::kReference ? reference_voxels : cpu_voxels)(context, problem);
 }
 
 }  // namespace gatherops::sparse
