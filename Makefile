@@ -14,13 +14,17 @@ TIDY_AS_BUILT := $(filter-out $(TIDY_AS_EMULATED) $(if $(shell command -v nvcc),
 	$(filter %.cc,$(CXX_FILES)))
 DOWNLOADS := GATHEROPS_DOWNLOAD_DIR=$(CURDIR)/build/downloads
 CONFIGURE := $(BIN)/cmake -G Ninja -D$(DOWNLOADS) -DGATHEROPS_TESTS=ON -DGATHEROPS_WERROR=ON
+SANITIZE := $(CONFIGURE) -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1' -DGATHEROPS_SANITIZE=
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(shell getconf _NPROCESSORS_ONLN)
 # More CMake settings for the development build, such as DEFINES=GATHEROPS_WERROR=ON.
 DEFINES ?=
 # Development builds are for one kind of GPU, as each takes as long again.
 CUDAARCHS ?= 90
+# The fuzzer needs clang 16 or later, with its sanitizer runtimes.
+CLANG ?= clang++
 
-.PHONY: build demo test test-cpp test-python test-sanitize test-neon bench lint format clean
+.PHONY: build demo test test-cpp test-python test-sanitize test-neon test-threads test-large \
+	test-install fuzz bench lint format clean
 
 build: .venv/.built
 
@@ -39,10 +43,27 @@ test-python: build .venv/.group-test
 	$(BIN)/python -m pytest $(ARGS)
 
 test-sanitize: .venv/.group-build
-	$(CONFIGURE) -B build/sanitize -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1' \
-		-DGATHEROPS_SANITIZE=address,undefined,float-cast-overflow
+	$(SANITIZE)address,undefined,float-cast-overflow -B build/sanitize
 	$(BIN)/cmake --build build/sanitize --target gatherops_tests
 	$(CTEST) --test-dir build/sanitize
+
+# ThreadSanitizer supports neither the emulator's stacks nor new threads after a fork.
+test-threads: .venv/.group-build
+	$(SANITIZE)thread -B build/threads
+	$(BIN)/cmake --build build/threads --target gatherops_tests
+	$(CTEST) --test-dir build/threads -R 'Concurrent|ThreadPool' -E Fork
+
+fuzz: .venv/.group-build
+	$(SANITIZE)fuzzer-no-link,address,undefined -B build/fuzz -DCMAKE_CXX_COMPILER=$(CLANG)
+	$(BIN)/cmake --build build/fuzz --target gatherops_fuzz
+	mkdir -p build/fuzz/corpus
+	cd build/fuzz && tests/cpp/gatherops_fuzz corpus -max_total_time=600 -timeout=20 -max_len=400 $(ARGS)
+
+test-large: build .venv/.group-test
+	$(BIN)/python -m pytest -m large $(ARGS)
+
+test-install: .venv/.group-build .venv/.group-test
+	$(BIN)/python -m pytest -m install $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
 test-neon: .venv/.group-build

@@ -4,6 +4,7 @@ gatherops_find_googletest()
 add_executable(gatherops_tests EXCLUDE_FROM_ALL
   attention_test.cc
   checker_test.cc
+  concurrency_test.cc
   conformance_test.cc
   context_test.cc
   deform_attn_test.cc
@@ -40,6 +41,18 @@ if(gatherops_has_cuda)
 endif()
 if(CMAKE_CROSSCOMPILING_EMULATOR)
   target_compile_definitions(gatherops_tests PRIVATE GATHEROPS_EMULATED)
+endif()
+
+# A program of its own, as it replaces operator new.
+add_executable(gatherops_fuzz EXCLUDE_FROM_ALL fuzz/arguments.cc fuzz/calls.cc fuzz/main.cc)
+gatherops_internal(gatherops_fuzz)
+target_link_libraries(gatherops_fuzz PRIVATE gatherops)
+add_dependencies(gatherops_tests gatherops_fuzz)
+if(GATHEROPS_SANITIZE MATCHES "fuzzer")
+  target_compile_definitions(gatherops_fuzz PRIVATE GATHEROPS_LIBFUZZER)
+  target_link_options(gatherops_fuzz PRIVATE -fsanitize=fuzzer)
+else()
+  add_test(NAME FrontEnds.SurviveSpoiltCalls COMMAND gatherops_fuzz)
 endif()
 
 include(GoogleTest)

@@ -65,7 +65,7 @@ void* cuda::allocate(std::size_t bytes, void* /*stream*/) {
   return data;
 }
 
-void cuda::release(void* data, std::optional<void*> /*stream*/) noexcept {
+void cuda::release(void* data, int /*device*/, std::optional<void*> /*stream*/) noexcept {
   allocations.erase(data);
 }
 
