@@ -194,3 +194,13 @@ def test_a_samples_bits_depend_on_neither_batch_mates_nor_row_order(backend):
 
     own = (coords[:, 0] == 1).nonzero().flatten().flip(0)
     assert_same_bits([run(torch.arange(600))[own]], [run(own)])
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(33, 1), (50, 3)])
+def test_a_long_kernels_outputs(backend, taps, stride):
+    cells = [taps, taps + 5, 3 * taps]
+    coords = torch.tensor([[0, cell] for cell in cells])
+    kmap = sparse.kernel_map(coords, (5 * taps,), taps, stride=stride)
+    reached = [at // stride for x in cells for at in range(x - taps + 1, x + 1) if at % stride == 0]
+    assert kmap.out_coords[:, 1].tolist() == sorted(set(reached))
+    assert kmap.num_pairs == len(reached)

@@ -12,8 +12,6 @@ namespace gatherops::sparse {
 namespace {
 
 constexpr Index kKeysPerTask = 4096;
-// Each merge copies all the keys so far, so beyond this a sort is quicker.
-constexpr Index kMostTapsToMerge = 32;
 
 int threads_for(const Context& context, Index keys) {
   return useful_threads(context, 16.0 * static_cast<double>(keys));
@@ -80,17 +78,9 @@ Sites spread_along(const Context& context, const MapProblem& problem, int column
     for (Index tap = 0; tap < axis.kernel; ++tap) {
       const std::span own(keys.data() + first_key(task, tap),
                           keys.data() + first_key(task + 1, tap));
-      if (axis.kernel > kMostTapsToMerge) {
-        count = move_along(problem, column, distance(tap), own, united + count) - united;
-        continue;
-      }
       const Key* const moved_end = move_along(problem, column, distance(tap), own, moved);
       count = unite(united, united + count, moved, moved_end, spare) - spare;
       std::swap(united, spare);
-    }
-    if (axis.kernel > kMostTapsToMerge) {
-      std::sort(united, united + count);
-      count = std::unique(united, united + count) - united;
     }
     results[task] = std::span(united, count);
   });
