@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "bindings.h"
+#include "core/views.h"
 #include "tensors.h"
 
 namespace gatherops::python {
@@ -54,14 +55,19 @@ AttentionOptions read_options(const Borrower& borrow, const nb::tuple& in, nb::h
   return options;
 }
 
-/// The tables that are given say which of the three calls this is.
-void attend(const nb::tuple& in, nb::handle output, nb::handle lse) {
+/// The tables that are given say which of the three calls this is. With `heads_first`, q, k and v
+/// are [B, H, S, D].
+void attend(const nb::tuple& in, nb::handle output, nb::handle lse, bool heads_first) {
   const bool paged = !at(in, kBlockTable).is_none();
   const bool packed = !at(in, kCuSeqlensK).is_none();
   const Borrower borrow(paged ? "paged_attention" : packed ? "varlen_attention" : "attention");
-  const TensorView q = borrow("q", at(in, kQ));
-  const TensorView k = borrow(paged ? "k_cache" : "k", at(in, kK));
-  const TensorView v = borrow(paged ? "v_cache" : "v", at(in, kV));
+  const auto tokens_first = [&](std::string_view name, Input which) {
+    const TensorView view = borrow(name, at(in, which));
+    return heads_first && view.rank() == 4 ? transposed(view, 1, 2) : view;
+  };
+  const TensorView q = tokens_first("q", kQ);
+  const TensorView k = tokens_first(paged ? "k_cache" : "k", kK);
+  const TensorView v = tokens_first(paged ? "v_cache" : "v", kV);
   const MutableTensorView out = borrow("out", output);
   const AttentionOptions options = read_options(borrow, in, lse);
 
@@ -106,7 +112,7 @@ void merge(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handle lse_
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  module.def("attention", attend, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("attention", attend, nb::arg(), nb::arg(), nb::arg().none(), nb::arg() = false);
   module.def("write_kv_cache", write);
   module.def("merge_attention", merge);
 }

@@ -143,6 +143,33 @@ def paged_attention(
     return _call(name, (q, k_cache, v_cache, cu_seqlens_q, None, block_table, kv_lens), *options)
 
 
+def attend_heads_first(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    causal: bool = False,
+    window: Window = (None, None),
+    q_offset: int | None = None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Any:
+    """`attention` on `[B, H, S, D]`. At short context, the long way would be slower than SDPA."""
+    if _library.is_plain((q, k, v, mask, sinks)):
+        batch, heads, tokens, _ = q.shape
+        out = q.new_empty((batch, tokens, heads, v.shape[-1]))
+        settings = (causal, *window, q_offset, scale, softcap)
+        inputs = (q, k, v, None, None, None, None, mask, None, None, sinks, *settings)
+        _C.attention(inputs, out, None, True)
+        return out
+    tensors = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, None, None, None)
+    _library.require_tensors("attention", q=q, k=k, v=v)
+    options = (causal, mask, window, q_offset, scale, softcap, None, sinks, False, None)
+    return _call("attention", tensors, *options)
+
+
 def _real(op_name: str, name: str, number: Any) -> Any:
     if isinstance(number, (float, torch.SymFloat)):
         return number
@@ -191,7 +218,7 @@ def _call(
     if out is None:
         out, lse = _library.call(_op, *inputs)
     else:
-        _library.require_no_gradient(name, out, *tensors, mask, slopes, sinks)
+        _library.require_writable(name, {"out": out}, *tensors, mask, slopes, sinks)
         lse = _library.call(_out_op, out, *inputs)
     return (out, lse) if return_lse else out
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gatherops import _C, _library
+from gatherops._deform_attn_formula import formula
 
 _NAME = "deform_attn"
 
@@ -66,6 +67,8 @@ def deform_attn(
         points_per_level,
         mode,
     )
+    if _library.exporting_to_onnx():
+        return formula(*inputs)
     return _library.call(_forward_op, *inputs)  # type: ignore[no-any-return]
 
 

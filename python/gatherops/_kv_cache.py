@@ -18,7 +18,7 @@ def write_kv_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots
     """
     name = "write_kv_cache"
     _library.require_tensors(name, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
-    _library.require_no_gradient(name, k, v, k_cache, v_cache)
+    _library.require_writable(name, {"k_cache": k_cache, "v_cache": v_cache}, k, v)
     _library.call(_write_op, k, v, k_cache, v_cache, slots)
 
 

@@ -2,13 +2,15 @@
 
 import operator
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from gatherops import _C
+
+_T = TypeVar("_T")
 
 _LIBRARY = torch.library.Library("gatherops", "DEF")
 # By the op's id, as hashing an op runs Python code.
@@ -100,11 +102,14 @@ def is_plain(inputs: tuple[Any, ...]) -> bool:
 
 
 def require_tensors(op_name: str, **arguments: Any) -> None:
-    """Raise unless all are tensors that carry no forward-mode tangent."""
-    for name in arguments:
-        if not isinstance(arguments[name], Tensor):
-            kind = type(arguments[name]).__name__
-            raise TypeError(f"{op_name}: {name} must be a tensor, got {kind}")
+    """Raise unless all are strided tensors that carry no forward-mode tangent."""
+    for name, tensor in arguments.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{op_name}: {name} must be a tensor, got {type(tensor).__name__}")
+        if tensor.layout != torch.strided:
+            raise ValueError(
+                f"{op_name}: {name} must be a plain strided tensor, got layout {tensor.layout}"
+            )
     # torch would drop the tangent without a word.
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in arguments.values()
@@ -112,10 +117,22 @@ def require_tensors(op_name: str, **arguments: Any) -> None:
         raise NotImplementedError(f"{op_name}: forward-mode differentiation is not supported")
 
 
-def require_no_gradient(op_name: str, *tensors: Tensor | None) -> None:
-    """For calls that write in place, which autograd would not see."""
+def require_indices(op_name: str, **arguments: Tensor) -> None:
+    """Raise unless these tensors are int32 or int64."""
+    for name, tensor in arguments.items():
+        if tensor.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{op_name}: {name} must be int32 or int64, got {tensor.dtype}")
+
+
+def require_writable(
+    op_name: str, targets: dict[str, Tensor | None], *sources: Tensor | None
+) -> None:
+    """For calls that write in place, which neither autograd nor a lazy negation would see."""
+    for name, target in targets.items():
+        if target is not None and not torch.compiler.is_compiling() and target.is_neg():
+            raise ValueError(f"{op_name}: {name} must be writable, got a lazily negated view")
     if torch.is_grad_enabled():
-        for tensor in tensors:
+        for tensor in (*targets.values(), *sources):
             if tensor is not None and tensor.requires_grad:
                 raise RuntimeError(
                     f"{op_name}: writing in place has no gradient, but an argument requires one; "
@@ -124,8 +141,14 @@ def require_no_gradient(op_name: str, *tensors: Tensor | None) -> None:
 
 
 def runs_on(tensor: Tensor) -> bool:
-    """Whether this build has kernels for a tensor's device."""
-    return tensor.is_cpu or (tensor.is_cuda and _gpu_is_usable())
+    """Whether this build has kernels for a tensor's device. ONNX has none of ours."""
+    return (tensor.is_cpu or (tensor.is_cuda and _gpu_is_usable())) and not exporting_to_onnx()
+
+
+def exporting_to_onnx() -> bool:
+    """Whether `torch.onnx.export` is tracing. The first two tests save importing its package."""
+    tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return bool(tracing and torch.onnx.is_in_onnx_export())
 
 
 def _gpu_is_usable() -> bool:
@@ -172,3 +195,19 @@ def int_list(op_name: str, name: str, values: Iterable[Any]) -> list[int]:
         if not torch.compiler.is_compiling() and type(number) is int and abs(number) >= 2**62:
             raise ValueError(f"{op_name}: {name} must hold integers below 2^62, got {number}")
     return numbers  # type: ignore[return-value]
+
+
+def converted(op_name: str, name: str, rule: str, convert: Callable[[Any], _T], value: Any) -> _T:
+    """`convert(value)`, or an error which says that the argument must follow `rule`."""
+    try:
+        return convert(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise TypeError(f"{op_name}: {name} must {rule}, got {value!r}") from None
+
+
+def float_list(op_name: str, name: str, values: Any, count: int) -> list[float]:
+    """Convert exactly `count` Python, NumPy or tensor numbers."""
+    numbers = converted(op_name, name, "hold numbers", lambda xs: [float(x) for x in xs], values)
+    if len(numbers) != count:
+        raise ValueError(f"{op_name}: {name} must hold {count} numbers, got {values!r}")
+    return numbers

@@ -39,9 +39,13 @@ def rope_table(
             f"rope_table: max_positions and rotary_dim must not be negative, got {shape}"
         )
     if inv_freq is not None:
-        inv_freq = torch.as_tensor(inv_freq, dtype=torch.float64, device="cpu").detach()
+        on_host = partial(torch.as_tensor, dtype=torch.float64, device="cpu")
+        inv_freq = _library.converted(
+            "rope_table", "inv_freq", "hold numbers", on_host, inv_freq
+        ).detach()
+    base, scale = _library.float_list("rope_table", "base and scale", (base, scale), 2)
     table = torch.empty(shape, dtype=torch.float32, device="cpu")
-    _C.rope_table(table, float(base), inv_freq, float(scale))
+    _C.rope_table(table, base, inv_freq, scale)
     return table.to(torch.get_default_device() if device is None else device)
 
 
@@ -79,9 +83,9 @@ def rope_(
         else:
             return q, k
     _library.require_tensors(
-        "rope_", q=q, k=q if k is None else k, positions=positions, table=table
+        "rope_", q=q, positions=positions, table=table, **_library.present(k=k)
     )
-    _library.require_no_gradient("rope_", q, k, table)
+    _library.require_writable("rope_", {"q": q, "k": k}, table)
     _in_place_op(*inputs)
     return q, k
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gatherops._attention import attention
+from gatherops._attention import attend_heads_first
 from gatherops._import_hooks import when_imported
 from gatherops._integrations import transformers_batching as batching
 from gatherops._library import runs_on
@@ -94,7 +94,8 @@ def attention_forward(
         mask = _with_bias(mask, position_bias)
 
     # Under autocast, rotary embedding and norms leave queries and keys wider than values.
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    if not query.dtype == key.dtype == value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
     if query.shape[0] != key.shape[0]:
         batch = max(query.shape[0], key.shape[0])
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
@@ -107,8 +108,7 @@ def attention_forward(
     )
     if dropout or wants_weights or needs_gradient or not runs_on(query):
         return _stock(query, key, value, mask, dropout, bool(wants_weights), **options)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return attention(q, k, v, mask=mask, **options), None
+    return attend_heads_first(query, key, value, mask, **options), None
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
@@ -136,10 +136,6 @@ def _stock(
 ) -> tuple[Tensor, Tensor | None]:
     """The same attention in PyTorch, for what our kernel lacks. SDPA has no softcap or sinks."""
     queries, keys = q.shape[2], k.shape[2]
-    k, v = (
-        x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) if x.shape[1] != q.shape[1] else x
-        for x in (k, v)
-    )
     fused = softcap is None and sinks is None and not wants_weights
     causal = causal and queries > 1
     reach = window[0] if window[0] is not None and window[0] < max(queries, keys) - 1 else None
@@ -150,10 +146,15 @@ def _stock(
         seen = seen if reach is None else seen.triu(offset - reach).tril(offset + reach)
         seen = seen.tril(offset) if causal else seen
         mask, causal = seen if mask is None else _with_bias(seen, mask), False
+    # On a GPU, SDPA would serve groups under a mask with its slowest kernel.
+    groups = q.shape[1] // k.shape[1]
+    shared = groups > 1 and fused and k.shape[-1] == v.shape[-1] and (mask is None or q.is_cpu)
+    if groups > 1 and not shared:
+        k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
     if fused:
         mask = mask.to(q.dtype) if mask is not None and mask.is_floating_point() else mask
         output = nn.functional.scaled_dot_product_attention(
-            q, k, v, mask, dropout, causal, scale=scale
+            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=shared
         )
         return output.transpose(1, 2).contiguous(), None
 

@@ -40,9 +40,13 @@ class KeyStream {
     KeyAddresses keys;
     locate_keys(problem_, tensor_, sequence, next, keys.data());
     const Index heads_at_once = tensor_.head_bytes() == bytes_ ? task.kv_heads.size() : 1;
+    const Index bytes = heads_at_once * bytes_;
+    const bool one_run =
+        !next.empty() && keys[next.size() - 1] - keys[0] == (next.size() - 1) * bytes;
+    const Index keys_at_once = one_run ? next.size() : 1;
     for (Index head = task.kv_heads.begin; head < task.kv_heads.end; head += heads_at_once) {
-      for (Index j = 0; j < next.size(); ++j) {
-        prefetcher_.add(keys[j] + head * tensor_.head_bytes(), heads_at_once * bytes_);
+      for (Index j = 0; j < next.size(); j += keys_at_once) {
+        prefetcher_.add(keys[j] + head * tensor_.head_bytes(), keys_at_once * bytes);
       }
     }
     return prefetcher_.start();
@@ -95,7 +99,8 @@ class DecodeKernel {
         sums_(context, most_rows * results.stride()),
         most_(context, most_rows),
         totals_(context, most_rows * kLanes),
-        scores_(context, kMostDecodeRows * kDecodeKeys, 0.0F) {}
+        scores_(context, most_rows * kDecodeKeys, 0.0F),
+        keep_(context, most_rows) {}
 
   void run(const Task& task) {
     task_ = &task;
@@ -120,13 +125,11 @@ class DecodeKernel {
       const bool plain = !mask.changes_some && !rules_.change_every_score() &&
                          intersect(tile, seen_by_all).size() == kDecodeKeys;
       ahead_ = {.k = k_.open(task, tile), .v = v_.open(task, tile)};
-      for (Index kv_head = task.kv_heads.begin; kv_head < task.kv_heads.end; ++kv_head) {
-        const Index first_row = (kv_head - task.kv_heads.begin) * task.rows.size();
-        score(kv_head, first_row);
-        if (!plain) adjust(first_row, tile, mask.changes_some);
-        weigh(first_row);
-        add(kv_head, first_row);
-      }
+      // Each step takes all the heads, so that none waits for the one before it.
+      score();
+      if (!plain) adjust(rows, tile, mask.changes_some);
+      weigh(rows);
+      add();
       while (!ahead_.k.done() || !ahead_.v.done()) ahead_.keep_pace<1>();
     }
 
@@ -140,30 +143,34 @@ class DecodeKernel {
   }
 
  private:
-  /// Calls `body(T{}, rows as a constant, first row)` for each few rows of one KV head.
+  /// Calls `body(T{}, rows as a constant, first row, their K or V)` for each few rows.
   template <class Body>
-  HWY_INLINE void for_each_few_rows(const Body& body) {
+  HWY_INLINE void for_each_few_rows(KeyStream& stream, const Body& body) {
+    const Range kv_heads = task_->kv_heads;
+    const Index rows = task_->rows.size();
     with_element_type(problem_.q.dtype(), [&](auto element) HWY_ATTR {
-      for (Index r = 0; r < task_->rows.size(); r += kRowsAtOnce) {
-        with_constant<kRowsAtOnce>(task_->rows.size() - r,
-                                   [&](auto count) HWY_ATTR { body(element, count, r); });
+      for (Index i = 0; i < kv_heads.size(); ++i) {
+        const KeyRows keys = stream.head(kv_heads.begin + i);
+        for (Index r = 0; r < rows; r += kRowsAtOnce) {
+          with_constant<kRowsAtOnce>(
+              rows - r, [&](auto count) HWY_ATTR { body(element, count, i * rows + r, keys); });
+        }
       }
     });
   }
 
-  HWY_NOINLINE void score(Index kv_head, Index first_row) {
-    const KeyRows keys = k_.head(kv_head);
-    for_each_few_rows([&]<class T>(T, auto count, Index r) HWY_ATTR {
-      score_keys<T, count()>(keys, &queries_[(first_row + r) * query_stride_], query_stride_,
-                             problem_.channels, &scores_[r * kDecodeKeys], ahead_);
+  HWY_NOINLINE void score() {
+    for_each_few_rows(k_, [&]<class T>(T, auto count, Index r, const KeyRows& keys) HWY_ATTR {
+      score_keys<T, count()>(keys, &queries_[r * query_stride_], query_stride_, problem_.channels,
+                             &scores_[r * kDecodeKeys], ahead_);
     });
   }
 
-  HWY_NOINLINE void adjust(Index first_row, Range tile, bool masked) {
+  HWY_NOINLINE void adjust(Index rows, Range tile, bool masked) {
     const Sequence& sequence = problem_.sequences[task_->sequence];
     std::array<float, kDecodeKeys> bias{};
-    for (Index r = 0; r < task_->rows.size(); ++r) {
-      const Row row = rows_[first_row + r];
+    for (Index r = 0; r < rows; ++r) {
+      const Row row = rows_[r];
       if (masked && problem_.mask)
         read_bias(at_query(*problem_.mask, sequence, row.query, row.head), tile, bias.data());
       const RowInTile<float> placed = place_row(problem_, task_->sequence, row, tile);
@@ -180,11 +187,11 @@ class DecodeKernel {
   }
 
   /// One step of the online softmax: turns scores into weights, and fills keep_.
-  HWY_NOINLINE void weigh(Index first_row) {
-    for (Index r = 0; r < task_->rows.size(); ++r) {
+  HWY_NOINLINE void weigh(Index rows) {
+    for (Index r = 0; r < rows; ++r) {
       float* const scores = &scores_[r * kDecodeKeys];
-      float* const totals = &totals_[(first_row + r) * kLanes];
-      const Floats before = hn::Set(kFloats, most_[first_row + r]);
+      float* const totals = &totals_[r * kLanes];
+      const Floats before = hn::Set(kFloats, most_[r]);
       Floats most = before;
       for (Index key = 0; key < kDecodeKeys; key += kLanes)
         most = hn::Max(most, load(scores + key));
@@ -192,7 +199,7 @@ class DecodeKernel {
       // After the first few tiles the largest score seldom rises.
       if (!hn::AllTrue(kFloats, hn::Eq(most, before))) {
         most = hn::MaxOfLanes(kFloats, most);
-        most_[first_row + r] = hn::GetLane(most);
+        most_[r] = hn::GetLane(most);
         keep = exp_of_nonpositive(hn::Sub(before, softmax_origin(most)));
       }
       const Floats origin = softmax_origin(most);
@@ -207,17 +214,17 @@ class DecodeKernel {
     }
   }
 
-  HWY_NOINLINE void add(Index kv_head, Index first_row) {
+  HWY_NOINLINE void add() {
     const Index stride = results_.stride();
-    const KeyRows values = v_.head(kv_head);
-    for_each_few_rows([&]<class T, class Count>(T, Count, Index r) HWY_ATTR {
-      add_values<T, Count::value>(values, problem_.value_channels,
-                                  {.weights = &scores_[r * kDecodeKeys],
-                                   .keep = &keep_[r],
-                                   .sums = &sums_[(first_row + r) * stride],
-                                   .sums_stride = stride},
-                                  ahead_);
-    });
+    for_each_few_rows(v_,
+                      [&]<class T, class Count>(T, Count, Index r, const KeyRows& values) HWY_ATTR {
+                        add_values<T, Count::value>(values, problem_.value_channels,
+                                                    {.weights = &scores_[r * kDecodeKeys],
+                                                     .keep = &keep_[r],
+                                                     .sums = &sums_[r * stride],
+                                                     .sums_stride = stride},
+                                                    ahead_);
+                      });
   }
 
   const Problem& problem_;
@@ -233,8 +240,8 @@ class DecodeKernel {
   Scratch<float> sums_;     // [rows, padded Dv]
   Scratch<float> most_;
   Scratch<float> totals_;  // [rows, kLanes], summed over lanes at the end.
-  Scratch<float> scores_;  // [one KV head's rows, kDecodeKeys]
-  std::array<float, kMostDecodeRows> keep_{};
+  Scratch<float> scores_;  // [rows, kDecodeKeys]
+  Scratch<float> keep_;
 };
 
 }  // namespace gatherops::attend::HWY_NAMESPACE
