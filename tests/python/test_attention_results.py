@@ -228,6 +228,11 @@ def test_merging_shards_gives_the_whole(dtype):
     assert_same_bits([out[:, :10], lse[:, :10]], [x[:, :10] for x in first])
 
 
+def test_merging_two_empty_parts_gives_zeros_whatever_they_hold(backend):
+    part = torch.full((2, 5), torch.nan), torch.full((2,), -torch.inf)
+    assert_same_bits(gatherops.merge_attention(*part, *part), [torch.zeros(2, 5), part[1]])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_write_kv_cache_changes_only_its_slots(layout):
     k, v = torch.randn(4, 2, 5), torch.randn(4, 2, 3)

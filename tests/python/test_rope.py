@@ -65,6 +65,16 @@ def test_slices_of_a_fused_tensor_leave_everything_else_bit_for_bit(backend, dty
     assert_same_bits([fused[:, 6:], fused[..., 26:]], [before[:, 6:], before[..., 26:]])
 
 
+@both_pairings
+def test_a_nan_angle_of_any_bits_reaches_a_bfloat16_result(backend, interleaved):
+    nans = (
+        torch.tensor([-1, 0x7FFFFFFF, 0x7F800001]).int().view(torch.float32)[:, None].repeat(1, 32)
+    )
+    q = torch.ones(3, 1, 64, dtype=torch.bfloat16)
+    for angles in ((nans, torch.ones(3, 32)), (torch.ones(3, 32), nans)):
+        assert gatherops.apply_rope(q, None, *angles, interleaved=interleaved)[0].isnan().all()
+
+
 def test_a_quarter_turn_by_hand():
     q, cos, sin = torch.tensor([[1.0, 2, 3, 4, 5]]), torch.zeros(2), torch.ones(2)
     assert gatherops.apply_rope(q, None, cos, sin)[0].tolist() == [[-3, -4, 1, 2, 5]]

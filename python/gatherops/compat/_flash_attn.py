@@ -9,11 +9,25 @@ import torch
 from torch import Tensor
 
 import gatherops
+from gatherops import _library
 
 __all__ = ["__version__", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 # The version whose interface this is; callers compare it.
 __version__ = "2.8.3"
+
+_AXES = {
+    "q": ("B", "Sq", "H", "D"),
+    "k_cache": ("blocks", "page", "Hkv", "D"),
+    "v_cache": ("blocks", "page", "Hkv", "Dv"),
+    "k": ("B", "new", "Hkv", "D"),
+    "v": ("B", "new", "Hkv", "Dv"),
+    "rotary_cos": ("positions", "pairs"),
+    "rotary_sin": ("positions", "pairs"),
+    "cache_seqlens": ("B",),
+    "cache_batch_idx": ("B",),
+    "block_table": ("B", "pages"),
+}
 
 
 def _refuse(function: str, **unsupported: bool) -> None:
@@ -23,16 +37,18 @@ def _refuse(function: str, **unsupported: bool) -> None:
 
 
 def _options(
+    function: str,
     scale: float | None,
     causal: bool,
     window: tuple[int, int],
     softcap: float,
     slopes: Tensor | None,
 ) -> dict[str, Any]:
+    sides = _library.int_list(function, "window_size", window)
     return {
         "scale": scale,
         "causal": causal,
-        "window": tuple(None if side < 0 else side for side in window),
+        "window": tuple(None if side < 0 else side for side in sides),
         "softcap": softcap or None,
         "alibi_slopes": slopes,
     }
@@ -62,8 +78,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on `[B, S, H, D]`."""
-    _refuse("flash_attn_func", dropout_p=dropout_p != 0)
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    name = "flash_attn_func"
+    _refuse(name, dropout_p=dropout_p != 0)
+    options = _options(name, softmax_scale, causal, window_size, softcap, alibi_slopes)
     result = gatherops.attention(q, k, v, return_lse=return_attn_probs, **options)
     return _with_probabilities(result, return_attn_probs)
 
@@ -87,12 +104,14 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention on packed sequences; with `block_table`, k and v are paged caches."""
-    _refuse("flash_attn_varlen_func", dropout_p=dropout_p != 0)
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    name = "flash_attn_varlen_func"
+    _refuse(name, dropout_p=dropout_p != 0)
+    options = _options(name, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["return_lse"] = return_attn_probs
     if block_table is None:
         result = gatherops.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     else:
+        _library.require_tensors(name, cu_seqlens_k=cu_seqlens_k)
         lengths = cu_seqlens_k.diff()
         result = gatherops.paged_attention(
             q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **options
@@ -125,12 +144,17 @@ def flash_attn_with_kvcache(
     name = "flash_attn_with_kvcache"
     # Callers pass 1 for results that do not depend on the batch, which ours never do.
     _refuse(name, cache_leftpad=cache_leftpad is not None, num_splits=num_splits not in (0, 1))
+    tables = _library.present(cache_batch_idx=cache_batch_idx, block_table=block_table)
+    if isinstance(cache_seqlens, Tensor):
+        tables["cache_seqlens"] = cache_seqlens
+    elif cache_seqlens is not None:
+        (cache_seqlens,) = _library.int_list(name, "cache_seqlens", [cache_seqlens])
+    new = _library.present(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    _library.require_tensors(name, q=q, k_cache=k_cache, v_cache=v_cache, **new, **tables)
+    _library.require_indices(name, **tables)
+    _check_shapes(name, {"q": q, "k_cache": k_cache, "v_cache": v_cache} | new | tables)
     rules = {
-        "q, k_cache and v_cache must have four axes": {q.dim(), k_cache.dim(), v_cache.dim()}
-        == {4},
         "k and v must come together": (k is None) == (v is None),
-        "k must have four axes and q's batch size": k is None
-        or (k.dim() == 4 and len(k) == len(q)),
         "k needs cache_seqlens": k is None or cache_seqlens is not None,
         "rotary_cos and rotary_sin must come together": (rotary_cos is None)
         == (rotary_sin is None),
@@ -150,13 +174,13 @@ def flash_attn_with_kvcache(
         cache_seqlens = block_table.shape[1] * k_cache.shape[1]
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = torch.full((batch,), cache_seqlens, device=q.device)
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = _options(name, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["cu_seqlens_q"] = torch.arange(batch + 1, device=q.device) * queries
-    tables = block_table, cache_seqlens + (0 if k is None else k.shape[1])
+    pages = block_table, cache_seqlens + (0 if k is None else k.shape[1])
 
     if k is not None and v is not None:
         # With no channels of V, this checks every argument and computes nothing.
-        gatherops.paged_attention(q.flatten(0, 1), k_cache, v_cache[..., :0], *tables, **options)
+        gatherops.paged_attention(q.flatten(0, 1), k_cache, v_cache[..., :0], *pages, **options)
         positions = cache_seqlens[:, None].long() + torch.arange(k.shape[1], device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             in_order = causal or options["window"] != (None, None)
@@ -169,10 +193,28 @@ def flash_attn_with_kvcache(
         gatherops.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
 
     out, lse = gatherops.paged_attention(
-        q.flatten(0, 1), k_cache, v_cache, *tables, return_lse=True, **options
+        q.flatten(0, 1), k_cache, v_cache, *pages, return_lse=True, **options
     )
     out = out.unflatten(0, (batch, queries))
     return (out, _their_lse(lse.unflatten(0, (batch, queries)))) if return_softmax_lse else out
+
+
+def _check_shapes(function: str, tensors: dict[str, Tensor]) -> None:
+    """What must hold before the tensors are reshaped. The kernels check the rest."""
+    sizes: dict[str, int] = {}
+    for name, tensor in tensors.items():
+        axes = _AXES[name]
+        known = {axis: sizes[axis] for axis in axes if axis in sizes}
+        if tensor.dim() != len(axes) or any(
+            sizes.setdefault(axis, size) != size
+            for axis, size in zip(axes, tensor.shape, strict=True)
+        ):
+            raise ValueError(
+                f"{function}: {name} must have shape [{', '.join(axes)}]"
+                f"{f' with {known}' if known else ''}, got {list(tensor.shape)}"
+            )
+        if tensor.device != tensors["q"].device:
+            raise ValueError(f"{function}: {name} must be on the device of q, got {tensor.device}")
 
 
 def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

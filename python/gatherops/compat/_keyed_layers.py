@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from gatherops import sparse
+from gatherops import _library, sparse
 from gatherops.sparse._conv import reset_uniform
 from gatherops.sparse._kernel_map import PerAxis, per_axis
 from gatherops.sparse._tensor import apply_to_rows, to_dense
@@ -52,10 +52,18 @@ class SparseConvTensor:
         enable_timer: bool = False,
         force_algo: Any = None,
     ) -> None:
-        self.spatial_shape = [int(size) for size in spatial_shape]
+        name = "SparseConvTensor"
+        _library.require_tensors(name, features=features, indices=indices)
+        self.spatial_shape = _library.converted(
+            name,
+            "spatial_shape",
+            "hold integers",
+            lambda sizes: [int(n) for n in sizes],
+            spatial_shape,
+        )
         if features.dim() != 2 or indices.shape[1:] != (1 + len(self.spatial_shape),):
             raise ValueError(
-                "SparseConvTensor: features must have shape [N, C] and indices "
+                f"{name}: features must have shape [N, C] and indices "
                 f"[N, {1 + len(self.spatial_shape)}], got {list(features.shape)} and "
                 f"{list(indices.shape)}"
             )
@@ -109,7 +117,11 @@ class SparseConvTensor:
     def dense(self, channels_first: bool = True) -> Tensor:
         """`[B, C, *spatial_shape]`, or `[B, *spatial_shape, C]`."""
         indices = self.indices.to(self.features.device)
-        dense = to_dense(self.features, indices, self.spatial_shape, int(self.batch_size))
+        batch_size = _library.converted(
+            "dense", "batch_size", "be an integer", int, self.batch_size
+        )
+        (batch_size,) = _library.int_list("dense", "batch_size", [batch_size])
+        dense = to_dense(self.features, indices, self.spatial_shape, batch_size)
         return dense if channels_first else dense.movedim(1, -1).contiguous()
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> Self:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gatherops import _deform_attn
+from gatherops import _deform_attn, _library
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -31,6 +31,8 @@ def ms_deform_attn_backward(
     im2col_step: int,
 ) -> list[Tensor]:
     """Return the gradients of the value, the locations and the weights."""
+    tensors = {"sampling_loc": sampling_loc, "attn_weight": attn_weight, "grad_output": grad_output}
+    _library.require_tensors("ms_deform_attn_backward", value=value, **tensors)
     # The forward pass may have had mixed dtypes under autocast, which is off by now.
     locations, weights = _deform_attn.widen_to_fit(value, sampling_loc, attn_weight)
     inputs = _deform_attn.op_inputs(value, spatial_shapes, locations, weights, level_start_index)

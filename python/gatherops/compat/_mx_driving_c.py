@@ -27,9 +27,7 @@ def npu_sparse_conv3d_grad(
     """
     lists = {"former_sorted_indices": former_sorted_indices, "indices_offset": indices_offset}
     _library.require_tensors(_NAME, **lists, feature=feature, weight=weight, grad=grad)
-    for name, indices in lists.items():
-        if indices.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{_NAME}: {name} must be int32 or int64, got {indices.dtype}")
+    _library.require_indices(_NAME, **lists)
     shapes = [list(tensor.shape) for tensor in (*lists.values(), feature, weight, grad)]
     if list(map(len, shapes)) != [1, 1, 2, 5, 2] or len(indices_offset) != len(grad) + 1:
         raise ValueError(
@@ -37,8 +35,11 @@ def npu_sparse_conv3d_grad(
             f"[kD, kH, kW, Cin, Cout] and [Nout, Cout], got {shapes}"
         )
     first, last = int(indices_offset[0]), int(indices_offset[-1])
-    counts = indices_offset.long().diff()
-    if first < 0 or last > len(former_sorted_indices) or (counts < 0).any():
+    if (
+        first < 0
+        or last > len(former_sorted_indices)
+        or (indices_offset[1:] < indices_offset[:-1]).any()
+    ):
         raise ValueError(
             f"{_NAME}: indices_offset must ascend within 0 to {len(former_sorted_indices)}, "
             f"got {indices_offset}"
@@ -47,7 +48,7 @@ def npu_sparse_conv3d_grad(
     taps = max(math.prod(weight.shape[:3]), 1)
     kmap = sparse.KernelMap.from_pairs(
         entries // taps,
-        torch.repeat_interleave(counts),
+        torch.repeat_interleave(indices_offset.long().diff()),
         entries % taps,
         num_in=len(feature),
         num_out=len(grad),

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from gatherops import _library
 from gatherops._rope import rope_
 
 __all__ = ["rotary_embedding"]
@@ -16,6 +17,9 @@ def rotary_embedding(
     is_neox: bool,
 ) -> None:
     """Rotate in place. `query` and `key` end in `[heads, head_size]`, flattened or not."""
+    tensors = _library.present(key=key) | {"query": query, "cos_sin_cache": cos_sin_cache}
+    _library.require_tensors("rotary_embedding", positions=positions, **tensors)
+    (head_size,) = _library.int_list("rotary_embedding", "head_size", [head_size])
 
     def by_head(name: str, tensor: Tensor) -> Tensor:
         flattened = tensor.dim() == positions.dim() + 1

@@ -64,8 +64,7 @@ class SparseTensor:
     ) -> None:
         _library.require_tensors(_NAME, features=features, coords=coords)
         shape = tuple(_library.int_list(_NAME, "spatial_shape", spatial_shape))
-        if coords.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{_NAME}: coords must be int32 or int64, got {coords.dtype}")
+        _library.require_indices(_NAME, coords=coords)
         if coords.dim() != 2 or coords.shape[1] != 1 + len(shape):
             raise ValueError(
                 f"{_NAME}: coords must have shape [N, {1 + len(shape)}], got {list(coords.shape)}"

@@ -55,20 +55,12 @@ def voxelize(
     """
     _library.require_tensors(_NAME, points=points)
     is_number = not isinstance(voxel_size, Sequence) and getattr(voxel_size, "ndim", 0) == 0
-    sizes = _floats("voxel_size", [voxel_size] * 3 if is_number else voxel_size, 3)
-    bounds = _floats("point_range", point_range, 6)
+    sizes = _library.float_list(
+        _NAME, "voxel_size", [voxel_size] * 3 if is_number else voxel_size, 3
+    )
+    bounds = _library.float_list(_NAME, "point_range", point_range, 6)
     limits = (_limit("max_points", max_points), _limit("max_voxels", max_voxels))
     return Voxels(*_library.call(_op, points, sizes, bounds, *limits))
-
-
-def _floats(name: str, values: Any, count: int) -> list[float]:
-    try:
-        numbers = [float(value) for value in values]
-    except (TypeError, ValueError):
-        raise TypeError(f"{_NAME}: {name} must hold numbers, got {values!r}") from None
-    if len(numbers) != count:
-        raise ValueError(f"{_NAME}: {name} must hold {count} numbers, got {values!r}")
-    return numbers
 
 
 def _limit(name: str, value: int | None) -> int | None:

@@ -1,12 +1,13 @@
 """spconv's voxel generators."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gatherops import sparse
+from gatherops import _library, sparse
 from gatherops.compat._spconv import tensorview
 
 __all__ = ["Point2VoxelCPU3d", "PointToVoxel", "gather_features_by_pc_voxel_id"]
@@ -21,17 +22,19 @@ class _Generator:
         max_num_voxels: int,
         max_num_points_per_voxel: int,
     ) -> None:
-        if (len(vsize_xyz), len(coors_range_xyz)) != (3, 6):
+        name = type(self).__name__
+        self._size = _library.float_list(name, "vsize_xyz", vsize_xyz, 3)
+        bounds = _library.float_list(name, "coors_range_xyz", coors_range_xyz, 6)
+        if not (all(map(math.isfinite, self._size + bounds)) and min(self._size) > 0):
             raise ValueError(
-                f"{type(self).__name__}: vsize_xyz must hold 3 numbers and coors_range_xyz 6, "
-                f"got {vsize_xyz!r} and {coors_range_xyz!r}"
+                f"{name}: vsize_xyz must be positive, and like coors_range_xyz finite, "
+                f"got {self._size} and {bounds}"
             )
         self.num_point_features = num_point_features
         self.max_num_voxels = max_num_voxels
         self.max_num_points_per_voxel = max_num_points_per_voxel
-        self._size = [float(size) for size in vsize_xyz]
-        lows = [float(low) for low in coors_range_xyz[:3]]
-        axes = list(zip(lows, map(float, coors_range_xyz[3:]), self._size, strict=True))
+        lows = bounds[:3]
+        axes = list(zip(lows, bounds[3:], self._size, strict=True))
         cells = [int((high - low) / size + 0.5) for low, high, size in axes]
         self.grid_size = cells[::-1]
         # spconv tests only a point's cell. A bound a little past the grid leaves just that test.
@@ -40,6 +43,7 @@ class _Generator:
         ]
 
     def _voxelize(self, points: Tensor) -> sparse.Voxels:
+        _library.require_tensors(type(self).__name__, points=points)
         if points.shape[1:] != (self.num_point_features,):
             raise ValueError(
                 f"{type(self).__name__}: points must have shape [N, {self.num_point_features}], "
@@ -105,5 +109,16 @@ def gather_features_by_pc_voxel_id(
     seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0
 ) -> Tensor:
     """Give each point its voxel's row, or `invalid_value` if it has no voxel."""
+    name = "gather_features_by_pc_voxel_id"
+    _library.require_tensors(name, seg_res_features=seg_res_features, pc_voxel_id=pc_voxel_id)
+    _library.require_indices(name, pc_voxel_id=pc_voxel_id)
+    if seg_res_features.dim() == 0:
+        raise ValueError(f"{name}: seg_res_features must have a row for each voxel, got shape []")
+    outside = pc_voxel_id[(pc_voxel_id < -1) | (pc_voxel_id >= len(seg_res_features))]
+    if len(outside):
+        raise ValueError(
+            f"{name}: pc_voxel_id must be -1 or one of the {len(seg_res_features)} rows, "
+            f"got {int(outside[0])}"
+        )
     filler = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
     return torch.cat([seg_res_features, filler])[pc_voxel_id.to(seg_res_features.device)]
