@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 
 import gatherops
+from gatherops._bench import models  # Only for a model with random weights.
 
 DEFAULT_MODEL = "SenseTime/deformable-detr"
 # Of the largest logit or box coordinate. Float32 rounding stays far below it.
@@ -69,15 +70,7 @@ def load_pretrained(name: str) -> Detector:
 
 def make_random() -> Detector:
     """Deformable DETR with a ResNet-50, at full size, with seeded random weights."""
-    torch.manual_seed(0)
-    backbone = transformers.ResNetConfig(out_indices=[2, 3, 4])
-    config = transformers.DeformableDetrConfig(backbone_config=backbone, num_labels=91)
-    model = transformers.DeformableDetrForObjectDetection(config)
-    for name, parameter in model.named_parameters():
-        # These start at zero, which would have every query sample one fixed pattern.
-        if name.endswith(("sampling_offsets.weight", "attention_weights.weight")):
-            nn.init.normal_(parameter, std=0.05)
-    return Detector(model.eval(), transformers.DeformableDetrImageProcessor(), False)
+    return Detector(models.deformable_detr(), transformers.DeformableDetrImageProcessor(), False)
 
 
 def choose_detector(name: str | None) -> Detector:

@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 
 import gatherops
+from gatherops._bench.models import smollm2  # Only for a model with random weights.
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Explain in a few sentences why the sky is blue."
@@ -56,15 +57,7 @@ def load(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
         if name is not None:
             raise SystemExit(f"Could not load the model {name}: {error}") from None
         print(f"Could not download {DEFAULT_MODEL}. Using its shape with SEEDED RANDOM weights.")
-        torch.manual_seed(0)
-        sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-        config = transformers.LlamaConfig(
-            num_attention_heads=9, num_key_value_heads=3, vocab_size=384, **sizes
-        )
-        model, tokenizer = (
-            transformers.LlamaForCausalLM(config).to(dtype),
-            transformers.ByT5Tokenizer(),
-        )
+        model, tokenizer = smollm2(vocab_size=384).to(dtype), transformers.ByT5Tokenizer()
     return model.eval(), tokenizer
 
 

@@ -8,7 +8,7 @@ from gatherops import _C
 from gatherops.__main__ import main
 from gatherops._bench import command, measure
 from gatherops._bench.case import Case, Contender, Work
-from support import run_python
+from support import assert_same_bits, counted_ops, run_python
 
 
 def test_import_brings_no_optional_package():
@@ -88,6 +88,38 @@ def test_bench_leaves_out_missing_broken_and_wrong_peers(monkeypatch, capsys):
     assert "skipped broken: ZeroDivisionError" in output
     assert "wrong DISAGREES on toy" in output
     assert "| floor | right |\n" in output
+
+
+def test_bench_charts_the_fastest_true_peer(monkeypatch, tmp_path):
+    def ones():
+        return [torch.ones(3)]
+
+    contenders = [
+        Contender("slow", lambda: ones),
+        Contender("quick", lambda: ones, by_default=False),
+        Contender("variant", lambda: ones, ours=True),
+        Contender("yardstick", lambda: ones, tolerance=None),
+    ]
+    seconds = {"gatherops": 2, "slow": 9, "quick": 5, "variant": 1, "yardstick": 1, "1 thread": 3}
+    case = Case("toy", lambda: Work(ones, contenders, 1, 1), by_default=False)
+    monkeypatch.setattr(command, "all_cases", lambda scan: [case])
+    monkeypatch.setattr(measure, "keep_freed_memory", lambda: True)
+    monkeypatch.setattr(measure, "measure_limits", lambda _: measure.Limits(1e9, 1e9))
+    monkeypatch.setattr(measure, "median_seconds", lambda calls, _: {n: seconds[n] for n in calls})
+    assert main(["bench"]) == 2
+    assert main(["bench", "--all", "--peers", "all", "--chart", str(tmp_path / "chart.svg")]) == 0
+    assert "2.5\N{MULTIPLICATION SIGN} quick" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize("name", ["prompt-4/float32", "decode-1x4/float32"])
+def test_a_patched_models_benchmark_agrees_with_stock_call_after_call(name):
+    (case,) = (case for case in command.all_cases() if case.name == f"model/smollm2/{name}")
+    work = case.build()
+    with counted_ops() as counts:
+        first = work.ours()
+    assert counts["gatherops::attention"] == 30
+    assert_same_bits(work.ours(), first)
+    torch.testing.assert_close(work.contenders[0].prepare()(), first, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(

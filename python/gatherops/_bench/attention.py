@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,6 +93,14 @@ def _ours(workload: Workload, inputs: Inputs) -> Call:
     return lambda: [attend(inputs.q, *caches, *tables)]
 
 
+def _mask(workload: Workload, queries: int, keys: int) -> Tensor | None:
+    """None where a peer's own causal rule will do."""
+    if queries == keys and workload.left is None:
+        return None
+    mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    return mask if workload.left is None else mask.triu(keys - queries - workload.left)
+
+
 def _sdpa_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
     """In its best form: heads folded into rows for decode, and no mask that it can do without."""
     batch, kv_heads, keys, channels = k.shape
@@ -99,13 +108,45 @@ def _sdpa_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> Callable
     if queries == 1:
         folded = q.view(batch, kv_heads, -1, channels)
         return lambda: scaled_dot_product_attention(folded, k, v).view(q.shape)
-    mask = None
-    if queries != keys or workload.left is not None:
-        mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        mask = mask if workload.left is None else mask.triu(keys - queries - workload.left)
+    mask = _mask(workload, queries, keys)
     by_head = q.view(batch, queries, -1, channels).transpose(1, 2)
     attend = partial(scaled_dot_product_attention, is_causal=mask is None, enable_gqa=True)
     return lambda: attend(by_head, k, v, mask).transpose(1, 2).reshape(q.shape)
+
+
+def _flex_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
+    """Compiled FlexAttention, which skips hidden blocks."""
+    from torch.nn.attention import flex_attention as flex
+
+    batch, _, keys, channels = k.shape
+    queries = len(q) // batch
+    reach = keys if workload.left is None else workload.left
+
+    def seen(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query + keys - queries) & (key >= query + keys - queries - reach)
+
+    blocks = flex.create_block_mask(seen, None, None, queries, keys, device="cpu")
+    by_head = q.view(batch, queries, -1, channels).transpose(1, 2)
+    torch.compiler.reset()
+    attend = torch.compile(flex.flex_attention, dynamic=False)
+    options: dict[str, Any] = {"block_mask": blocks, "enable_gqa": True}
+    return lambda: attend(by_head, k, v, **options).transpose(1, 2).reshape(q.shape)
+
+
+def _openvino_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
+    """For prefill, its inputs are transposed and its KV heads repeated beforehand."""
+    batch, kv_heads, keys, channels = k.shape
+    queries = len(q) // batch
+    if queries == 1:
+        decode = runtimes.openvino_attention(
+            q.view(batch, kv_heads, -1, channels), k, v, None, False
+        )
+        return lambda: decode()[0].view(q.shape)
+    by_head = q.view(batch, queries, -1, channels).transpose(1, 2).contiguous()
+    k, v = (x.repeat_interleave(q.shape[1] // kv_heads, dim=1) for x in (k, v))
+    mask = _mask(workload, queries, keys)
+    prefill = runtimes.openvino_attention(by_head, k, v, mask, mask is None)
+    return lambda: prefill()[0].transpose(1, 2).reshape(q.shape)
 
 
 def _peer(
@@ -145,6 +186,12 @@ def build(workload: Workload, dtype_name: str) -> Work:
     if dtype != torch.bfloat16:  # Its CPU kernel has none.
         prepare = partial(_peer, _onnxruntime_batch, workload, inputs)
         contenders.append(Contender("onnxruntime", prepare, ("onnxruntime", "onnx"), tolerance))
+    if dtype == torch.float32:
+        prepare = partial(_peer, _openvino_batch, workload, inputs)
+        contenders.append(Contender("openvino", prepare, ("openvino",), tolerance))
+    if workload.uniform and not workload.paged:
+        prepare = partial(_peer, _flex_batch, workload, inputs)
+        contenders.append(Contender("compiled", prepare, (), tolerance, by_default=False))
     if workload.left is not None:
         prepare = partial(_ours, replace(workload, left=None), inputs)
         contenders.append(Contender("no window", prepare, tolerance=None))

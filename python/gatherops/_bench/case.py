@@ -23,6 +23,7 @@ class Contender:
         tolerance: How far a result may be from ours, as a fraction of our largest element.
             None for a yardstick, which computes something else.
         by_default: False for one that runs only when named, being slow to prepare.
+        ours: Whether it is gatherops in another setting, and so no peer.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Contender:
     requires: tuple[str, ...] = ()
     tolerance: float | None = TOLERANCES["float32"]
     by_default: bool = True
+    ours: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,19 @@ class Work:
 class Case:
     """A row of the table. `build` makes the inputs, so that only one case is in memory at once.
 
-    One that is not `by_default` takes minutes, and runs only when named in full.
+    One that is not `by_default` takes minutes, and runs only when named in full or with `--all`.
     """
 
     name: str
     build: Callable[[], Work]
     by_default: bool = True
+
+
+def on_one_thread(call: Call) -> Sequence[Tensor]:
+    """Make a call with torch's thread count at 1."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return call()
+    finally:
+        torch.set_num_threads(threads)

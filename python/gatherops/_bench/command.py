@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import itertools
 import json
 import os
@@ -14,12 +15,14 @@ import torch
 from gatherops import _C, _info
 from gatherops._bench import (
     attention,
+    chart,
     deform_attn,
     gpu_cases,
     gpu_measure,
     harness,
     lidar,
     measure,
+    models,
     report,
     rope,
     sparse,
@@ -28,8 +31,9 @@ from gatherops._bench.case import Case
 
 
 def all_cases(scan: Path | None = None) -> list[Case]:
-    """Every operator's cases."""
-    return [*deform_attn.cases(), *attention.cases(), *rope.cases(), *sparse.cases(scan)]
+    """Every operator's cases, and whole models."""
+    operators = (*deform_attn.cases(), *attention.cases(), *rope.cases(), *sparse.cases(scan))
+    return [*operators, *models.cases()]
 
 
 def _positive(text: str) -> int:
@@ -43,6 +47,12 @@ def _writable(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"must be a file in a writable folder, got {text!r}")
     return path
+
+
+def _chart(text: str) -> Path:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("must be drawn by matplotlib, which is not installed")
+    return _writable(text)
 
 
 def _scan(text: str) -> Path:
@@ -61,12 +71,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("patterns", nargs="*", help="run the cases whose name contains one of these")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="where to run (default cpu)")
     add("--list", action="store_true", help="print the cases' names and stop")
-    add("--peers", nargs="*", metavar="NAME", help="time only these columns beside gatherops")
+    add("--all", action="store_true", help="also run the slow cases that match")
+    add("--peers", nargs="*", metavar="NAME", help="time only these columns, or 'all' of them")
     add("--rounds", type=_positive, default=7, help="turns for each contender (default 7)")
     add("--threads", type=_positive, help="threads for every contender (default: torch's)")
     add("--memory", action="store_true", help="also measure peak extra memory")
     add("--scan", type=_scan, metavar="FILE", help="a KITTI-style .bin (default: simulated)")
     add("--json", type=_writable, metavar="FILE", help="also write the figures to this file")
+    add("--chart", type=_chart, metavar="FILE", help="also draw the speed-ups, as an SVG")
     parser.set_defaults(run=_run)
 
 
@@ -88,11 +100,11 @@ def _run(options: argparse.Namespace) -> int:
     on_gpu = options.device == "cuda"
     offered = gpu_cases.cases(options.scan) if on_gpu else all_cases(options.scan)
     cases = [case for case in offered if any(part in case.name for part in patterns)]
-    if not options.list:
+    if not (options.list or options.all):
         cases = [case for case in cases if case.by_default or case.name in patterns]
     if not cases:
         print(
-            f"no case matches {' or '.join(patterns)}; see --list, and name a slow case in full",
+            f"no case matches {' or '.join(patterns)}; see --list, and give --all for slow cases",
             file=sys.stderr,
         )
         return 2
@@ -125,8 +137,9 @@ def _run(options: argparse.Namespace) -> int:
 
     machine = _info.describe()
     processor = f"{machine['processor']}, {machine['threads']} threads, {machine['back end']}"
+    where = f"{machine['cuda'] if on_gpu else processor}, torch {machine['torch']}"
     print(
-        f"{machine['cuda'] if on_gpu else processor}, torch {machine['torch']}\n"
+        f"{where}\n"
         f"{'cuBLAS' if on_gpu else 'FMA'} peak {limits.flops_per_second / 1e9:.0f} GFLOP/s, "
         f"read bandwidth {limits.bytes_per_second / 1e9:.1f} GB/s\n"
         "floor: the share of our time that these limits demand. Other columns: multiples of ours.\n"
@@ -136,7 +149,7 @@ def _run(options: argparse.Namespace) -> int:
         print(report.times(of_one_operator), end="\n\n")
         if options.memory:
             print(report.memory(of_one_operator), end="\n\n")
-    met = {name for r in results for name in (*r.seconds, *r.skipped, *r.disagreed)}
+    met = {"all"} | {name for r in results for name in (*r.seconds, *r.skipped, *r.disagreed)}
     remarks = report.remarks(results)
     remarks += [
         f"no chosen case has a peer {name}" for name in options.peers or [] if name not in met
@@ -152,4 +165,6 @@ def _run(options: argparse.Namespace) -> int:
             "cases": [dataclasses.asdict(result) for result in results],
         }
         _write_whole(options.json, json.dumps(figures, indent=2) + "\n")
+    if options.chart:
+        _write_whole(options.chart, chart.speed_ups(results, where))
     return 1 if any(result.disagreed for result in results) else 0

@@ -9,7 +9,7 @@ from torch.nn.functional import grid_sample
 
 import gatherops
 from gatherops._bench import runtimes
-from gatherops._bench.case import TOLERANCES, Call, Case, Contender, Work
+from gatherops._bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
 from gatherops._bench.deform_attn_workloads import WORKLOADS, Workload, make_inputs
 
 # Takes value, locations [B, Q, M, K, 2] and weights [B, Q, M, K].
@@ -100,11 +100,9 @@ def build(workload: Workload, backward: bool) -> Work:
         return _bind(make(workload), (value.to(dtype), locations, weights), incoming)
 
     contenders = [
-        Contender(
-            "bfloat16", partial(prepare, _ours, torch.bfloat16), tolerance=TOLERANCES["bfloat16"]
-        ),
-        Contender(
-            "float16", partial(prepare, _ours, torch.float16), tolerance=TOLERANCES["float16"]
+        *(
+            Contender(name, partial(prepare, _ours, DTYPES[name]), (), TOLERANCES[name], ours=True)
+            for name in ("bfloat16", "float16")
         ),
         Contender("transformers", partial(prepare, _transformers), ("transformers",)),
         Contender("grid_sample", partial(prepare, _lean_grid_sample)),

@@ -64,7 +64,7 @@ def _deform(workload: Workload, backward: bool) -> Work:
     contenders = _only(work, "bfloat16", "float16", "grid_sample")
     if backward:
         repeatable = partial(_within, _deterministic, lambda: work.ours)
-        contenders.append(Contender("deterministic", repeatable))
+        contenders.append(Contender("deterministic", repeatable, ours=True))
     return replace(work, contenders=contenders)
 
 

@@ -3,12 +3,13 @@
 import importlib.util
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gatherops._bench import gpu_measure, measure
-from gatherops._bench.case import Call, Case, Contender
+from gatherops._bench.case import Call, Case, Contender, on_one_thread
 
 OURS = "gatherops"
 
@@ -22,6 +23,7 @@ class Result:
     bytes: float
     floor_seconds: float = 0
     seconds: dict[str, float] = field(default_factory=dict)
+    peers: list[str] = field(default_factory=list)
     peak_bytes: dict[str, int | None] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     disagreed: dict[str, str] = field(default_factory=dict)
@@ -38,7 +40,9 @@ class Settings:
 
     def wants(self, contender: Contender) -> bool:
         """Whether to run this contender."""
-        return contender.by_default if self.only is None else contender.name in self.only
+        if self.only is None:
+            return contender.by_default
+        return contender.name in self.only or "all" in self.only
 
 
 def _disagreement(actual: Sequence[Tensor], ours: Sequence[Tensor], tolerance: float) -> str | None:
@@ -59,7 +63,10 @@ def run_case(case: Case, settings: Settings, progress: Callable[[str], None]) ->
     result = Result(case.name, work.flops, work.bytes)
     ours = [tensor.clone() for tensor in work.ours()]  # It may work in place.
     calls: dict[str, Call] = {OURS: work.ours}
-    for contender in filter(settings.wants, work.contenders):
+    alone = Contender(
+        "1 thread", lambda: partial(on_one_thread, work.ours), tolerance=None, by_default=False
+    )
+    for contender in filter(settings.wants, (*work.contenders, alone)):
         if missing := [name for name in contender.requires if not importlib.util.find_spec(name)]:
             result.skipped[contender.name] = f"{' and '.join(missing)} not installed"
             continue
@@ -75,6 +82,8 @@ def run_case(case: Case, settings: Settings, progress: Callable[[str], None]) ->
             result.disagreed[contender.name] = complaint
         else:
             calls[contender.name] = call
+            if contender.tolerance and not contender.ours:
+                result.peers.append(contender.name)
 
     progress("timing")
     on_gpu = settings.device == "cuda"

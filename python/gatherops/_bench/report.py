@@ -32,7 +32,8 @@ def times(results: Sequence[Result]) -> str:
     rows = [["case", "ms", "floor", *others]]
     for result in results:
         ours = result.seconds[OURS]
-        figures = [f"{ours * 1e3:.4g}", f"{result.floor_seconds / ours:.0%}"]
+        floor = f"{result.floor_seconds / ours:.0%}" if result.floor_seconds else "-"
+        figures = [f"{ours * 1e3:.4g}" if ours < 1 else f"{ours * 1e3:.0f}", floor]
         rows.append([result.name, *figures, *(_ratio(result.seconds, name) for name in others)])
     return _table(rows)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import gatherops
+from gatherops._bench import runtimes
 from gatherops._bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
 
 _HEADS = (32, 8)
@@ -18,6 +19,14 @@ def _formula(q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> list[Ten
     cos, sin = table[positions].unsqueeze(-2).chunk(2, dim=-1)
     halves = (tensor.chunk(2, dim=-1) for tensor in (q, k))
     return [torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1) for x, y in halves]
+
+
+def _fused(q: Tensor, k: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    """As ONNX's own operator."""
+    rotate = partial(
+        torch.onnx.ops.rotary_embedding, cos_cache=cos, sin_cache=sin, position_ids=positions[None]
+    )
+    return [rotate(x.flatten(1)[None], num_heads=x.shape[1]).view(x.shape) for x in (q, k)]
 
 
 def build(tokens: int, dtype_name: str) -> Work:
@@ -37,11 +46,15 @@ def build(tokens: int, dtype_name: str) -> Work:
         torch.compiler.reset()
         return peer(torch.compile(_formula, dynamic=False))
 
+    exported = runtimes.contenders(
+        _fused, (q, k, positions, *(x.contiguous() for x in table.chunk(2, dim=1)))
+    )
     return Work(
         ours=partial(gatherops.rope_, our_q, our_k, positions, table),
         contenders=[
             Contender("eager", partial(peer, _formula), tolerance=tolerance),
             Contender("compiled", compiled, tolerance=tolerance),
+            *(exported if dtype == torch.float32 else []),
             Contender("neg_", lambda: lambda: (our_q.neg_(), our_k.neg_()), tolerance=None),
         ],
         flops=3 * (q.numel() + k.numel()),

@@ -16,14 +16,14 @@ from torch import Tensor
 from gatherops._bench.case import Call, Contender
 
 
-def _export(formula: Callable[..., Tensor], inputs: Sequence[Tensor]) -> bytes:
+def _export(formula: Callable[..., Any], inputs: Sequence[Tensor]) -> bytes:
     class Wrapper(torch.nn.Module):
-        def forward(self, *tensors: Tensor) -> Tensor:
+        def forward(self, *tensors: Tensor) -> Any:
             return formula(*tensors)
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        program = torch.onnx.export(Wrapper().eval(), tuple(inputs), dynamo=True)
+        program = torch.onnx.export(Wrapper().eval(), tuple(inputs), dynamo=True, opset_version=23)
     assert program is not None
     return bytes(program.model_proto.SerializeToString())
 
@@ -103,18 +103,32 @@ def _onnxruntime(model: bytes, inputs: Sequence[Tensor]) -> Call:
     return lambda: [torch.from_numpy(array) for array in session.run(None, feed)]
 
 
-def _openvino(model: bytes, inputs: Sequence[Tensor]) -> Call:
+def _import_openvino() -> Any:
     # Importing OpenVINO reports home, unless its telemetry package fails to import.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
 
-    core = openvino.Core()
+    return openvino
+
+
+def openvino_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Call:
+    """OpenVINO's fused attention, on contiguous `[B, H, S, D]`."""
+    openvino = _import_openvino()
+    inputs = [q, k, v, *([] if mask is None else [mask])]
+    slots = [openvino.opset13.parameter(list(x.shape), x.numpy().dtype) for x in inputs]
+    node = openvino.opset13.scaled_dot_product_attention(*slots, causal=causal)
+    return _openvino(openvino.Model([node], slots), inputs)
+
+
+def _openvino(model: Any, inputs: Sequence[Tensor]) -> Call:
+    core = _import_openvino().Core()
+    model = core.read_model(model) if isinstance(model, bytes) else model
     settings = {
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",  # By default it drops to bfloat16 where it can.
     }
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     arrays = [tensor.numpy() for tensor in inputs]
 
     def call() -> list[Tensor]:
@@ -124,7 +138,7 @@ def _openvino(model: bytes, inputs: Sequence[Tensor]) -> Call:
     return call
 
 
-def contenders(formula: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Contender]:
+def contenders(formula: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Contender]:
     """Both runtimes on one export of `formula`, with fixed shapes."""
     model = functools.cache(lambda: _export(formula, inputs))
     return [

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gatherops import sparse
 from gatherops._bench import lidar, sparse_networks
-from gatherops._bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
+from gatherops._bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work, on_one_thread
 from gatherops.compat._spconv import pytorch as drop_in
 from gatherops.sparse._conv import conv_gradients
 
@@ -77,7 +77,9 @@ def _build_layer(scan: Scan, channels: int, backward: bool, dtype_name: str) -> 
     for name in DTYPES:
         if name != dtype_name:
             tolerance = max(TOLERANCES[name], TOLERANCES[dtype_name])
-            contenders.append(Contender(name, partial(ours, DTYPES[name]), tolerance=tolerance))
+            contenders.append(
+                Contender(name, partial(ours, DTYPES[name]), tolerance=tolerance, ours=True)
+            )
     if backward:
         contenders.append(Contender("forward", partial(ours, x.dtype, False), tolerance=None))
     passes = 2 if backward else 1
@@ -119,7 +121,7 @@ def _build_map(scan: Scan) -> Work:
 
     contenders = [
         Contender("searchsorted", searchsorted),
-        Contender("100000^3 grid", partial(call, coords, (100_000,) * 3)),
+        Contender("100000^3 grid", partial(call, coords, (100_000,) * 3), ours=True),
         Contender("10 scans", ten_scans, tolerance=None),
     ]
     return Work(call(coords, lidar.GRID), contenders, 0, coords.nbytes + 8 * kmap.num_pairs)
@@ -175,12 +177,7 @@ def _build_network(
             """Its threads race, so its results are right only on one."""
             if checked:
                 return step()
-            threads = torch.get_num_threads()
-            torch.set_num_threads(1)
-            try:
-                checked.extend(step())
-            finally:
-                torch.set_num_threads(threads)
+            checked.extend(on_one_thread(step))
             return checked
 
         return check_once_on_one_thread
