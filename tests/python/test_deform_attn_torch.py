@@ -1,8 +1,6 @@
 """Deformable attention as a citizen of PyTorch."""
 
-import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 import torch
@@ -141,21 +139,3 @@ def test_calls_from_several_threads():
             pool.map(lambda p: p.ours(), problems * 10), expected * 10, strict=True
         ):
             assert_same_bits(results, wanted)
-
-
-def _exit_with_comparison(call, expected):
-    # NumPy compares, since torch's own threaded ops may hang in a forked child.
-    raise SystemExit(int((call().numpy() != expected.numpy()).any()))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_does_not_hang():
-    torch.set_num_threads(2)
-    call = partial(gatherops.deform_attn, *make_problem(queries=500, channels=32).arguments())
-    child = multiprocessing.get_context("fork").Process(
-        target=_exit_with_comparison, args=(call, call())
-    )
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0

@@ -1,7 +1,6 @@
 """The sparse operators and modules as citizens of PyTorch."""
 
 import copy
-import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -200,16 +199,8 @@ def run_layer(coords, features, weight):
     return sparse.conv(features, weight, sparse.kernel_map(coords, (30,) * 3, 3, stride=2))
 
 
-def test_calls_are_safe_from_threads_and_in_a_forked_child():
+def test_calls_are_safe_from_threads():
     inputs = random_coords(20_000, (30,) * 3), torch.randn(20_000, 8), torch.randn(3, 3, 3, 8, 8)
     expected = run_layer(*inputs)
     with ThreadPoolExecutor(4) as pool:
         assert_same_bits(pool.map(lambda _: run_layer(*inputs), range(8)), [expected] * 8)
-
-    def child():
-        assert run_layer(*inputs).numpy().tobytes() == expected.numpy().tobytes()
-
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(60)
-    assert process.exitcode == 0

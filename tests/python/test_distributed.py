@@ -1,0 +1,30 @@
+import re
+import socket
+
+import pytest
+
+from support import ROOT, run_python
+
+
+def on_two_ranks(*program):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    loopback = socket.if_indextoname(1)
+    process = run_python(
+        "-m", "torch.distributed.run", *launch, *program, GLOO_SOCKET_IFNAME=loopback
+    )
+    return process.stdout
+
+
+def test_ddp_matches_one_process_even_when_a_rank_has_no_voxels():
+    output = on_two_ranks(ROOT / "tests" / "python" / "ddp_program.py")
+    for name in ("detector", "sparse.nn", "spconv"):
+        assert output.count(f"{name} trains alike") == 2
+
+
+@pytest.mark.parametrize(("context", "held"), [(3000, 1516), (0, 16)])
+def test_a_sharded_cache_gives_the_whole_ones_attention(context, held):
+    output = on_two_ranks(ROOT / "examples" / "sharded_attention.py", "--context", context)
+    assert f"holds {held} of {context + 20} tokens" in output
+    assert float(re.search(r"one whole cache: (\S+)", output)[1]) < 1e-5
