@@ -60,8 +60,8 @@ gtest_discover_tests(gatherops_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 6
                      PROPERTIES TIMEOUT 900)
 
 if(NOT CMAKE_CROSSCOMPILING AND NOT GATHEROPS_SANITIZE)
-  add_test(NAME InstalledPackage.BuildsTheExample
+  add_test(NAME InstalledPackage.BuildsTheExampleAndTheSnippets
     COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
-            "-DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp"
+            "-DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp" "-DDOCS=${PROJECT_SOURCE_DIR}/docs"
             -P "${CMAKE_CURRENT_SOURCE_DIR}/installed_package_test.cmake")
 endif()

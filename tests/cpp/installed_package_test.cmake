@@ -1,4 +1,5 @@
-# Installs the library, moves it, and builds and runs the example against that copy alone.
+# Installs the library, moves it, and builds and runs the example and the manual's C++ snippets
+# against that copy alone.
 
 set(work "${BUILD}/installed_package_test")
 file(REMOVE_RECURSE "${work}")
@@ -7,14 +8,42 @@ function(run)
   execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
 endfunction()
 
+function(build source folder)
+  run("${CMAKE_COMMAND}" -S "${source}" -B "${work}/${folder}" "-DCMAKE_PREFIX_PATH=${work}/moved"
+      "-DCMAKE_CXX_COMPILER=${COMPILER}")
+  run("${CMAKE_COMMAND}" --build "${work}/${folder}")
+endfunction()
+
 run("${CMAKE_COMMAND}" --install "${BUILD}" --component cpp --prefix "${work}/first")
 file(RENAME "${work}/first" "${work}/moved")
-run("${CMAKE_COMMAND}" -S "${EXAMPLE}" -B "${work}/example" "-DCMAKE_PREFIX_PATH=${work}/moved"
-    "-DCMAKE_CXX_COMPILER=${COMPILER}")
-run("${CMAKE_COMMAND}" --build "${work}/example")
+build("${EXAMPLE}" example)
 
 execute_process(COMMAND "${work}/example/deform_attn_example" OUTPUT_VARIABLE printed
                 COMMAND_ERROR_IS_FATAL ANY)
 if(NOT printed STREQUAL "sample 3, slope (4, 6)\n")
   message(FATAL_ERROR "The example printed: ${printed}")
 endif()
+
+# A snippet is a whole program, whose exit status says whether it got the right answer.
+set(project "cmake_minimum_required(VERSION 3.25)\nproject(snippets CXX)\nfind_package(gatherops)\n")
+file(GLOB pages "${DOCS}/*.md")
+foreach(page IN LISTS pages)
+  file(READ "${page}" text)
+  while(text MATCHES "```cpp\n([^`]*)```(.*)")
+    set(text "${CMAKE_MATCH_2}")
+    cmake_path(GET page STEM name)
+    list(LENGTH programs number)
+    file(WRITE "${work}/snippets/${name}${number}.cc" "${CMAKE_MATCH_1}")
+    list(APPEND programs "${name}${number}")
+    string(APPEND project "add_executable(${name}${number} ${name}${number}.cc)\n"
+                          "target_link_libraries(${name}${number} gatherops::gatherops)\n")
+  endwhile()
+endforeach()
+if(NOT programs)
+  message(FATAL_ERROR "Found no C++ snippet in ${DOCS}")
+endif()
+file(WRITE "${work}/snippets/CMakeLists.txt" "${project}")
+build("${work}/snippets" snippets/build)
+foreach(program IN LISTS programs)
+  run("${work}/snippets/build/${program}")
+endforeach()

@@ -8,6 +8,7 @@ import gpu_mirror
 from gatherops import _C
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("support", "attention_oracle", "deform_attn_oracle", "sparse_oracle")
 
 settings.register_profile(

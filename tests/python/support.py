@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -53,6 +54,10 @@ def counted_ops():
         while parent is not None and parent.name != event.name:
             parent = parent.cpu_parent
         counts[event.name] += parent is None
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), flags=re.DOTALL)
 
 
 def run_python(*arguments, code=None, status=0, cwd=None, **environment):

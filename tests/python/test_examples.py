@@ -1,6 +1,5 @@
 import re
 
-import pytest
 import torch
 import transformers
 from PIL import Image
@@ -10,7 +9,6 @@ from tiny_detectors import build
 from tiny_language_models import build as build_language_model
 
 DETECT = ROOT / "examples" / "detect.py"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_detect_compares_and_draws_with_a_checkpoint(tmp_path):
@@ -42,14 +40,6 @@ def test_generate_compares_tokens_with_a_checkpoint(tmp_path):
     output = run_python(ROOT / "examples" / "generate.py", *options).stdout
     assert "Patched 2 attention and 2 rotary layers" in output
     assert output.count("The greedy tokens are the same.") == 2
-
-
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
-)
-def test_the_manuals_snippets_run(page):
-    snippets = re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)
-    assert "Warning: patch" not in run_python(code="\n".join(snippets)).stderr
 
 
 def test_lidar_backbone_agrees_with_pytorch_on_a_scan_from_a_file(tmp_path):

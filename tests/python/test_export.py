@@ -1,5 +1,4 @@
 import copy
-import os
 from collections import Counter
 
 import pytest
@@ -11,8 +10,6 @@ import tiny_detectors
 import tiny_language_models
 from deform_attn_oracle import make_problem
 from support import run_python
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 class Detector(torch.nn.Module):

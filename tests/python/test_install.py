@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT
+from support import ROOT, snippets
 
 pytestmark = pytest.mark.install
 OLDEST_TORCH = "torch==2.10.*"
@@ -58,7 +58,7 @@ def test_it_installs_and_works(how, request, tmp_path):
         "README.md",
         *(f"docs/{n}.md" for n in ("deform_attn", "sparse", "attention", "rope")),
     ):
-        snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
-        assert snippets
-        run(python, "-c", "\n".join(snippets), cwd=tmp_path)
+        program = "\n".join(snippets(ROOT / page, "python"))
+        assert program
+        run(python, "-c", program, cwd=tmp_path)
     run("rm", "-r", "venv", cwd=tmp_path)  # Each is several GB.

@@ -1,0 +1,43 @@
+"""The manual's Python, commands and links. The installed-package test builds its C++."""
+
+import re
+import shlex
+import subprocess
+
+import pytest
+import torch
+
+from gatherops.__main__ import main
+from support import ROOT, run_python, snippets
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
+def test_its_python_runs(page):
+    assert "Warning: patch" not in run_python(code="\n".join(snippets(page, "python"))).stderr
+
+
+def test_its_commands_name_what_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").mkdir()
+    torch.randn(99, 4).numpy().tofile("scan.bin")
+    text = "".join(block for page in PAGES for block in snippets(page, "sh")).replace("\\\n", "")
+    commands = [shlex.split(line, comments=True) for line in text.splitlines()]
+    assert len(commands) > 10
+    for words in commands:
+        if words[:1] == ["make"]:
+            subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+        elif words[:4] == ["python", "-m", "gatherops", "bench"]:
+            assert main([*words[3:], "--list"]) == 0, words
+        assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_its_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), flags=re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
