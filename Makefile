@@ -57,7 +57,8 @@ fuzz: .venv/.group-build
 	$(SANITIZE)fuzzer-no-link,address,undefined -B build/fuzz -DCMAKE_CXX_COMPILER=$(CLANG)
 	$(BIN)/cmake --build build/fuzz --target gatherops_fuzz
 	mkdir -p build/fuzz/corpus
-	cd build/fuzz && tests/cpp/gatherops_fuzz corpus -max_total_time=600 -timeout=20 -max_len=400 $(ARGS)
+	cd build/fuzz && tests/cpp/gatherops_fuzz corpus -max_total_time=600 -timeout=20 -len_control=0 \
+		-max_len=256 $(ARGS)
 
 test-large: build .venv/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gatherops import _C, _library
 
@@ -84,18 +85,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     counts, voxel = ctx.saved_tensors
+    # A point that went nowhere reads a row of zeros in front, and one too many a slot behind.
     if grad.dim() == 2:
-        shares, row = grad / counts[:, None], voxel
-    else:
-        ranked, order = voxel.sort(stable=True)
-        rank = torch.arange(voxel.shape[0], device=voxel.device) - torch.searchsorted(
-            ranked, ranked
-        )
-        slot = torch.empty_like(rank).scatter(0, order, rank)
-        stored = (voxel >= 0) & (slot < grad.shape[1])
-        shares, row = grad.flatten(0, 1), torch.where(stored, voxel * grad.shape[1] + slot, -1)
-    # A point that went nowhere reads the row of zeros in front.
-    return torch.nn.functional.pad(shares, (0, 0, 1, 0))[row + 1], None, None, None, None
+        return pad(grad / counts[:, None], (0, 0, 1, 0))[voxel + 1], None, None, None, None
+    ranked, order = voxel.sort(stable=True)
+    rank = torch.arange(voxel.shape[0], device=voxel.device) - torch.searchsorted(ranked, ranked)
+    slot = torch.empty_like(rank).scatter(0, order, rank).clamp(max=grad.shape[1])
+    return pad(grad, (0, 0, 0, 1, 1, 0))[voxel + 1, slot], None, None, None, None
 
 
 _op = _library.define(
