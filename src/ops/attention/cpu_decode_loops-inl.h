@@ -91,7 +91,7 @@ HWY_INLINE std::array<std::array<Floats, kKeys>, kRows> dot_keys(
   };
   Index first = 0;
   for (; first + 2 * kPairLanes <= channels; first += 2 * kPairLanes) {
-    ahead.keep_pace<kKeys * 2 * kPairLanes * sizeof(T)>();
+    ahead.keep_pace<2 * kPairLanes * kKeys * sizeof(T)>();
     add_pair(first);
     add_pair(first + kPairLanes);
   }
@@ -158,7 +158,7 @@ HWY_INLINE void add_block(const KeyRows& values, const Block block, const Weight
   auto fresh = zeros<kRows, kVectors>();
   for (Index turn = 0; turn < values.fours; ++turn) {
     const Index first = values.first_of(turn);
-    ahead.keep_pace<4 * kVectors * kLanes * sizeof(T)>();
+    ahead.keep_pace<4 * kLanes * kVectors * sizeof(T)>();
     HWY_UNROLL(4)
     for (const int j : {0, 1, 3, 2}) {
       const T* const row = values.row<T>(first + j) + block.first;

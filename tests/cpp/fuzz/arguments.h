@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <initializer_list>
 #include <optional>
@@ -13,7 +14,7 @@
 namespace gatherops::fuzz {
 
 /// Thrown for a call that would be sound, but too large to run.
-struct TooLarge {};
+struct TooLarge : std::exception {};
 
 /// Turns bytes into a call's arguments. Most bytes give what was asked for, and the rest spoil it,
 /// so that calls get past the first checks. Once the bytes run out, nothing is spoilt.
