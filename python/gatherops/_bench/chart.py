@@ -24,7 +24,7 @@ def speed_ups(results: Sequence[Result], caption: str) -> str:
     axes.set_yticks(range(len(timed)), [result.name for result in timed], fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.margins(x=0.35, y=0.02)
+    axes.margins(x=0.5, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"Speed over the fastest peer\n{caption}", fontsize=10)
 
