@@ -164,10 +164,16 @@ def attend_heads_first(
         inputs = (q, k, v, None, None, None, None, mask, None, None, sinks, *settings)
         _C.attention(inputs, out, None, True)
         return out
-    tensors = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, None, None, None)
-    _library.require_tensors("attention", q=q, k=k, v=v)
-    options = (causal, mask, window, q_offset, scale, softcap, None, sinks, False, None)
-    return _call("attention", tensors, *options)
+    return attention(
+        *(x.transpose(1, 2) for x in (q, k, v)),
+        causal=causal,
+        mask=mask,
+        window=window,
+        q_offset=q_offset,
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+    )
 
 
 def _real(op_name: str, name: str, number: Any) -> Any:
