@@ -160,3 +160,9 @@ def test_vllm_rotary_embedding(is_neox, leading):
     assert_close(heads, expected)
     with pytest.raises(ValueError, match="query must have heads of 15"):
         compat.rotary_embedding(positions, fused, None, 15, table, is_neox)
+
+
+def test_any_negative_side_means_no_window():
+    q = torch.randn(1, 5, 2, 8)
+    actual = flash_attn.flash_attn_func(q, q, q, window_size=(-1.0, -torch.inf))
+    assert torch.equal(actual, gatherops.attention(q, q, q))

@@ -44,11 +44,13 @@ def _options(
     softcap: float,
     slopes: Tensor | None,
 ) -> dict[str, Any]:
-    sides = _library.int_list(function, "window_size", window)
+    def limits(sides: tuple[int, int]) -> tuple[int | None, ...]:
+        return tuple(None if side < 0 else side for side in sides)
+
     return {
         "scale": scale,
         "causal": causal,
-        "window": tuple(None if side < 0 else side for side in sides),
+        "window": _library.converted(function, "window_size", "hold integers", limits, window),
         "softcap": softcap or None,
         "alibi_slopes": slopes,
     }
