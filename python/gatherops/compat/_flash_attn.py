@@ -23,7 +23,7 @@ _AXES = {
     "k": ("B", "new", "Hkv", "D"),
     "v": ("B", "new", "Hkv", "Dv"),
     "rotary_cos": ("positions", "pairs"),
-    "rotary_sin": ("positions", "pairs"),
+    "rotary_sin": ("rows", "pairs"),
     "cache_seqlens": ("B",),
     "cache_batch_idx": ("B",),
     "block_table": ("B", "pages"),
@@ -220,10 +220,11 @@ def _check_shapes(function: str, tensors: dict[str, Tensor]) -> None:
 
 
 def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    if ((positions < 0) | (positions >= len(cos))).any():
+    rows = min(len(cos), len(sin))
+    if ((positions < 0) | (positions >= rows)).any():
         raise ValueError(
-            f"flash_attn_with_kvcache: positions must lie within the {len(cos)} rows of "
-            f"rotary_cos, got {int(positions.min())} to {int(positions.max())}"
+            f"flash_attn_with_kvcache: positions must lie within the {rows} rows of "
+            f"rotary_cos and rotary_sin, got {int(positions.min())} to {int(positions.max())}"
         )
     return gatherops.apply_rope(x, None, cos[positions], sin[positions], interleaved=interleaved)[0]
 

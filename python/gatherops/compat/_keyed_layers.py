@@ -53,7 +53,9 @@ class SparseConvTensor:
         force_algo: Any = None,
     ) -> None:
         name = "SparseConvTensor"
-        _library.require_tensors(name, features=features, indices=indices)
+        _library.require_tensors(name, features=features)
+        if not hasattr(indices, "shape"):  # An array may stand in until the indices are used.
+            _library.require_tensors(name, indices=indices)
         self.spatial_shape = _library.converted(
             name,
             "spatial_shape",
@@ -116,6 +118,7 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """`[B, C, *spatial_shape]`, or `[B, *spatial_shape, C]`."""
+        _library.require_tensors("dense", indices=self.indices)
         indices = self.indices.to(self.features.device)
         batch_size = _library.converted(
             "dense", "batch_size", "be an integer", int, self.batch_size

@@ -19,6 +19,8 @@ def rotary_embedding(
     """Rotate in place. `query` and `key` end in `[heads, head_size]`, flattened or not."""
     tensors = _library.present(key=key) | {"query": query, "cos_sin_cache": cos_sin_cache}
     _library.require_tensors("rotary_embedding", positions=positions, **tensors)
+    if isinstance(head_size, float) and head_size % 1 == 0:
+        head_size = int(head_size)
     (head_size,) = _library.int_list("rotary_embedding", "head_size", [head_size])
 
     def by_head(name: str, tensor: Tensor) -> Tensor:
