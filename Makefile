@@ -24,7 +24,7 @@ CUDAARCHS ?= 90
 CLANG ?= clang++
 
 .PHONY: build demo test test-cpp test-python test-sanitize test-neon test-threads test-large \
-	test-install fuzz bench lint format clean
+	test-install record-release fuzz bench lint format clean
 
 build: .venv/.built
 
@@ -65,6 +65,9 @@ test-large: build .venv/.group-test
 
 test-install: .venv/.group-build .venv/.group-test
 	$(BIN)/python -m pytest -m install $(ARGS)
+
+record-release: build .venv/.group-test
+	PYTHONPATH=tests/python $(BIN)/python tests/released/record.py
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
 test-neon: .venv/.group-build

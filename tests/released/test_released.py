@@ -1,0 +1,105 @@
+"""Holds this commit to every recorded release."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import interface
+import stored
+
+HERE = Path(__file__).parent
+
+
+def each(pattern):
+    paths = sorted(HERE.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}-{p.stem}")
+
+
+def load(path):
+    return torch.load(path, weights_only=False)
+
+
+def assert_runs_as_recorded(model, call):
+    results, ops = stored.run(model, call["arguments"], call["keywords"])
+    assert_close(results, call["results"], rtol=1e-4, atol=1e-5)
+    assert ops
+    assert set(call["ops"]) - {"gatherops::sparse_kernel_map"} <= set(ops)
+
+
+@pytest.fixture(scope="module")
+def current():
+    return interface.describe()
+
+
+@each("interface.json")
+def test_the_interface_has_only_grown(path, current):
+    assert interface.breaks(json.loads(path.read_text()), current) == []
+
+
+ROPE, OP = "gatherops.rope", "gatherops::sparse_pool"
+OPTIONS = "gatherops::sparse::KernelMapOptions"
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "change", "is_break"),
+    [
+        ("python", ROPE, lambda p: [*p, "KEYWORD_ONLY more=1"], False),
+        ("python", ROPE, lambda p: [*p, "KEYWORD_ONLY more"], True),
+        ("python", ROPE, lambda p: [p[1], p[0], *p[2:]], True),
+        ("python", ROPE, lambda p: [*p[:-1], p[-1].replace("False", "True")], True),
+        ("ops", OP, lambda s: s.replace(") ->", ", int more=0) ->"), False),
+        ("ops", OP, lambda s: s.replace(") ->", ", int more) ->"), True),
+        ("ops", OP, lambda s: s.replace("maximum", "largest"), True),
+        ("c++", OPTIONS, lambda fields: [*fields, "int more = 0"], False),
+        ("c++", OPTIONS, lambda fields: ["int more = 0", *fields], True),
+        ("flags", "check", lambda flags: flags[1:], True),
+    ],
+)
+def test_planted_changes_are_judged_rightly(current, part, name, change, is_break):
+    later = copy.deepcopy(current)
+    later[part][name] = change(later[part][name])
+    assert bool(interface.breaks(current, later)) == is_break
+    del later[part][name]
+    assert len(interface.breaks(current, later)) == 1
+
+
+@each("state_*.pt")
+def test_state_dicts_load_strictly(path):
+    saved = torch.load(path, weights_only=True)
+    build, tensor_class = stored.NETWORKS[path.stem.removeprefix("state_")]
+    model = build().eval()
+    model.load_state_dict(saved["state"], strict=True)
+    assert_close(stored.run(model, [tensor_class(*saved["cloud"])], {})[0], saved["results"])
+
+
+@each("pickled_*.pt")
+def test_pickled_networks_and_their_inputs_run_and_train(path):
+    saved = load(path)
+    model = saved["model"]
+    assert_runs_as_recorded(model, saved)
+    model(*saved["arguments"]).features.sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@each("patched_*.pt")
+def test_pickled_patched_models_run_on_our_kernels(path):
+    recorded = json.loads((path.parent / "versions.json").read_text())["transformers"]
+    if recorded != transformers.__version__:
+        try:
+            stored.run(*load(path.with_name(path.name.replace("patched", "stock"))))
+        except (AttributeError, ImportError, TypeError) as error:
+            pytest.skip(f"this transformers cannot run its own pickle from {recorded}: {error}")
+    saved = load(path)
+    assert_runs_as_recorded(saved["model"], saved)
+
+
+@each("exported.pt2")
+def test_exported_programs_run(path):
+    call = load(path.with_name("exported_call.pt"))
+    assert_runs_as_recorded(torch.export.load(path).module(), call)
