@@ -76,7 +76,7 @@ void write_kv_cache(const Context& context, const TensorView& k, const TensorVie
                     const TensorView& slots);
 
 /// Joins attention over two disjoint sets of keys. Outputs are [..., Dv] and LSEs [...]. A part
-/// whose LSE is -inf is left out.
+/// whose LSE is -inf, or +inf as FlashAttention gives for no keys, is left out.
 void merge_attention(const Context& context, const TensorView& out_a, const TensorView& lse_a,
                      const TensorView& out_b, const TensorView& lse_b, const MutableTensorView& out,
                      const MutableTensorView& lse);

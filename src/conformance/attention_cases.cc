@@ -219,7 +219,7 @@ Case merge_case(int index) {
     draft.add_random(concat("out_", part), draft.dtype, shape);
     std::vector<double> logs = draft.random.reals(rows, -9, 9);
     for (double& log : logs)
-      log = draft.random.chance(0.2) ? draft.random.pick({-kInf, -kInf, kNaN, -200.0}) : log;
+      log = draft.random.chance(0.2) ? draft.random.pick({-kInf, kInf, kNaN, -200.0}) : log;
     draft.add(concat("lse_", part), sum_dtype(draft.dtype), rows, logs);
   }
   draft.add("out", draft.dtype, shape);

@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "core/element.h"
+#include "core/parallel.h"
 #include "core/text.h"
 #include "cuda/queue.h"
 #include "gatherops/thread_pool.h"
@@ -30,6 +31,22 @@ class BackwardsExecutor final : public Executor {
   void run(int count, Job job, void* state) override {
     for (int index = count - 1; index >= 0; --index) job(state, index);
   }
+};
+
+/// Notes whether a call ever handed out more than one job.
+class SplitWatcher final : public Executor {
+ public:
+  explicit SplitWatcher(Executor& executor) : executor_(executor) {}
+  [[nodiscard]] int num_threads() const override { return executor_.num_threads(); }
+  void run(int count, Job job, void* state) override {
+    split_ |= count > 1;
+    executor_.run(count, job, state);
+  }
+  [[nodiscard]] bool split() const { return split_; }
+
+ private:
+  Executor& executor_;
+  bool split_ = false;
 };
 
 class PoisoningAllocator final : public Allocator {
@@ -122,22 +139,27 @@ double check_results(const Case& test, const Tensors& fresh, const Tensors& actu
   return worst;
 }
 
-double check_backend(const Case& test, const Tensors& fresh, const Tensors& expected,
-                     CpuBackend backend) {
+Verdict check_backend(const Case& test, const Tensors& fresh, const Tensors& expected,
+                      CpuBackend backend) {
   ThreadPool one_thread(1);
   const Tensors actual = run(test, fresh, backend, one_thread);
-  const double worst = check_results(test, fresh, actual, expected, false);
+  Verdict verdict{.backend = name_of(backend),
+                  .worst_error = check_results(test, fresh, actual, expected, false),
+                  .split = true};
 
+  const FineSplitting finely;
   ThreadPool three_threads(3);
   BackwardsExecutor backwards;
   for (Executor* executor : std::array<Executor*, 2>{&three_threads, &backwards}) {
-    const Tensors again = run(test, fresh, backend, *executor);
+    SplitWatcher watcher(*executor);
+    const Tensors again = run(test, fresh, backend, watcher);
+    verdict.split &= watcher.split();
     for (std::size_t i = 0; i < actual.size(); ++i) {
       require(again[i].same_bytes(actual[i]), test.operands[i].name, " has other bits on ",
               executor->num_threads(), " threads than on one");
     }
   }
-  return worst;
+  return verdict;
 }
 
 Tensors run_on_gpu(const Case& test, Tensors tensors, const Context& context) {
@@ -169,7 +191,7 @@ Tensors run_reference(const Case& test, const Tensors& fresh) {
 template <class Check>
 Verdict judge(const Case& test, std::string_view backend, const Check& check) {
   try {
-    return {.backend = backend, .worst_error = check()};
+    return check();
   } catch (const std::exception& error) {
     return {.backend = backend,
             .failure = concat(test.description, " on ", backend, ": ", error.what())};
@@ -189,14 +211,18 @@ std::vector<Verdict> run_case(const Case& test) {
   return verdicts;
 }
 
-Verdict run_case_on_gpu(const Case& test, const std::function<void(int run)>& before) {
+Verdict run_case_on_gpu(const Case& test, const Context& host,
+                        const std::function<void(int run)>& before) {
   const Tensors fresh = lay_out(test);
   const Tensors expected = run_reference(test, fresh);
   return judge(test, "cuda", [&] {
     std::array<Tensors, 3> runs;
     for (int run = 0; run < std::ssize(runs); ++run) {
       if (before) before(run);
-      runs[run] = run_on_gpu(test, fresh, {.deterministic = run < 2, .check_indices = run == 1});
+      Context context = run == 0 ? Context{} : host;
+      context.deterministic = run < 2;
+      context.check_indices = run == 1;
+      runs[run] = run_on_gpu(test, fresh, context);
     }
     const double worst = std::max(check_results(test, fresh, runs[0], expected, true),
                                   check_results(test, fresh, runs[2], expected, true));
@@ -204,7 +230,7 @@ Verdict run_case_on_gpu(const Case& test, const std::function<void(int run)>& be
       require(runs[1][i].same_bytes(runs[0][i]), test.operands[i].name,
               " has other bits on a second run");
     }
-    return worst;
+    return Verdict{.backend = "cuda", .worst_error = worst};
   });
 }
 

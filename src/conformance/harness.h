@@ -81,17 +81,22 @@ struct Verdict {
   double worst_error = 0;
   /// Empty if the back end passed.
   std::string failure{};
+  /// Whether both runs on several threads shared their work out. Some cases have too little.
+  bool split = false;
 };
 
 /// One verdict for each CPU back end that this machine runs. To pass, a back end must
 /// - match the reference run on float64 copies, within one ulp plus 2^-20 of the output's scale;
 /// - leave inputs and guard bytes alone;
-/// - give the same bits at every thread count, from scratch memory that starts as NaN;
+/// - give the same bits on one thread and split finely over several, from scratch that starts as
+/// NaN;
 /// - return all of its scratch memory.
 std::vector<Verdict> run_case(const Case& test);
 
 /// The same for the first GPU, on which it runs three times, each after `before(run)`. The first
-/// two are deterministic and must give the same bits. The second also checks the indices.
-Verdict run_case_on_gpu(const Case& test, const std::function<void(int run)>& before = {});
+/// two are deterministic and must give the same bits. The second also checks the indices. The last
+/// two take their stream and memory from `host`.
+Verdict run_case_on_gpu(const Case& test, const Context& host,
+                        const std::function<void(int run)>& before = {});
 
 }  // namespace gatherops::conformance

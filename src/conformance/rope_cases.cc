@@ -8,8 +8,8 @@ namespace {
 Case rope_case(int index) {
   Operands draft(index);
   Random& random = draft.random;
-  const Index tokens = random.integer(0, random.pick({3, 70}));
-  const Dims leading = random.pick({Dims{}, Dims{tokens}, Dims{2, tokens}});
+  const Index tokens = random.integer(0, random.pick({3, 20, 70, 70, 70, 70, 70, 70}));
+  const Dims leading = random.chance(0.06) ? Dims{} : random.pick({Dims{tokens}, Dims{2, tokens}});
   draft.aligned = index % 4 == 0;
   const Index pairs =
       draft.aligned || random.chance(0.3) ? random.pick({16, 32, 64}) : random.integer(0, 40);

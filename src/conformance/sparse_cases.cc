@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <stdexcept>
@@ -17,7 +18,7 @@ using sparse::MapData;
 using MakeMap = std::function<KernelMap(const Context&, Views)>;
 
 /// Unsorted, and in a small grid often repeated.
-MakeMap add_coordinates(Operands& draft, Index rows) {
+MakeMap add_coordinates(Operands& draft, Index rows, bool long_kernel = false) {
   Random& random = draft.random;
   const Index axes = random.pick({1, 2, 3, 3, 4});
   const auto fill = [&](const auto& draw) {
@@ -27,7 +28,7 @@ MakeMap add_coordinates(Operands& draft, Index rows) {
   };
   sparse::KernelMapOptions options{.submanifold = random.chance(0.4)};
   options.transposed = !options.submanifold && rows < 500 && random.chance(0.3);
-  const Index widest = axes > 2 ? 3 : 5;
+  const Index widest = long_kernel ? std::array{200, 17, 7, 5}[axes - 1] : axes > 2 ? 3 : 5;
   options.kernel_size =
       fill([&] { return random.integer(1, widest) | Index{options.submanifold}; });
   options.dilation = fill([&] { return random.pick({1, 1, 1, 2}); });
@@ -37,8 +38,10 @@ MakeMap add_coordinates(Operands& draft, Index rows) {
   }
   const auto side = static_cast<Index>(
       std::pow(3.0 * static_cast<double>(rows), 1.0 / static_cast<double>(axes)));
-  const Dims shape = fill([&] { return side + random.integer(9, 11); });
-  const Dims lows = fill([&] { return random.pick({0, 4, 9}); });
+  const Dims shape =
+      fill([&] { return side + random.integer(9, 11) + (long_kernel ? 4 * widest : 0); });
+  const Dims lows = fill(
+      [&] { return random.pick({0, 4, 9}) + (long_kernel ? random.integer(0, 4 * widest) : 0); });
 
   std::vector<Index> coords;
   for (Index row = 0; row < rows; ++row) {
@@ -119,8 +122,10 @@ Case case_of_results(Operands& draft, std::string description, const Make& make)
 
 Case kernel_map_case(int index) {
   Operands draft(index);
-  const Index rows = index % 40 == 7 ? 9000 : draft.random.integer(0, draft.random.pick({3, 150}));
-  const MakeMap make = add_map(draft, rows);
+  const bool long_kernel = index >= 120;
+  const Index most_rows = long_kernel ? 12 : draft.random.pick({3, 150});
+  const Index rows = index % 40 == 7 && !long_kernel ? 9000 : draft.random.integer(0, most_rows);
+  const MakeMap make = long_kernel ? add_coordinates(draft, rows, true) : add_map(draft, rows);
   return case_of_results(draft, concat("case ", index, " (", rows, " rows)"),
                          [=](const Context& context, Views views) {
                            const MapData map = MapData::of(make(context, views));
@@ -213,7 +218,8 @@ Case pool_case(int index) {
 Case voxelize_case(int index) {
   Operands draft(index);
   Random& random = draft.random;
-  const Index count = index % 20 == 5 ? 17000 : random.integer(0, random.pick({3, 300}));
+  const Index count =
+      index % 20 == 5 ? 17000 : random.integer(0, random.pick({3, 30, 300, 300, 300, 300}));
   const Dims shape{count, random.integer(3, 5)};
   std::vector<double> points = random.reals(shape, -2.5, 2.5);
   for (double& value : points) {
@@ -237,7 +243,7 @@ Case voxelize_case(int index) {
 
 }  // namespace
 
-Suite kernel_map_suite() { return {"kernel_map", 120, kernel_map_case}; }
+Suite kernel_map_suite() { return {"kernel_map", 160, kernel_map_case}; }
 Suite sparse_conv_suite() { return {"sparse_conv", 100, conv_case}; }
 Suite sparse_pool_suite() { return {"sparse_pool", 60, pool_case}; }
 Suite voxelize_suite() { return {"voxelize", 40, voxelize_case}; }

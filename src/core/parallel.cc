@@ -11,6 +11,9 @@ namespace {
 
 // Roughly what a core gets through while another is being woken.
 constexpr double kMinWorkPerThread = 1 << 16;
+constexpr Index kTinyTask = 5;
+
+thread_local int fine_splittings = 0;
 
 Executor& executor_of(const Context& context) {
   if (context.executor != nullptr) return *context.executor;
@@ -40,10 +43,16 @@ void work(void* opaque, int worker) noexcept {
 
 }  // namespace
 
+FineSplitting::FineSplitting() { ++fine_splittings; }
+FineSplitting::~FineSplitting() { --fine_splittings; }
+
+Index task_size(Index usual) { return fine_splittings > 0 ? std::min(usual, kTinyTask) : usual; }
+
 int useful_threads(const Context& context, double work) {
-  if (work < 2 * kMinWorkPerThread) return 1;
+  const double least = fine_splittings > 0 ? 1 : kMinWorkPerThread;
+  if (work < 2 * least) return 1;
   const int available = std::max(executor_of(context).num_threads(), 1);
-  return static_cast<int>(std::clamp<double>(work / kMinWorkPerThread, 1, available));
+  return static_cast<int>(std::clamp<double>(work / least, 1, available));
 }
 
 void detail::run_tasks(const Context& context, int workers, Index tasks, TaskFunction function,

@@ -12,6 +12,19 @@ namespace gatherops {
 /// How many threads to give `work`, counted in multiply-adds. Small calls stay on one.
 int useful_threads(const Context& context, double work);
 
+/// How many items to give a task, where results do not depend on it. Ask on the calling thread.
+Index task_size(Index usual);
+
+/// While it lives, this thread's calls spread even the least work over all threads, in tiny tasks.
+/// Small test cases then cross the boundaries that otherwise only large calls do.
+class FineSplitting {
+ public:
+  FineSplitting();
+  ~FineSplitting();
+  FineSplitting(const FineSplitting&) = delete;
+  FineSplitting& operator=(const FineSplitting&) = delete;
+};
+
 namespace detail {
 using TaskFunction = void (*)(const void* state, int worker, Index task);
 void run_tasks(const Context& context, int workers, Index tasks, TaskFunction function,

@@ -15,7 +15,7 @@ class EmulatedCuda : public testing::TestWithParam<Suite> {};
 TEST_P(EmulatedCuda, MatchesTheReferenceInEveryThreadOrder) {
   for (int index = 0; index < GetParam().cases; ++index) {
     const auto in_turn = [](int run) { emulator::set_order(static_cast<emulator::Order>(run)); };
-    EXPECT_EQ(run_case_on_gpu(GetParam().make_case(index), in_turn).failure, "");
+    EXPECT_EQ(run_case_on_gpu(GetParam().make_case(index), {}, in_turn).failure, "");
   }
 }
 

@@ -138,6 +138,16 @@ TEST_F(CudaGuards, AMapWaitsOnceAndAConvolutionNever) {
   }));
 }
 
+TEST_F(CudaGuards, AMapTooLargeToScanIsRefusedAtOnce) {
+  const MutableTensorView coords = tensor<Index>({40'000, 4}, {0});
+  const auto build = [&] {
+    (void)sparse::kernel_map({}, coords, {99, 99, 99}, {.kernel_size = {40}});
+  };
+  EXPECT_EQ(launches_and_waits(
+                [&] { EXPECT_TRUE(fails_with("rows times taps must be below 2^31", build)); }),
+            std::pair(0, 0));
+}
+
 TEST_F(CudaGuards, TensorsMustShareADevice) {
   const std::vector<Index> positions{0};
   EXPECT_TRUE(fails_with("positions must be on the device of q, cuda:0, got cpu", [&] {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/parallel.h"
 #include "expect_error.h"
 #include "meter.h"
 
@@ -69,6 +70,46 @@ TEST(Sparse, ScratchGrowsWithTheRowsAndNotWithTheGrid) {
   };
   EXPECT_EQ(peak(3000, 100'000), peak(3000, 100));
   EXPECT_LE(peak(30'000, 100), 11 * peak(3000, 100));
+}
+
+TEST(Sparse, AMapsScratchGrowsAsRowsTimesTaps) {
+  const std::array<std::int32_t, 8> coords{0, 500, 500, 500, 0, 100, 900, 100};
+  const TensorView rows(coords.data(), {2, 4});
+  constexpr std::int64_t kSide = 21;
+  for (const KernelMapOptions& options : std::vector<KernelMapOptions>{
+           {.kernel_size = {kSide}},
+           {.kernel_size = {kSide}, .dilation = {2}},
+           {.kernel_size = {kSide}, .dilation = {2}, .submanifold = true},
+           {.kernel_size = {kSide}, .stride = {2}, .dilation = {3}, .transposed = true}}) {
+    Meter meter;
+    (void)kernel_map({.allocator = &meter}, rows, {1000, 1000, 1000}, options);
+    EXPECT_LE(meter.peak, 40 * 2 * kSide * kSide * kSide);
+  }
+  EXPECT_TRUE(fails_with("at most 2^16 taps", [&] {
+    (void)kernel_map({}, rows, {1000, 1000, 1000}, {.kernel_size = {32, 32, 65}});
+  }));
+}
+
+TEST(Sparse, FineSplittingSharesOutEachKernelOfASmallCall) {
+  constexpr std::int64_t kRows = 20;
+  std::vector<std::int32_t> coords;
+  for (std::int32_t row = 0; row < kRows; ++row) coords.insert(coords.end(), {0, row});
+  const KernelMap map = kernel_map({}, {coords.data(), {kRows, 2}}, {kRows}, {.kernel_size = {1}});
+  const std::vector<float> ones(kRows, 1);
+  std::vector<float> output(kRows);
+  const TensorView x(ones.data(), {kRows, 1});
+  const MutableTensorView y(output.data(), {kRows, 1});
+  Meter meter;
+  meter.threads = 3;
+  const auto run = [&] {
+    conv({.executor = &meter}, x, {ones.data(), {1, 1, 1}}, map, y);
+    max_pool({.executor = &meter}, x, map, y);
+  };
+  run();
+  EXPECT_EQ(meter.job_counts, std::vector<int>{});
+  const FineSplitting finely;
+  run();
+  EXPECT_EQ(meter.job_counts, (std::vector{3, 3}));
 }
 
 TEST(Sparse, RefusesAnOutputThatOverlapsItsInputBeforeWriting) {

@@ -30,8 +30,8 @@ __global__ void merge_kernel(const __grid_constant__ Arguments args) {
 
   const Words a = load_pack<kAligned>(channels_of(0), args.outs[0].step(), count);
   const Words b = load_pack<kAligned>(channels_of(1), args.outs[1].step(), count);
-  const Real log_a = *lse_of(0);
-  const Real log_b = *lse_of(1);
+  const Real log_a = lse_of_part(*lse_of(0));
+  const Real log_b = lse_of_part(*lse_of(1));
   Words merged = log_b == -kInfinity<Real> ? a : b;
   Real log_total = log_a == -kInfinity<Real> ? log_b : log_a;
   if (log_total == -kInfinity<Real>) merged = {};

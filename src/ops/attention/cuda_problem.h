@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <limits>
 #include <optional>
 
 #include "cuda/queue.h"
@@ -55,6 +56,12 @@ struct CacheWrite {
   std::array<MutableTensorView, 2> caches;
   TensorView slots;
 };
+
+/// FlashAttention marks a row that sees no key with +inf, where we use -inf.
+template <class Real>
+constexpr Real lse_of_part(Real lse) {
+  return lse == std::numeric_limits<Real>::infinity() ? -lse : lse;
+}
 
 struct Merge {
   std::array<TensorView, 3> outs;  ///< The two parts, and the result.

@@ -98,8 +98,8 @@ void merge_attention(const Context& context, const TensorView& out_a, const Tens
   const TokenRows b(out_b, 0);
   const MutableTokenRows to(out, 0);
   const auto merge_row = [&](Index row) {
-    const double log_a = load_element(lse.dtype(), element_at(lse_a, row));
-    const double log_b = load_element(lse.dtype(), element_at(lse_b, row));
+    const double log_a = attend::lse_of_part(load_element(lse.dtype(), element_at(lse_a, row)));
+    const double log_b = attend::lse_of_part(load_element(lse.dtype(), element_at(lse_b, row)));
     double log_total = log_a == attend::kNoKeys ? log_b : log_a;
     if (log_total == attend::kNoKeys) {
       for (Index c = 0; c < to.columns(); ++c) set(to.token(row), 0, c, 0);
@@ -120,7 +120,7 @@ void merge_attention(const Context& context, const TensorView& out_a, const Tens
   constexpr Index kRowsPerTask = 64;
   const int threads =
       useful_threads(context, 2.0 * static_cast<double>(element_count(out.shape())));
-  parallel_ranges(context, threads, element_count(lse.shape()), kRowsPerTask,
+  parallel_ranges(context, threads, element_count(lse.shape()), task_size(kRowsPerTask),
                   [&](int /*worker*/, Range rows) {
                     for (Index row = rows.begin; row < rows.end; ++row) merge_row(row);
                   });

@@ -94,15 +94,16 @@ void reorder(float* factors, Index count) {
 
 class Worker {
  public:
-  Worker(const Context& context, const Problem& problem)
+  Worker(const Context& context, const Problem& problem, Index task_tokens)
       : problem_(problem),
+        task_tokens_(task_tokens),
         // Whole vectors may start at any channel, and an interleaved store is two long.
         stride_(round_up(2 * problem.pairs, kLanes) + 2 * kLanes),
         reordered_(reordered_channels(problem)),
         floats_(context, 5 * stride_, 0.0F) {}
 
   void run(Index task) {
-    const Range tokens = nth_range(task, kTokensPerTask, problem_.tokens);
+    const Range tokens = nth_range(task, task_tokens_, problem_.tokens);
     for (Index token = tokens.begin; token < tokens.end; ++token) {
       const Factors factors = lay_out_factors(problem_.angle_row(token));
       const Index next = std::min(token + 1, problem_.tokens - 1);
@@ -182,14 +183,16 @@ class Worker {
   }
 
   const Problem& problem_;
+  Index task_tokens_;
   Index stride_;
   Index reordered_;
   Scratch<float> floats_;  // cos, sin, own, cross, and one strided head.
 };
 
 void run(const Context& context, const Problem& problem) {
+  const Index task_tokens = task_size(kTokensPerTask);
   run_workers<Worker>(context, useful_threads(context, 2 * problem.elements()),
-                      ceil_div(problem.tokens, kTokensPerTask), context, problem);
+                      ceil_div(problem.tokens, task_tokens), context, problem, task_tokens);
 }
 
 }  // namespace

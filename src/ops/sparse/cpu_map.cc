@@ -17,29 +17,40 @@ namespace {
 
 constexpr Index kChunk = 1024;
 constexpr Index kWordBits = 64;
-constexpr Index kChunkWords = kChunk / kWordBits;
+/// With more candidates than this for each seeker, bisecting beats sweeping past them all.
+constexpr Index kMostSwept = 32;
 
-/// Finds the fine sites in the window of each coarse one. A task is one line of taps for a chunk of
-/// coarse sites. A first round marks and counts the hits, and a second writes them in their places.
+/// Which way a tap leads from the sites that seek to the candidates.
+enum class Towards : std::uint8_t { kFine, kCoarse };
+
+/// Finds each seeker's partner through each tap, in time and scratch that go with seekers x taps. A
+/// task is one line of taps for a chunk of seekers. A first round marks and counts the hits, and a
+/// second writes them in their places.
+///
+/// Taps are numbered here by ascending step. Towards the coarse side, that is the kernel backwards.
 class Matcher {
  public:
-  Matcher(const Context& context, const MapProblem& problem, const Sites& coarse, const Sites& fine)
+  Matcher(const Context& context, const MapProblem& problem, const Sites& seekers,
+          const Sites& candidates, Towards towards)
       : context_(context),
         problem_(problem),
-        coarse_(coarse),
-        fine_(fine),
+        seekers_(seekers),
+        candidates_(candidates),
+        backwards_(towards == Towards::kCoarse),
         taps_(element_count(problem.kernel_size)),
         line_(last_axis().dilation == 1 ? last_axis().kernel : 1),
         // Without repeats, the opposite tap of a submanifold map has the same pairs, swapped.
-        mirrored_(problem.submanifold && coarse.count == fine.count),
+        mirrored_(problem.submanifold && seekers.count == candidates.count),
         searched_taps_(mirrored_ ? taps_ / 2 + 1 : taps_),
-        chunks_(ceil_div(coarse.count, kChunk)),
+        chunk_(std::clamp<Index>(seekers.count, 1, task_size(kChunk))),
+        chunk_words_(ceil_div(chunk_, kWordBits)),
+        chunks_(ceil_div(seekers.count, chunk_)),
         lines_(ceil_div(searched_taps_, line_)),
         starts_(context, taps_ * chunks_ + 1),
-        found_(context, chunks_ * lines_ * kChunk),
-        hits_(context, chunks_ * searched_taps_ * kChunkWords) {}
+        found_(context, chunks_ * lines_ * chunk_),
+        hits_(context, chunks_ * searched_taps_ * chunk_words_) {}
 
-  /// Returns the tap starts, and the pairs' coarse and fine positions.
+  /// Returns the tap starts, and the pairs' positions among the seekers and the candidates.
   std::array<Tensor, 3> run() {
     for_each_task([&](Range taps, Index chunk, Row* found) {
       search(keys_of(chunk), step_of(taps.begin), found);
@@ -52,7 +63,8 @@ class Matcher {
     std::array tensors{new_tensor(context_, DType::kInt64, {taps_ + 1}),
                        new_tensor(context_, DType::kInt32, {total}),
                        new_tensor(context_, DType::kInt32, {total})};
-    for (Index tap = 0; tap <= taps_; ++tap) data_of<Index>(tensors[0])[tap] = start(tap, 0);
+    for (Index tap = 0; tap <= taps_; ++tap)
+      data_of<Index>(tensors[0])[tap] = starts_[tap * chunks_];
     for_each_task([&](Range taps, Index chunk, Row* found) {
       for (Index tap = taps.end - 1; tap >= taps.begin; --tap) {
         write(tap, chunk, found, data_of<Row>(tensors[1]), data_of<Row>(tensors[2]));
@@ -64,14 +76,15 @@ class Matcher {
  private:
   [[nodiscard]] const Axis& last_axis() const { return problem_.axes[problem_.columns - 1]; }
   [[nodiscard]] Index& start(Index tap, Index chunk) const {
-    return starts_[tap * chunks_ + chunk];
+    return starts_[(backwards_ ? opposite(tap) : tap) * chunks_ + chunk];
   }
   [[nodiscard]] Index opposite(Index tap) const { return taps_ - 1 - tap; }
   [[nodiscard]] bool is_centre(Index tap) const {
     return problem_.submanifold && tap == opposite(tap);
   }
   [[nodiscard]] std::span<const Key> keys_of(Index chunk) const {
-    return coarse_.list().subspan(chunk * kChunk, std::min(kChunk, coarse_.count - chunk * kChunk));
+    return seekers_.list().subspan(chunk * chunk_,
+                                   std::min(chunk_, seekers_.count - chunk * chunk_));
   }
 
   [[nodiscard]] Key step_of(Index tap) const {
@@ -79,35 +92,39 @@ class Matcher {
     for (int column = problem_.columns - 1; column > 0; --column) {
       const Axis& axis = problem_.axes[column];
       // Submanifold outputs carry the keys of their windows' centres.
-      const Index offset = tap % axis.kernel * axis.dilation;
-      step += problem_.layout.step(column, offset - (problem_.submanifold ? axis.padding : 0));
+      const Index first = problem_.submanifold ? -axis.padding : backwards_ ? -axis.reach() : 0;
+      step += problem_.layout.step(column, first + tap % axis.kernel * axis.dilation);
       tap /= axis.kernel;
     }
     return step;
   }
 
   [[nodiscard]] std::uint64_t* hits_of(Index tap, Index chunk) const {
-    return &hits_[(chunk * searched_taps_ + tap) * kChunkWords];
+    return &hits_[(chunk * searched_taps_ + tap) * chunk_words_];
   }
 
-  /// Calls `body(taps, chunk, found)`, where found[i] is a place among the fine sites for the
+  /// Calls `body(taps, chunk, found)`, where found[i] is a place among the candidates for the
   /// chunk's site i. Marking a hit moves it on to the next tap's, and writing one moves it back.
   template <class Body>
   void for_each_task(const Body& body) const {
-    const int threads = useful_threads(context_, 8.0 * static_cast<double>(coarse_.count * taps_));
+    const int threads = useful_threads(context_, 8.0 * static_cast<double>(seekers_.count * taps_));
     parallel_for(context_, threads, chunks_ * lines_, [&](int, Index task) {
-      body(nth_range(task % lines_, line_, searched_taps_), task / lines_, &found_[task * kChunk]);
+      body(nth_range(task % lines_, line_, searched_taps_), task / lines_, &found_[task * chunk_]);
     });
   }
 
-  /// Finds the first fine site at or past each key plus `step`.
+  /// Finds the first candidate at or past each key plus `step`.
   /// Each step of a sweep waits for the last one's loads, so several sweeps go side by side.
   void search(std::span<const Key> keys, Key step, Row* found) const {
     constexpr Index kSweeps = 4;
-    const Key* const sites = fine_.keys.data();
+    const Key* const sites = candidates_.keys.data();
     const auto first_at = [&](Key key) -> Index {
-      return std::ranges::lower_bound(fine_.list(), key + step) - fine_.list().begin();
+      return std::ranges::lower_bound(candidates_.list(), key + step) - candidates_.list().begin();
     };
+    if (candidates_.count > kMostSwept * seekers_.count) {
+      for (const Key key : keys) *found++ = static_cast<Row>(first_at(key));
+      return;
+    }
     const auto advance = [&](Index at, Index i) {
       const Key wanted = keys[i] + step;
       Index passed = 0;
@@ -132,10 +149,10 @@ class Matcher {
 
   void mark(Index tap, Index chunk, Row* found) const {
     const std::span<const Key> keys = keys_of(chunk);
-    const Key* const sites = fine_.keys.data();
+    const Key* const sites = candidates_.keys.data();
     const Key step = step_of(tap);
     Index hits = 0;
-    for (Index word = 0; word < kChunkWords; ++word) {
+    for (Index word = 0; word < chunk_words_; ++word) {
       const Range range = nth_range(word, kWordBits, std::ssize(keys));
       std::uint64_t bits = 0;
       for (Index i = range.end - 1; i >= range.begin; --i) {
@@ -150,35 +167,38 @@ class Matcher {
     if (mirrored_) start(opposite(tap), chunk) = hits;
   }
 
-  void write(Index tap, Index chunk, Row* found, Row* all_coarse, Row* all_fine) const {
-    const Row* const coarse_positions = &coarse_.positions[chunk * kChunk];
-    const Row* const fine_positions = fine_.positions.data();
-    Row* const coarse = all_coarse + start(tap, chunk);
-    Row* const fine = all_fine + start(tap, chunk);
+  void write(Index tap, Index chunk, Row* found, Row* all_seekers, Row* all_candidates) const {
+    const Row* const seeker_positions = &seekers_.positions[chunk * chunk_];
+    const Row* const candidate_positions = candidates_.positions.data();
+    Row* const seekers = all_seekers + start(tap, chunk);
+    Row* const candidates = all_candidates + start(tap, chunk);
     Index hits = 0;
-    for (Index word = 0; word < kChunkWords; ++word) {
+    for (Index word = 0; word < chunk_words_; ++word) {
       for (std::uint64_t bits = hits_of(tap, chunk)[word]; bits != 0; bits &= bits - 1) {
         const Index i = word * kWordBits + std::countr_zero(bits);
-        coarse[hits] = coarse_positions[i];
-        fine[hits++] = fine_positions[--found[i]];
+        seekers[hits] = seeker_positions[i];
+        candidates[hits++] = candidate_positions[--found[i]];
       }
     }
     if (is_centre(tap)) {
-      std::copy_n(coarse, hits, fine);
+      std::copy_n(seekers, hits, candidates);
     } else if (mirrored_) {
-      std::copy_n(coarse, hits, all_fine + start(opposite(tap), chunk));
-      std::copy_n(fine, hits, all_coarse + start(opposite(tap), chunk));
+      std::copy_n(seekers, hits, all_candidates + start(opposite(tap), chunk));
+      std::copy_n(candidates, hits, all_seekers + start(opposite(tap), chunk));
     }
   }
 
   const Context& context_;
   const MapProblem& problem_;
-  const Sites& coarse_;
-  const Sites& fine_;
+  const Sites& seekers_;
+  const Sites& candidates_;
+  bool backwards_;
   Index taps_;
   Index line_;
   bool mirrored_;
   Index searched_taps_;
+  Index chunk_;
+  Index chunk_words_;
   Index chunks_;
   Index lines_;
   Scratch<Index> starts_;  // [taps, chunks], and the total.
@@ -194,16 +214,19 @@ FoundPairs cpu_map(const Context& context, const MapProblem& problem) {
   const std::optional<Sites> unique = without_repeats(context, rows);
   const Sites& inputs = unique ? *unique : rows;
   if (problem.submanifold) {
-    const auto [starts, outs, ins] = Matcher(context, problem, rows, inputs).run();
+    const auto [starts, outs, ins] = Matcher(context, problem, rows, inputs, Towards::kFine).run();
     return {starts, order, ins, outs, std::nullopt};
   }
   const Sites outputs = reached_outputs(context, problem, inputs);
   const Tensor coords = output_coords(context, problem, outputs);
-  if (problem.transposed) {
-    const auto [starts, ins, outs] = Matcher(context, problem, inputs, outputs).run();
+  // The side with fewer sites seeks: there may be as many outputs as rows times taps.
+  if (inputs.count < outputs.count) {
+    const Towards towards = problem.transposed ? Towards::kFine : Towards::kCoarse;
+    const auto [starts, ins, outs] = Matcher(context, problem, inputs, outputs, towards).run();
     return {starts, order, ins, outs, coords};
   }
-  const auto [starts, outs, ins] = Matcher(context, problem, outputs, inputs).run();
+  const Towards towards = problem.transposed ? Towards::kCoarse : Towards::kFine;
+  const auto [starts, outs, ins] = Matcher(context, problem, outputs, inputs, towards).run();
   return {starts, order, ins, outs, coords};
 }
 

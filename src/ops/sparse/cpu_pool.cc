@@ -43,7 +43,8 @@ void for_each_block(const Context& context, const Pairs& pairs, const Rows& sour
   const int threads = useful_threads(context, 4.0 * static_cast<double>(pairs.count * stride));
   const Scratch<float> memory(context, threads * floats);
   parallel_ranges(
-      context, threads, pairs.num_targets, kBlock, [&](int worker, Range positions) HWY_ATTR {
+      context, threads, pairs.num_targets, task_size(kBlock),
+      [&](int worker, Range positions) HWY_ATTR {
         float* const staged = &memory[worker * floats];
         float* const rows = staged + kBatchPairs * stride;
         std::array<Index, kBlock> counts{};

@@ -49,40 +49,48 @@ Key* move_along(const MapProblem& problem, int column, Index distance, std::span
   return to;
 }
 
+/// Unites the lists that `make(tap, to)` writes, by halves: one by one, the time would grow as the
+/// square of the taps. `to` and `spare` each have room for all the lists.
+template <class Make>
+Key* unite_taps(Range taps, Key* to, Key* spare, const Make& make) {  // NOLINT(misc-no-recursion)
+  if (taps.size() == 1) return make(taps.begin, to);
+  const Index middle = taps.begin + taps.size() / 2;
+  Key* const second = unite_taps({.begin = taps.begin, .end = middle}, spare, to, make);
+  const Key* const end = unite_taps({.begin = middle, .end = taps.end}, second, to, make);
+  return unite(spare, second, second, end, to);
+}
+
 /// Applies the window along one column. A box is separable, so doing that for each column in turn
 /// finds the outputs by merges alone, where listing all taps at once would need a sort.
 Sites spread_along(const Context& context, const MapProblem& problem, int column,
                    std::span<const Key> keys) {
   const Axis& axis = problem.axes[column];
-  const Index tasks = ceil_div(std::ssize(keys), kKeysPerTask);
+  const Index task_keys = task_size(kKeysPerTask);
+  const Index tasks = ceil_div(std::ssize(keys), task_keys);
   const auto distance = [&](Index tap) {
     return (problem.transposed ? tap : -tap) * axis.dilation;
   };
   // A task makes the results from one of the keys up to the next task's.
   const auto first_key = [&](Index task, Index tap) -> Index {
     if (task == 0 || task == tasks) return task == 0 ? 0 : std::ssize(keys);
-    const Key bound = keys[task * kKeysPerTask] - problem.layout.step(column, distance(tap));
+    const Key bound = keys[task * task_keys] - problem.layout.step(column, distance(tap));
     return std::ranges::lower_bound(keys, bound) - keys.begin();
   };
 
   const Index room = std::ssize(keys) * axis.kernel;
-  const Scratch<Key> memory(context, 3 * room);
+  const Scratch<Key> memory(context, 2 * room);
   std::vector<std::span<const Key>> results(tasks);
   parallel_for(context, threads_for(context, room), tasks, [&](int, Index task) {
     Index offset = 0;
     for (Index tap = 0; tap < axis.kernel; ++tap) offset += first_key(task, tap);
-    Key* const moved = &memory[offset];
-    Key* united = moved + room;
-    Key* spare = united + room;
-    Index count = 0;
-    for (Index tap = 0; tap < axis.kernel; ++tap) {
+    const auto move = [&](Index tap, Key* to) {
       const std::span own(keys.data() + first_key(task, tap),
                           keys.data() + first_key(task + 1, tap));
-      const Key* const moved_end = move_along(problem, column, distance(tap), own, moved);
-      count = unite(united, united + count, moved, moved_end, spare) - spare;
-      std::swap(united, spare);
-    }
-    results[task] = std::span(united, count);
+      return move_along(problem, column, distance(tap), own, to);
+    };
+    Key* const united = memory.data() + offset;
+    results[task] = {united,
+                     unite_taps({.begin = 0, .end = axis.kernel}, united, united + room, move)};
   });
 
   Index count = 0;
@@ -105,7 +113,7 @@ Sites sorted_inputs(const Context& context, const MapProblem& problem, Row* orde
   const Index rows = problem.rows();
   const int threads = threads_for(context, rows);
   const Scratch<KeyedRow> keyed(context, rows);
-  parallel_ranges(context, threads, rows, kKeysPerTask, [&](int, Range range) {
+  parallel_ranges(context, threads, rows, task_size(kKeysPerTask), [&](int, Range range) {
     const KeyLayout layout = problem.layout;
     for (Index row = range.begin; row < range.end; ++row) {
       Key key = 0;
@@ -119,7 +127,7 @@ Sites sorted_inputs(const Context& context, const MapProblem& problem, Row* orde
   radix_sort(context, std::span(keyed.data(), rows), problem.layout.bits(),
              [](const KeyedRow& item) { return item.key; });
   Sites sites(context, rows);
-  parallel_ranges(context, threads, rows, kKeysPerTask, [&](int, Range range) {
+  parallel_ranges(context, threads, rows, task_size(kKeysPerTask), [&](int, Range range) {
     for (Index position = range.begin; position < range.end; ++position) {
       sites.keys[position] = keyed[position].key;
       sites.positions[position] = static_cast<Row>(position);
@@ -155,7 +163,7 @@ Sites reached_outputs(const Context& context, const MapProblem& problem, const S
 Tensor output_coords(const Context& context, const MapProblem& problem, const Sites& outputs) {
   Tensor coords = problem.new_coords(context, outputs.count);
   const int threads = threads_for(context, outputs.count);
-  parallel_ranges(context, threads, outputs.count, kKeysPerTask, [&](int, Range range) {
+  parallel_ranges(context, threads, outputs.count, task_size(kKeysPerTask), [&](int, Range range) {
     for (int column = 0; column < problem.columns; ++column) {
       const Axis axis = problem.axes[column];
       const auto stride = static_cast<std::uint64_t>(axis.stride);

@@ -37,7 +37,7 @@ Voxels cpu_voxels(const Context& context, const VoxelProblem& problem) {
   const KeyLayout layout = problem.layout();
   const int threads = useful_threads(context, 32.0 * static_cast<double>(problem.count));
   const Scratch<KeyedRow> keyed(context, problem.count);
-  parallel_ranges(context, threads, problem.count, kPerTask, [&](int, Range range) {
+  parallel_ranges(context, threads, problem.count, task_size(kPerTask), [&](int, Range range) {
     for (Index point = range.begin; point < range.end; ++point) {
       const auto cell = problem.cell_of(point);
       keyed[point] = {.key = cell ? 0 : kDropped, .row = point};
@@ -66,7 +66,7 @@ Voxels cpu_voxels(const Context& context, const VoxelProblem& problem) {
   auto* const point_to_voxel = data_of<Index>(voxels.point_to_voxel);
   std::fill_n(point_to_voxel, problem.count, -1);
   const MutableTokenRows features(voxels.features, problem.max_points ? 1 : 0);
-  parallel_ranges(context, threads, count, kPerTask, [&](int, Range range) {
+  parallel_ranges(context, threads, count, task_size(kPerTask), [&](int, Range range) {
     for (Index voxel = range.begin; voxel < range.end; ++voxel) {
       const Index start = starts[voxel];
       const Key key = kept[start].key;

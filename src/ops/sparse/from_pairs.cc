@@ -65,6 +65,7 @@ KernelMap KernelMap::from_pairs(const Context& context, const TensorView& in_row
   const Index tap_count = element_count(options.kernel_size);
 
   if (check.on_gpu()) {
+    check_gpu_items(check, "pairs", in_rows.shape()[0]);
     cuda::Queue queue(context, check.device());
     // If it refuses, reading the lists here says why.
     if (auto map = cuda_from_pairs(queue, {in_rows, out_rows, taps}, options))

@@ -6,6 +6,7 @@
 #include "core/checker.h"
 #include "core/new_tensor.h"
 #include "core/parallel.h"
+#include "core/views.h"
 #include "ops/sparse/cuda_problem.h"
 #include "ops/sparse/map_checks.h"
 #include "ops/sparse/map_problem.h"
@@ -91,7 +92,7 @@ Box copy_and_measure(const Context& context, const TensorView& from, const Tenso
   const Index columns = from.shape()[1];
   const int threads = useful_threads(context, 4.0 * static_cast<double>(rows * columns));
   std::vector<Box> boxes(threads);
-  parallel_ranges(context, threads, rows, 4096, [&](int worker, Range range) {
+  parallel_ranges(context, threads, rows, task_size(4096), [&](int worker, Range range) {
     for (int column = 0; column < columns; ++column) {
       const T* const source = static_cast<const T*>(from.data()) + column * from.strides()[1];
       T* const target = data_of<T>(to) + column;
@@ -177,6 +178,9 @@ KernelMap kernel_map(const Context& context, const TensorView& coords, const Dim
   check_kernel_size(check, kernel_size);
   const auto axes = check_axes(check, spatial_shape, kernel_size, options);
   const CpuBackend backend = check.cpu_backend(context);
+  if (check.on_gpu()) {
+    check_gpu_items(check, "rows times taps", coords.shape()[0] * element_count(kernel_size));
+  }
 
   std::optional<cuda::Queue> queue;
   if (check.on_gpu()) queue.emplace(context, check.device());

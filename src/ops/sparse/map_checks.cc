@@ -12,7 +12,7 @@
 namespace gatherops::sparse {
 namespace {
 
-constexpr Index kMaxTaps = Index{1} << 24;
+constexpr Index kMaxTaps = Index{1} << 16;
 
 void check_vector(Checker& check, const TensorView& view, DType dtype) {
   const Argument argument{"kmap", view};
@@ -79,6 +79,11 @@ void check_row_count(const Checker& check, std::string_view name, Index rows) {
   if (rows < 0 || rows > kMaxRows) check.fail(name, " must count 0 to 2^31 - 1 rows, got ", rows);
 }
 
+void check_gpu_items(const Checker& check, std::string_view name, Index count) {
+  // A scan has one more item, for the total.
+  if (count >= kMaxRows) check.fail(name, " must be below 2^31 - 1 on a GPU, got ", count);
+}
+
 void check_kernel_size(const Checker& check, const Dims& kernel_size) {
   bool fits = kernel_size.size() >= 1 && kernel_size.size() <= kMaxAxes;
   Index taps = 1;
@@ -88,7 +93,7 @@ void check_kernel_size(const Checker& check, const Dims& kernel_size) {
   }
   if (!fits) {
     check.fail("kernel_size must hold 1 to ", kMaxAxes,
-               " positive sizes, with at most 2^24 taps, got ", kernel_size);
+               " positive sizes, with at most 2^16 taps, got ", kernel_size);
   }
 }
 

@@ -105,6 +105,7 @@ Voxels voxelize(const Context& context, const TensorView& points, const Voxelize
                              .max_voxels = max_voxels};
   const CpuBackend backend = check.cpu_backend(context);
   if (check.on_gpu()) {
+    check_gpu_items(check, "points", points.shape()[0]);
     cuda::Queue queue(context, check.device());
     return cuda_voxels(queue, problem, points);
   }
