@@ -101,14 +101,20 @@ set(gatherops_kernels
   src/ops/sparse/cuda_voxels.cu
   src/ops/sparse/cuda_weight_gradient.cu)
 if(gatherops_has_cuda)
-  add_library(gatherops $<TARGET_OBJECTS:gatherops_host> src/cuda/runtime.cu src/cuda/sort.cu
-                        ${gatherops_kernels})
+  add_library(gatherops_cuda_runtime OBJECT src/cuda/runtime.cc)
+  gatherops_internal(gatherops_cuda_runtime)
+  target_link_libraries(gatherops_cuda_runtime PRIVATE CUDA::toolkit)
+  add_library(gatherops $<TARGET_OBJECTS:gatherops_host> $<TARGET_OBJECTS:gatherops_cuda_runtime>
+                        src/cuda/probe.cu src/cuda/sort.cu ${gatherops_kernels})
   target_include_directories(gatherops PRIVATE src)
   target_compile_options(gatherops PRIVATE --expt-relaxed-constexpr --extended-lambda
     $<$<BOOL:${GATHEROPS_WERROR}>:-Werror=all-warnings -Xptxas=-warn-spills>)
   target_link_libraries(gatherops PRIVATE CUDA::cudart_static)
 else()
+  # A semicolon would split the definition.
+  string(REPLACE ";" "\\073" why_no_cuda "${gatherops_why_no_cuda}")
   add_library(gatherops $<TARGET_OBJECTS:gatherops_host> src/cuda/absent.cc)
+  target_compile_definitions(gatherops PRIVATE "GATHEROPS_WHY_NO_CUDA=\"${why_no_cuda}\"")
   gatherops_internal(gatherops)
 endif()
 add_library(gatherops::gatherops ALIAS gatherops)

@@ -1,6 +1,7 @@
 #include <exception>
 
 #include "bindings.h"
+#include "cuda/runtime.h"
 #include "gatherops/error.h"
 #include "tensors.h"
 #include "torch_context.h"
@@ -14,6 +15,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     PyErr_SetString(error.kind() == Error::Kind::kDType ? PyExc_TypeError : PyExc_ValueError,
                     error.what());
+  } catch (const cuda::OutOfMemory& error) {
+    // What torch raises, and so what programs catch.
+    PyErr_SetString(nb::module_::import_("torch").attr("OutOfMemoryError").ptr(), error.what());
   }
 }
 

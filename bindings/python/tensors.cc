@@ -105,11 +105,11 @@ MutableTensorView Borrower::operator()(std::string_view name, nb::handle tensor)
           raw.strides != nullptr ? dims(raw.strides) : contiguous_strides(shape), device};
 }
 
-Context Borrower::context() const {
+Context context_on(std::optional<int> gpu) {
   static auto* const factory = new TorchFactory();  // Never destroyed, like the executor.
   Context context = torch_context();
   context.factory = factory;
-  if (gpu_ && exchange->current_work_stream(kDLCUDA, *gpu_, &context.stream) != 0)
+  if (gpu && exchange->current_work_stream(kDLCUDA, *gpu, &context.stream) != 0)
     throw nb::python_error();
   return context;
 }

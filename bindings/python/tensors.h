@@ -16,6 +16,9 @@ void connect_tensors(const nb::module_& torch);
 /// need of a gradient if `gradients_matter`.
 bool all_plain(const nb::tuple& inputs, bool gradients_matter);
 
+/// torch's threads and memory, and its current stream on `gpu`.
+Context context_on(std::optional<int> gpu);
+
 /// Views torch tensors without linking torch. A view holds copies of the shape and strides, so it
 /// stays sound after the GIL is released.
 class Borrower {
@@ -33,14 +36,12 @@ class Borrower {
   /// the current stream of the tensors borrowed so far.
   template <class Call>
   auto run(const Call& call) const {  // NOLINT(modernize-use-nodiscard): most calls give nothing.
-    const Context for_call = context();
+    const Context for_call = context_on(gpu_);
     const nb::gil_scoped_release unlocked;
     return call(for_call);
   }
 
  private:
-  [[nodiscard]] Context context() const;
-
   std::string_view op_;
   mutable std::optional<int> gpu_;
 };

@@ -39,7 +39,7 @@ void bind_backends(nb::module_& module) {
       },
       nb::arg("name").none());
   module.attr("cuda_architectures") = cuda::architectures();
-  module.def("cuda_refusal", [] { return cuda::refusal(0); });
+  module.def("cuda_refusal", cuda::refusal, nb::arg("device") = 0);
   module.attr("compiler") =
 #ifdef __clang__
       __VERSION__;
@@ -55,17 +55,18 @@ void bind_conformance(nb::module_& module) {
       suites.emplace_back(suite.name, suite.cases);
     return suites;
   });
-  module.def(
-      "run_conformance_case",
-      [](std::size_t suite, unsigned short index, bool on_gpu) {
-        std::vector<std::tuple<std::string_view, double, std::string>> verdicts;
-        const conformance::Case test = conformance::all_suites().at(suite).make_case(index);
-        for (const auto& verdict : on_gpu ? std::vector{run_case_on_gpu(test)} : run_case(test)) {
-          verdicts.emplace_back(verdict.backend, verdict.worst_error, verdict.failure);
-        }
-        return verdicts;
-      },
-      nb::call_guard<nb::gil_scoped_release>());
+  module.def("run_conformance_case", [](std::size_t suite, unsigned short index, bool on_gpu) {
+    const bool torch_has_gpu =
+        on_gpu && nb::cast<bool>(nb::module_::import_("torch.cuda").attr("is_available")());
+    const Context host = torch_has_gpu ? context_on(0) : Context{};
+    const nb::gil_scoped_release unlocked;
+    std::vector<std::tuple<std::string_view, double, std::string>> verdicts;
+    const conformance::Case test = conformance::all_suites().at(suite).make_case(index);
+    for (const auto& verdict : on_gpu ? std::vector{run_case_on_gpu(test, host)} : run_case(test)) {
+      verdicts.emplace_back(verdict.backend, verdict.worst_error, verdict.failure);
+    }
+    return verdicts;
+  });
 }
 
 void bind_probes(nb::module_& module) {

@@ -171,7 +171,9 @@ bool Checker::reads_indices(const Context& context) const {
     const char* const setting = std::getenv("GATHEROPS_CHECK");
     return setting != nullptr && std::string_view(setting) == "1";
   }();
-  return !on_gpu() || always || context.check_indices;
+  // A captured call cannot wait. The variable covers a whole program, which must still run.
+  return !on_gpu() || context.check_indices ||
+         (always && !cuda::is_capturing(device().index, context.stream));
 }
 
 CpuBackend Checker::cpu_backend(const Context& context) const {

@@ -19,11 +19,12 @@ namespace {
 std::string cuda::architectures() { return {}; }  // NOLINT(modernize-use-string-view)
 
 std::optional<std::string> cuda::refusal(int /*device*/) {
-  return "this build has no CUDA back end; build it again with nvcc on PATH, or move the tensors "
-         "to the CPU";
+  return "this build has no CUDA back end, because " GATHEROPS_WHY_NO_CUDA;
 }
 
-int cuda::select_device(int) { absent(); }
+bool cuda::is_capturing(int, void*) { absent(); }
+std::optional<void*> cuda::DeviceScope::enter(int) { absent(); }
+void cuda::DeviceScope::leave(void*) noexcept {}
 void* cuda::allocate(std::size_t, void*) { absent(); }
 void cuda::release(void*, int, std::optional<void*>) noexcept {}
 void cuda::fill(void*, int, std::size_t, void*) { absent(); }

@@ -1,6 +1,5 @@
 #include "cuda/queue.h"
 
-#include <exception>
 #include <new>
 
 #include "core/new_tensor.h"
@@ -21,17 +20,6 @@ Tensor device_tensor(const Context& context, DType dtype, const Dims& shape, Dev
 }
 
 }  // namespace
-
-Queue::Queue(const Context& context, Device device)
-    : context_(context), device_(device), previous_device_(select_device(device.index)) {}
-
-Queue::~Queue() {
-  scratch_.clear();
-  try {
-    if (previous_device_ != device_.index) select_device(previous_device_);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
-  }
-}
 
 void* Queue::scratch_bytes(Index count, Index size) {
   const std::optional<Index> bytes = checked_mul_add(count, size);

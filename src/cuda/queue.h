@@ -18,10 +18,8 @@ struct Grid {
 /// One call's work on a GPU. It keeps the device current, and the scratch alive, while it lives.
 class Queue {
  public:
-  Queue(const Context& context, Device device);
-  ~Queue();
-  Queue(const Queue&) = delete;
-  Queue& operator=(const Queue&) = delete;
+  Queue(const Context& context, Device device)
+      : context_(context), device_(device), scope_(device.index) {}
 
   /// Every kernel takes one struct. No blocks is no launch.
   template <class Arguments>
@@ -63,7 +61,7 @@ class Queue {
 
   const Context& context_;
   Device device_;
-  int previous_device_;
+  DeviceScope scope_;  // Before the scratch, which is released on this device.
   std::vector<Tensor> scratch_;
 };
 

@@ -1,9 +1,14 @@
-#include <cuda_runtime.h>
+#include "cuda/runtime.h"
 
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <atomic>
+#include <exception>
 #include <limits>
 
 #include "core/text.h"
-#include "cuda/runtime.h"
+#include "cuda/probe.h"
 #include "cuda/status.h"
 
 namespace gatherops::cuda {
@@ -11,17 +16,92 @@ namespace {
 
 cudaStream_t handle(void* stream) { return static_cast<cudaStream_t>(stream); }
 
-}  // namespace
-
-std::string architectures() {
-  std::string names;
-  for (const int number : {__CUDA_ARCH_LIST__}) {
-    names += concat(names.empty() ? "" : ", ", "sm_", number / 10);
-  }
-  return names;
+/// Linking the driver would keep the library from loading without one.
+template <class Function>
+Function* from_driver(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  cudaError_t status = cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+  cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  if (status == cudaSuccess && function == nullptr) status = cudaErrorSymbolNotFound;
+  check(status, "opening the driver");
+  return reinterpret_cast<Function*>(function);
 }
 
+/// The thread's current context. Unlike the runtime's current device, it can be none.
+struct Contexts {
+  int (*get)(void**) = from_driver<int(void**)>("cuCtxGetCurrent");
+  int (*set)(void*) = from_driver<int(void*)>("cuCtxSetCurrent");
+};
+
+const Contexts& contexts() {
+  static const Contexts functions;
+  return functions;
+}
+
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "asking for the device");
+  return device;
+}
+
+/// Some virtual GPUs have none.
+bool has_memory_pools(int device) {
+  int supported = 0;
+  check(cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, device),
+        "asking about memory pools");
+  return supported != 0;
+}
+
+bool is_capturing_here(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(handle(stream), &status), "asking about graph capture");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+std::string version_name(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
+
+std::string why_no_start(cudaError_t status) {
+  int driver = 0;
+  (void)cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver was found; install one, or use the CPU";
+  if (status != cudaErrorInsufficientDriver) {
+    return concat("CUDA reports: ", cudaGetErrorString(status), "; see nvidia-smi, or use the CPU");
+  }
+  return concat("the driver is for CUDA ", version_name(driver), ", and gatherops was built with ",
+                version_name(CUDART_VERSION), "; update the driver, or build again with CUDA_HOME ",
+                "set to a toolkit that is no newer than it");
+}
+
+std::string why_no_kernel(cudaError_t status, int architecture) {
+  const std::string mismatch =
+      concat("the card is sm_", architecture, ", and gatherops was built for ", architectures());
+  const std::string rebuild = concat("build again with CUDAARCHS=", architecture);
+  switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return concat(mismatch, "; ", rebuild);
+    case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorJitCompilationDisabled:
+      return concat(mismatch,
+                    ", whose PTX this driver does not compile; update the driver to CUDA ",
+                    version_name(CUDART_VERSION), ", or ", rebuild);
+    default:
+      fail(status, "loading a kernel");  // It may pass, as a lack of memory does.
+  }
+}
+
+}  // namespace
+
 std::optional<std::string> refusal(int device) {
+  // Every call asks.
+  static std::array<std::atomic<bool>, 128> works;
+  const bool remembered = device >= 0 && device < std::ssize(works);
+  if (remembered && works[device]) return std::nullopt;
+
   int major = 0;
   int minor = 0;
   cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
@@ -30,41 +110,59 @@ std::optional<std::string> refusal(int device) {
   }
   if (status != cudaSuccess) {
     (void)cudaGetLastError();
-    return concat(cudaGetErrorString(status), "; this build needs a card and a driver for CUDA ",
-                  CUDART_VERSION / 1000, ", or else tensors on the CPU");
+    return why_no_start(status);
   }
-  for (const int number : {__CUDA_ARCH_LIST__}) {
-    if (100 * major + 10 * minor >= number) return std::nullopt;
+  if (major < 8) {
+    return concat("the card is sm_", major, minor, "; use a card from sm_80 on, or the CPU");
   }
-  return concat("the card is sm_", major, minor, " and this build is for ", architectures(),
-                major >= 8 ? "; rebuild with that number in CUDAARCHS"
-                           : "; use a card from sm_80 on, or move the tensors to the CPU");
+  const DeviceScope scope(device);
+  cudaFuncAttributes attributes{};
+  status = cudaFuncGetAttributes(&attributes, probe_kernel());
+  if (status != cudaSuccess) {
+    (void)cudaGetLastError();
+    return why_no_kernel(status, 10 * major + minor);
+  }
+  if (remembered) works[device] = true;
+  return std::nullopt;
 }
 
-int select_device(int device) {
-  int previous = 0;
-  check(cudaGetDevice(&previous), "asking for the device");
-  check(cudaSetDevice(device), "selecting the device");
-  return previous;
+bool is_capturing(int device, void* stream) {
+  const DeviceScope scope(device);
+  return is_capturing_here(stream);
 }
+
+std::optional<void*> DeviceScope::enter(int device) {
+  void* context = nullptr;
+  if (contexts().get(&context) == 0 && context != nullptr && current_device() == device) {
+    return std::nullopt;
+  }
+  check(cudaSetDevice(device), "selecting the device");
+  return context;
+}
+
+// cudaSetDevice would create a context on device 0 for a thread that had none.
+void DeviceScope::leave(void* context) noexcept { (void)contexts().set(context); }
 
 void* allocate(std::size_t bytes, void* stream) {
   void* data = nullptr;
-  if (bytes > 0) check(cudaMallocAsync(&data, bytes, handle(stream)), "allocating");
+  if (bytes == 0) return data;
+  check(has_memory_pools(current_device()) ? cudaMallocAsync(&data, bytes, handle(stream))
+                                           : cudaMalloc(&data, bytes),
+        "allocating");
   return data;
 }
 
 void release(void* data, int device, std::optional<void*> stream) noexcept {
   if (data == nullptr) return;
-  if (stream) {
-    (void)cudaFreeAsync(data, handle(*stream));
-  } else {
-    int current = device;
-    (void)cudaGetDevice(&current);
-    (void)cudaSetDevice(device);
-    (void)cudaDeviceSynchronize();  // cudaFree does not wait when memory came from a pool.
-    (void)cudaFree(data);
-    (void)cudaSetDevice(current);
+  try {
+    const DeviceScope scope(device);
+    if (stream && has_memory_pools(device)) {
+      (void)cudaFreeAsync(data, handle(*stream));
+    } else {
+      (void)cudaDeviceSynchronize();  // cudaFree does not wait when memory came from a pool.
+      (void)cudaFree(data);
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down.
   }
 }
 
@@ -73,13 +171,17 @@ void fill(void* data, int byte, std::size_t bytes, void* stream) {
 }
 
 void copy_and_wait(void* to, const void* from, std::size_t bytes, void* stream) {
+  if (is_capturing_here(stream)) {
+    throw std::runtime_error(
+        "gatherops: this call waits for the device, so a CUDA graph cannot capture it");
+  }
   if (bytes > 0)
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle(stream)), "copying");
   check(cudaStreamSynchronize(handle(stream)), "waiting for the stream");
 }
 
 void launch(const Launch& launch) {
-  constexpr std::size_t kSharedWithoutAsking = 48 * 1024;
+  constexpr std::size_t kSharedWithoutAsking = std::size_t{48} << 10;
   const auto* const kernel = reinterpret_cast<const void*>(launch.kernel);
   if (launch.blocks > std::numeric_limits<int>::max()) {
     check(cudaErrorInvalidConfiguration, "launching 2^31 blocks or more");

@@ -38,6 +38,14 @@ if(gatherops_has_cuda)
   target_include_directories(gatherops_cute_test SYSTEM PRIVATE ${cute_headers})
   target_link_libraries(gatherops_cute_test PRIVATE GTest::gtest CUDA::toolkit)
   target_link_libraries(gatherops_tests PRIVATE gatherops_cute_test)
+
+  # A program of its own, as it replaces CUDA's runtime.
+  add_executable(gatherops_runtime_tests EXCLUDE_FROM_ALL cuda_runtime_test.cc)
+  gatherops_internal(gatherops_runtime_tests)
+  target_link_libraries(gatherops_runtime_tests PRIVATE gatherops_cuda_runtime CUDA::toolkit
+                                                        GTest::gtest_main)
+  add_dependencies(gatherops_tests gatherops_runtime_tests)
+  add_test(NAME CudaRuntime.OnAModelOfCuda COMMAND gatherops_runtime_tests)
 endif()
 if(CMAKE_CROSSCOMPILING_EMULATOR)
   target_compile_definitions(gatherops_tests PRIVATE GATHEROPS_EMULATED)

@@ -51,7 +51,9 @@ bool emulator::Buffer::guards_intact() const {
 }
 
 std::string cuda::architectures() { return "emulated"; }  // NOLINT(modernize-use-string-view)
-int cuda::select_device(int /*device*/) { return 0; }
+bool cuda::is_capturing(int /*device*/, void* /*stream*/) { return false; }
+std::optional<void*> cuda::DeviceScope::enter(int /*device*/) { return std::nullopt; }
+void cuda::DeviceScope::leave(void* /*context*/) noexcept {}
 
 std::optional<std::string> cuda::refusal(int device) {
   return device == 0 ? std::nullopt : std::optional("the emulator has one card");
