@@ -10,7 +10,8 @@ CXX_FILES := $(shell find include src bindings tests examples -name '*.h' -o -na
 # clang-tidy reads the kernels as the emulator does, and so not the thin wrappers that it replaces.
 TIDY := xargs -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
 TIDY_AS_EMULATED := $(wildcard src/ops/*/*.cu) src/cuda/absent.cc
-TIDY_AS_BUILT := $(filter-out $(TIDY_AS_EMULATED) $(if $(shell command -v nvcc),,%/fragments_test.cc),\
+NEED_CUDA_HEADERS := src/cuda/runtime.cc %/fragments_test.cc %/cuda_runtime_test.cc
+TIDY_AS_BUILT := $(filter-out $(TIDY_AS_EMULATED) $(if $(shell command -v nvcc),,$(NEED_CUDA_HEADERS)),\
 	$(filter %.cc,$(CXX_FILES)))
 DOWNLOADS := GATHEROPS_DOWNLOAD_DIR=$(CURDIR)/build/downloads
 CONFIGURE := $(BIN)/cmake -G Ninja -D$(DOWNLOADS) -DGATHEROPS_TESTS=ON -DGATHEROPS_WERROR=ON
@@ -18,20 +19,22 @@ SANITIZE := $(CONFIGURE) -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1' -DG
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(shell getconf _NPROCESSORS_ONLN)
 # More CMake settings for the development build, such as DEFINES=GATHEROPS_WERROR=ON.
 DEFINES ?=
-# Development builds are for one kind of GPU, as each takes as long again.
-CUDAARCHS ?= 90
+# Development builds are for one kind of GPU, as each takes as long again: this machine's, or sm_90.
+CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90)
+# Where the demo runs: auto, cpu, cuda or cuda:N.
+DEVICE ?= auto
 # The fuzzer needs clang 16 or later, with its sanitizer runtimes.
 CLANG ?= clang++
 
 .PHONY: build demo test test-cpp test-python test-sanitize test-neon test-threads test-large \
-	test-install record-release fuzz bench lint format clean
+	test-slow test-models test-install record-release fuzz bench lint format clean
 
 build: .venv/.built
 
 demo: build .venv/.group-demo
-	$(BIN)/python examples/detect.py
-	$(BIN)/python examples/generate.py
-	$(BIN)/python examples/lidar_backbone.py
+	$(BIN)/python examples/detect.py --device $(DEVICE)
+	$(BIN)/python examples/generate.py --device $(DEVICE)
+	$(BIN)/python examples/lidar_backbone.py --device $(DEVICE)
 
 test: test-cpp test-python
 
@@ -60,6 +63,12 @@ fuzz: .venv/.group-build
 	cd build/fuzz && tests/cpp/gatherops_fuzz corpus -max_total_time=600 -timeout=20 -len_control=0 \
 		-max_len=256 $(ARGS)
 
+test-slow: build .venv/.group-test
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-models: build .venv/.group-test
+	$(BIN)/python tests/python/model_sweep.py $(ARGS)
+
 test-large: build .venv/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)
 
@@ -84,7 +93,7 @@ lint: build .venv/.group-lint .venv/.group-test
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	printf '%s\n' $(TIDY_AS_BUILT) | $(TIDY) -p build/dev
-	printf '%s\n' $(TIDY_AS_EMULATED) | $(TIDY) -- -xc++ -std=c++20 \
+	printf '%s\n' $(TIDY_AS_EMULATED) | $(TIDY) -- -xc++ -std=c++20 '-DGATHEROPS_WHY_NO_CUDA=""' \
 		$(addprefix -I$(CURDIR)/,tests/cpp/emulator src include)
 
 format: .venv/.group-lint

@@ -1,12 +1,13 @@
 """Fast gather-bound operators for PyTorch."""
 
-from gatherops import compat, sparse
+from gatherops import _flops, compat, sparse
 from gatherops._attention import attention, paged_attention, varlen_attention
 from gatherops._deform_attn import deform_attn
 from gatherops._integrations import transformers_attention as _transformers_attention
 from gatherops._kv_cache import merge_attention, write_kv_cache
 from gatherops._patch import Patch, patch
-from gatherops._rope import apply_rope, rope, rope_, rope_table
+from gatherops._rope import apply_rope, rope, rope_
+from gatherops._rope_table import rope_table
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "write_kv_cache",
 ]
 
+_flops.register()
 _transformers_attention.register()

@@ -264,6 +264,18 @@ def _out_fake(*arguments: Any) -> Tensor:
     return _new_lse(arguments[1], arguments[-1])
 
 
+def _out_with_torch_writes(out: Tensor, *inputs: Any) -> Tensor:
+    result, lse = _op(*inputs)
+    if result.shape != out.shape or result.dtype != out.dtype:
+        error = ValueError if result.dtype == out.dtype else TypeError
+        raise error(
+            f"attention: out must have shape {list(result.shape)} and dtype {result.dtype}, "
+            f"got {list(out.shape)} and {out.dtype}"
+        )
+    out.copy_(result)
+    return lse  # type: ignore[no-any-return]
+
+
 def _autocast(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Any, ...]:
     """Follow `v`: rotary embedding often leaves q and k wider, and a cache must not be copied."""
     return (q.to(v.dtype), k.to(v.dtype), v, *rest)
@@ -273,6 +285,7 @@ _op = _library.define(f"attention({_INPUTS}) -> (Tensor, Tensor)", _kernel, _fak
 _out_op = _library.define(
     f"attention_into(Tensor(a!) out, {_INPUTS}) -> Tensor", _out_kernel, _out_fake
 )
+_library.define_writes(_out_op, _out_fake, _out_with_torch_writes)
 _library.define_autocast(_op, _autocast)
 _library.forbid_gradient(
     _op, "attention: gatherops has no backward pass for it; train with PyTorch's own attention"

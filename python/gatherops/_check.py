@@ -5,6 +5,8 @@ import itertools
 import sys
 from collections import defaultdict
 
+import torch
+
 from gatherops import _C
 
 
@@ -24,6 +26,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=lambda options: run(options.device, options.every))
 
 
+def _run_case(suite: int, index: int, on_gpu: bool) -> list[tuple[str, float, str]]:
+    # On torch's default stream, a launch on the wrong one would go unnoticed.
+    with torch.cuda.stream(torch.cuda.Stream() if on_gpu and torch.cuda.is_available() else None):
+        return _C.run_conformance_case(suite, index, on_gpu)
+
+
 def run(device: str | None = None, every: int = 1) -> int:
     """Print a line for each operator and back end, and return 1 if any case failed."""
     failures: list[str] = []
@@ -38,7 +46,7 @@ def run(device: str | None = None, every: int = 1) -> int:
         cases = len(indices)
         verdicts = defaultdict(list)
         for index, chosen in itertools.product(indices, devices):
-            for backend, error, failure in _C.run_conformance_case(suite, index, chosen == "cuda"):
+            for backend, error, failure in _run_case(suite, index, chosen == "cuda"):
                 verdicts[backend].append((error, failure))
         for backend, results in verdicts.items():
             failed = [failure for _, failure in results if failure]

@@ -69,7 +69,7 @@ def deform_attn(
     )
     if _library.exporting_to_onnx():
         return formula(*inputs)
-    return _library.call(_forward_op, *inputs)  # type: ignore[no-any-return]
+    return _library.call(forward_op, *inputs)  # type: ignore[no-any-return]
 
 
 def op_inputs(
@@ -128,7 +128,7 @@ def _forward(*inputs: Any) -> Tensor:
 
 
 def _forward_fake(*inputs: Any) -> Tensor:
-    _library.require_one_device(_forward_op, inputs, ("spatial_shapes", "level_start_index"))
+    _library.require_one_device(forward_op, inputs, ("spatial_shapes", "level_start_index"))
     return _new_output(inputs[0], inputs[1])
 
 
@@ -157,7 +157,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:3]
     gradients = backward_op(grad_output, wanted, *ctx.saved_tensors, *ctx.settings)
-    return _library.only_wanted(gradients, wanted) + (None,) * (len(ctx.needs_input_grad) - 3)
+    return _library.only_wanted(gradients, wanted)
 
 
 def widen_to_fit(value: Tensor, *points: Tensor) -> list[Tensor]:
@@ -174,13 +174,13 @@ def _autocast(value: Tensor, locations: Tensor, weights: Tensor, *rest: Any) -> 
     return (value, *widen_to_fit(value, locations, weights), *rest)
 
 
-_forward_op = _library.define(f"deform_attn({_INPUTS}) -> Tensor", _forward, _forward_fake)
+forward_op = _library.define(f"deform_attn({_INPUTS}) -> Tensor", _forward, _forward_fake)
 backward_op = _library.define(
     f"deform_attn_backward(Tensor grad_output, bool[3] wanted, {_INPUTS})"
     " -> (Tensor, Tensor, Tensor)",
     _backward,
     _new_gradients,
 )
-_library.define_gradient(_forward_op, _differentiate, _save)
-_library.define_autocast(_forward_op, _autocast)
+_library.define_gradient(forward_op, _differentiate, _save)
+_library.define_autocast(forward_op, _autocast)
 _library.forbid_double_backward(backward_op, _NAME)

@@ -22,7 +22,7 @@ def _processor() -> str:
 
 def _cuda() -> str:
     if not _C.cuda_architectures:
-        return "not built"
+        return str(_C.cuda_refusal())
     card = _C.cuda_refusal() or (
         torch.cuda.get_device_name() if torch.cuda.is_available() else "torch has no CUDA"
     )

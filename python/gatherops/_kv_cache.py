@@ -1,4 +1,4 @@
-"""What a server does round attention: filling the cache, and joining results over its shards."""
+"""What a server does around attention: filling the cache, and joining results over its shards."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,8 @@ def merge_attention(
     """Join attention over two disjoint sets of keys, and return the output and the LSE.
 
     Outputs are `[..., Dv]` and LSEs `[...]`, as `return_lse=True` gives them. A part whose LSE is
-    -inf is left out. Give `sinks` to one of the parts only.
+    -inf is left out, as is one with +inf, FlashAttention's mark for a row that sees no key. Give
+    `sinks` to one of the parts only.
     """
     _library.require_tensors("merge_attention", out_a=out_a, lse_a=lse_a, out_b=out_b, lse_b=lse_b)
     return _library.call(_merge_op, out_a, lse_a, out_b, lse_b)  # type: ignore[no-any-return]
@@ -43,6 +44,42 @@ def _write_fake(*inputs: Tensor) -> None:
     _library.require_one_device(_write_op, inputs)
 
 
+def _checked_slots(*inputs: Tensor) -> Tensor:
+    """Check a write, and return each token's slot, or -1 if it is to be skipped."""
+    k, v, k_cache, v_cache, slots = inputs
+    for name, tokens, cache in (("k", k, k_cache), ("v", v, v_cache)):
+        if tokens.shape[-1:] != cache.shape[-1:] or cache.dim() != 4:
+            raise ValueError(
+                f"write_kv_cache: {name} must have shape [T, Hkv, D] and {name}_cache "
+                f"[blocks, page, Hkv, D], got {list(tokens.shape)} and {list(cache.shape)}"
+            )
+    # With no channels, this checks the rest and writes nothing.
+    _C.write_kv_cache(k[..., :0], v[..., :0], k_cache[..., :0], v_cache[..., :0], slots)
+    inside = (slots >= 0) & (slots < k_cache.shape[0] * k_cache.shape[1])
+    return slots.long().where(inside, -1).contiguous()
+
+
+def _checked_slots_fake(*inputs: Tensor) -> Tensor:
+    _library.require_one_device(_slots_op, inputs)
+    return inputs[-1].new_empty(inputs[-1].shape, dtype=torch.int64)
+
+
+def _write_with_torch_writes(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
+) -> None:
+    slots = _slots_op(k, v, k_cache, v_cache, slots)
+    if slots.numel() == 0 or 0 in k_cache.shape[:2]:
+        return
+    # Shapes must not depend on data, so a skipped token repeats the write of a kept one. If none is
+    # kept, they rewrite the first slot with what it holds.
+    tokens = torch.arange(slots.shape[0], device=slots.device).where(slots >= 0, slots.argmax())
+    slots = slots[tokens]
+    kept, slots = (slots >= 0)[:, None, None], slots.clamp(min=0)
+    places = slots // k_cache.shape[1], slots % k_cache.shape[1]
+    for rows, cache in ((k, k_cache), (v, v_cache)):
+        cache.index_put_(places, rows[tokens].where(kept, cache[places]))
+
+
 def _merge_fake(*inputs: Tensor) -> tuple[Tensor, Tensor]:
     _library.require_one_device(_merge_op, inputs)
     return _library.new_like(inputs[0]), _library.new_like(inputs[1])
@@ -54,12 +91,19 @@ def _merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[
     return out, lse
 
 
+_slots_op = _library.define(
+    "checked_cache_slots(Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots)"
+    " -> Tensor",
+    _checked_slots,
+    _checked_slots_fake,
+)
 _write_op = _library.define(
     "write_kv_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots)"
     " -> ()",
     _write,
     _write_fake,
 )
+_library.define_writes(_write_op, _write_fake, _write_with_torch_writes)
 _merge_op = _library.define(
     "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)",
     _merge,

@@ -6,15 +6,20 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
-from gatherops import _C
+from gatherops import _C, _compiled_writes, _transforms
 
 _T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("gatherops", "DEF")
 # By the op's id, as hashing an op runs Python code.
 _KERNELS: dict[int, Callable[..., Any]] = {}
+_GRADIENTS: dict[int, _transforms.Gradient] = {}
+_AUTOCASTING: set[int] = set()
 _UNUSUAL_KEYS = ~(
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
     | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
@@ -25,23 +30,58 @@ def define(
     schema: str,
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
+    *,
     tags: Sequence[torch.Tag] = (),
 ) -> Any:
     """Register an op and return it. `custom_op` would cost six times as much a call."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     # Every device reaches the kernel, whose error says which ones it takes.
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, _never_traced(kernel), "CompositeExplicitAutograd")
     op = getattr(torch.ops.gatherops, name).default
-    torch.library.register_fake(op, fake, lib=_LIBRARY)
-    _KERNELS[id(op)] = kernel
+
+    def guarding_fake(*inputs: Any) -> Any:
+        _compiled_writes.guard_offsets(_compiled_writes.written(op, inputs))
+        return fake(*inputs)
+
+    torch.library.register_fake(op, guarding_fake if op._schema.is_mutable else fake, lib=_LIBRARY)
+    torch.library.register_vmap(op, _transforms.vmap_rule(op), lib=_LIBRARY)
+    _KERNELS[id(op)], _GRADIENTS[id(op)] = kernel, _transforms.Gradient()
+    autograd = _transforms.autograd_kernel(op, _GRADIENTS[id(op)])
+    _LIBRARY.impl(name, _never_traced(autograd), "Autograd", with_keyset=True)
     return op
+
+
+def _never_traced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break an op runs eagerly, and Dynamo would take its kernel for user code.
+
+    `torch.compiler.disable` does the same, but imports the whole compiler.
+    """
+
+    def untraced(*inputs: Any) -> Any:
+        return kernel(*inputs)
+
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(untraced.__code__, frames._FrameExecStrategy(skip, skip))
+    return untraced
 
 
 def define_gradient(
     op: Any, backward: Callable[..., Any], save: Callable[..., None] | None = None
 ) -> None:
-    """Register the backward pass of an op."""
-    torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
+    """Register the backward pass of an op, which returns the gradients of its leading inputs."""
+    gradient = _GRADIENTS[id(op)]
+    gradient.backward, gradient.save = backward, save
+
+
+def define_writes(op: Any, fake: Callable[..., Any], with_torch_writes: Callable[..., Any]) -> None:
+    """Make an op that writes in place compile rightly, given the same in torch's own writes."""
+    kernels = (_compiled_writes.on_bases(op, kernel) for kernel in (_KERNELS[id(op)], fake))
+    twin = define(
+        _compiled_writes.schema_on_bases(op), *kernels, tags=[torch.Tag.needs_exact_strides]
+    )
+    rule = _compiled_writes.functionalization_rule(op, twin, with_torch_writes)
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=_LIBRARY)
 
 
 def forbid_gradient(op: Any, message: str) -> None:
@@ -76,16 +116,17 @@ def define_autocast(op: Any, cast: Callable[..., tuple[Any, ...]]) -> None:
             return op(*cast(*arguments))
 
     for key in ("AutocastCPU", "AutocastCUDA"):
-        _LIBRARY.impl(op, kernel, key)
+        _LIBRARY.impl(op, _never_traced(kernel), key)
+    _AUTOCASTING.add(id(op))
 
 
 def call(op: Any, *inputs: Any) -> Any:
     """Call an op, or just its kernel if the dispatcher would add nothing but microseconds."""
-    if is_plain(inputs):
+    if is_plain(inputs) and not (id(op) in _AUTOCASTING and torch._C._is_any_autocast_enabled()):
         try:
             return _KERNELS[id(op)](*inputs)
         except (TypeError, ValueError):
-            # Nothing is written yet. Autocast or a fake may accept the call, or else the op raises.
+            # Nothing is written yet. A fake may accept the call, or else the op raises.
             pass
     return op(*inputs)
 
@@ -110,11 +151,8 @@ def require_tensors(op_name: str, **arguments: Any) -> None:
             raise ValueError(
                 f"{op_name}: {name} must be a plain strided tensor, got layout {tensor.layout}"
             )
-    # torch would drop the tangent without a word.
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in arguments.values()
-    ):
-        raise NotImplementedError(f"{op_name}: forward-mode differentiation is not supported")
+    if forward_ad._current_level >= 0:
+        _transforms.refuse_tangents(op_name, arguments.values())
 
 
 def require_indices(op_name: str, **arguments: Tensor) -> None:
@@ -131,18 +169,7 @@ def require_writable(
     for name, target in targets.items():
         if target is not None and not torch.compiler.is_compiling() and target.is_neg():
             raise ValueError(f"{op_name}: {name} must be writable, got a lazily negated view")
-    if torch.is_grad_enabled():
-        for tensor in (*targets.values(), *sources):
-            if tensor is not None and tensor.requires_grad:
-                raise RuntimeError(
-                    f"{op_name}: writing in place has no gradient, but an argument requires one; "
-                    "call it under torch.no_grad()"
-                )
-
-
-def runs_on(tensor: Tensor) -> bool:
-    """Whether this build has kernels for a tensor's device. ONNX has none of ours."""
-    return (tensor.is_cpu or (tensor.is_cuda and _gpu_is_usable())) and not exporting_to_onnx()
+    _transforms.refuse_gradients(op_name, (*targets.values(), *sources))
 
 
 def exporting_to_onnx() -> bool:
@@ -151,12 +178,10 @@ def exporting_to_onnx() -> bool:
     return bool(tracing and torch.onnx.is_in_onnx_export())
 
 
-def _gpu_is_usable() -> bool:
-    return _C.cuda_refusal() is None
-
-
-# As `torch.compiler.assume_constant_result` does, which would import the whole compiler.
-_gpu_is_usable._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def constant_when_compiled(function: _F) -> _F:
+    """As `torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def present(**arguments: Any) -> dict[str, Any]:
@@ -205,8 +230,17 @@ def converted(op_name: str, name: str, rule: str, convert: Callable[[Any], _T], 
         raise TypeError(f"{op_name}: {name} must {rule}, got {value!r}") from None
 
 
+def require_constants(op_name: str, name: str, values: Any) -> None:
+    """Raise if reading `values` as numbers would cut them off from autograd."""
+    tensors = [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    _transforms.refuse_tangents(op_name, tensors)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise ValueError(f"{op_name}: {name} must not require a gradient, as it would get none")
+
+
 def float_list(op_name: str, name: str, values: Any, count: int) -> list[float]:
     """Convert exactly `count` Python, NumPy or tensor numbers."""
+    require_constants(op_name, name, values)
     numbers = converted(op_name, name, "hold numbers", lambda xs: [float(x) for x in xs], values)
     if len(numbers) != count:
         raise ValueError(f"{op_name}: {name} must hold {count} numbers, got {values!r}")

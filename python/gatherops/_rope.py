@@ -12,43 +12,6 @@ from gatherops import _C, _library
 _Key = TypeVar("_Key", Tensor, None)
 
 
-def rope_table(
-    max_positions: int,
-    rotary_dim: int,
-    *,
-    base: float = 10000.0,
-    inv_freq: Tensor | Sequence[float] | None = None,
-    scale: float = 1.0,
-    device: torch.device | str | None = None,
-) -> Tensor:
-    """A float32 table `[max_positions, rotary_dim]` of cosines and then sines, computed in float64.
-
-    Args:
-        max_positions: The number of rows.
-        rotary_dim: How many channels of a head are rotated; even.
-        base: Pair i turns by `base ** (-2 * i / rotary_dim)` a position.
-        inv_freq: `[rotary_dim / 2]`: each pair's angle for one position, in place of `base`.
-        scale: Multiplies the table, as YaRN does.
-        device: Where to put the table.
-    """
-    shape = _library.int_list(
-        "rope_table", "max_positions and rotary_dim", [max_positions, rotary_dim]
-    )
-    if min(shape) < 0:
-        raise ValueError(
-            f"rope_table: max_positions and rotary_dim must not be negative, got {shape}"
-        )
-    if inv_freq is not None:
-        on_host = partial(torch.as_tensor, dtype=torch.float64, device="cpu")
-        inv_freq = _library.converted(
-            "rope_table", "inv_freq", "hold numbers", on_host, inv_freq
-        ).detach()
-    base, scale = _library.float_list("rope_table", "base and scale", (base, scale), 2)
-    table = torch.empty(shape, dtype=torch.float32, device="cpu")
-    _C.rope_table(table, base, inv_freq, scale)
-    return table.to(torch.get_default_device() if device is None else device)
-
-
 def rope(
     q: Tensor, k: _Key, positions: Tensor, table: Tensor, *, interleaved: bool = False
 ) -> tuple[Tensor, _Key]:
@@ -130,6 +93,12 @@ def _in_place_fake(*inputs: Any) -> None:
     _library.require_one_device(_in_place_op, inputs)
 
 
+def _in_place_with_torch_writes(q: Tensor, k: Tensor | None, *rest: Any) -> None:
+    for target, rotated in zip((q, k), _rope_op(q, k, *rest, False, False), strict=True):
+        if target is not None:
+            target.copy_(rotated)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     q, k, first, second, *ctx.flags = inputs
     ctx.has_k = k is not None
@@ -137,7 +106,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(first, second, *((q, k) if any(ctx.needs_input_grad[2:4]) else ()))
 
 
-def _angle_gradients(ctx: Any, incoming: Sequence[Tensor], pairs: int) -> tuple[Tensor, Tensor]:
+def _angle_gradients(
+    ctx: Any, data: Sequence[Tensor], incoming: Sequence[Tensor], pairs: int
+) -> tuple[Tensor, Tensor]:
     """The gradients of each token's cosines and sines."""
     interleaved, backward, per_channel = ctx.flags
     if per_channel:
@@ -148,13 +119,22 @@ def _angle_gradients(ctx: Any, incoming: Sequence[Tensor], pairs: int) -> tuple[
         heads = heads.to(torch.promote_types(heads.dtype, torch.float32))
         return (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=-1)
 
-    (x, y), (grad_x, grad_y) = split(ctx.saved_tensors[2:]), split(incoming)
+    (x, y), (grad_x, grad_y) = split(data), split(incoming)
     grad_sin = (grad_y * x - grad_x * y).sum(-2)
     return (grad_x * x + grad_y * y).sum(-2), -grad_sin if backward else grad_sin
 
 
+def _sum_by_position(rows: Tensor, positions: Tensor, shape: Sequence[int]) -> Tensor:
+    """Each of these two uses atomics on the other device, and would not repeat there."""
+    table = rows.new_zeros(shape)
+    if rows.is_cpu:
+        return table.index_add(0, positions, rows)
+    return table.index_put((positions,), rows, accumulate=True)
+
+
 def _differentiate(gathered: bool, ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Any, ...]:
-    first, second = ctx.saved_tensors[:2]
+    # Checkpointing lets them be read only once.
+    first, second, *saved_data = ctx.saved_tensors
     interleaved, backward, per_channel = ctx.flags
     op = apply_op if gathered else _rope_op
     data = op(
@@ -164,16 +144,14 @@ def _differentiate(gathered: bool, ctx: Any, grad_q: Tensor, grad_k: Tensor) -> 
     angles: list[Tensor | None] = [None, None]
     if any(ctx.needs_input_grad[2:4]):
         pairs = second.shape[-1] // (1 if gathered else 2)
-        cos_and_sin = _angle_gradients(ctx, (grad_q, grad_k), pairs)
+        cos_and_sin = _angle_gradients(ctx, saved_data, (grad_q, grad_k), pairs)
         if gathered:
             angles = [gradient.sum_to_size(second.shape) for gradient in cos_and_sin]
         else:
             rows = torch.cat(cos_and_sin, dim=-1)
             positions = first.expand(rows.shape[:-1]).flatten()
-            angles[1] = rows.new_zeros(second.shape).index_add(
-                0, positions, rows.reshape(-1, 2 * pairs)
-            )
-    return data[0], data[1] if ctx.has_k else None, *angles, None, None, None
+            angles[1] = _sum_by_position(rows.reshape(-1, 2 * pairs), positions, second.shape)
+    return data[0], data[1] if ctx.has_k else None, *angles
 
 
 def _define(name: str, angles: str) -> Any:
@@ -186,9 +164,9 @@ def _define(name: str, angles: str) -> Any:
 
 _rope_op = _define("rope", "Tensor positions, Tensor table")
 apply_op = _define("apply_rope", "Tensor cos, Tensor sin")
-# No autograd rule: it would cost more than the rotation of one token.
 _in_place_op = _library.define(
     "rope_(Tensor(a!) q, Tensor(b!)? k, Tensor positions, Tensor table, bool interleaved) -> ()",
     _in_place,
     _in_place_fake,
 )
+_library.define_writes(_in_place_op, _in_place_fake, _in_place_with_torch_writes)

@@ -5,6 +5,8 @@ import functools
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -18,10 +20,28 @@ from support import counted_ops
 GRID = (9, 12, 12)
 
 
-def assert_trains_alike(name, model, loss_of, batches, kernel):
+def sharded(model, each_layer=False):
+    # A policy makes FSDP rebuild every input and output, to cast them.
+    policy = MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype=torch.float32)
+    options = {"mesh": init_device_mesh("cpu", (dist.get_world_size(),))}
+    for layer in model.children() if each_layer else ():
+        fully_shard(layer, mp_policy=policy, **options)
+    return fully_shard(model, **options)
+
+
+WRAPPERS = {
+    "DDP": DistributedDataParallel,
+    "static_graph": functools.partial(DistributedDataParallel, static_graph=True),
+    "find_unused": functools.partial(DistributedDataParallel, find_unused_parameters=True),
+    "fully_shard": sharded,
+    "fully_shard by layer": functools.partial(sharded, each_layer=True),
+}
+
+
+def assert_trains_alike(name, model, loss_of, batches, kernel, wrap=DistributedDataParallel):
     """`loss_of(model, samples)` sums over samples. A batch has a sample for each rank."""
     alone = copy.deepcopy(model)
-    shared = DistributedDataParallel(model)
+    shared = wrap(model)
     optimizers = [torch.optim.SGD(m.parameters(), lr=1e-3) for m in (shared, alone)]
     for batch in batches:
         with counted_ops() as counts:
@@ -31,7 +51,9 @@ def assert_trains_alike(name, model, loss_of, batches, kernel):
         expected = {key: p.grad for key, p in alone.named_parameters() if p.requires_grad}
         noise = 1e-5 * max(float(g.abs().max()) for g in expected.values())
         for key, gradient in expected.items():
-            assert_close(model.get_parameter(key).grad, gradient, rtol=1e-3, atol=noise, msg=key)
+            actual = model.get_parameter(key).grad
+            actual = actual.full_tensor() if hasattr(actual, "full_tensor") else actual
+            assert_close(actual, gradient, rtol=1e-3, atol=noise, msg=key)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -62,7 +84,11 @@ def sparse_network(name, model, make_input):
         [(torch.randn(rows, 4), random_coords(rows, GRID, batch=1)) for rows in sizes]
         for sizes in ((200, 120), (150, 0), (0, 90), (0, 0), (60, 60))
     ]
-    assert_trains_alike(name, model, loss_of, batches, "sparse_conv_backward")
+    for wrapper, wrap in WRAPPERS.items():
+        fresh = copy.deepcopy(model)
+        assert_trains_alike(
+            f"{name} under {wrapper}", fresh, loss_of, batches, "sparse_conv_backward", wrap
+        )
 
 
 dist.init_process_group("gloo")

@@ -17,10 +17,18 @@ def on_two_ranks(*program):
     return process.stdout
 
 
-def test_ddp_matches_one_process_even_when_a_rank_has_no_voxels():
+def test_each_wrapper_matches_one_process_even_when_a_rank_has_no_voxels():
     output = on_two_ranks(ROOT / "tests" / "python" / "ddp_program.py")
-    for name in ("detector", "sparse.nn", "spconv"):
-        assert output.count(f"{name} trains alike") == 2
+    assert output.count("detector trains alike") == 2
+    for name in ("sparse.nn", "spconv"):
+        for wrapper in (
+            "DDP",
+            "static_graph",
+            "find_unused",
+            "fully_shard",
+            "fully_shard by layer",
+        ):
+            assert output.count(f"{name} under {wrapper} trains alike") == 2
 
 
 @pytest.mark.parametrize(("context", "held"), [(3000, 1516), (0, 16)])

@@ -17,6 +17,7 @@ from support import ROOT
 MODULES = ["", ".sparse", ".sparse.nn", ".compat", ".compat.mmcv", ".compat.vllm"]
 OPERATORS = {"__init__", "__call__", "__add__", "__radd__", "__len__", "__getitem__"}
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+INHERITED = "as in torch, whichever version that is"
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 
 
@@ -70,6 +71,8 @@ def _members(kind):
 
 
 def _parameters(member):
+    if inspect.isclass(member) and getattr(member.__init__, "__module__", "").startswith("torch."):
+        return INHERITED
     is_enum = inspect.isclass(member) and issubclass(member, enum.Enum)
     if is_enum or not (
         inspect.isfunction(member) or inspect.isclass(member) or inspect.ismethod(member)
@@ -82,6 +85,8 @@ def _parameters(member):
 
 
 def _binds_alike(old, new):
+    if INHERITED in (old, new):
+        return True
     if old is None or new is None:
         return old is None
     positional = [p for p in old if p.startswith(BY_POSITION)]

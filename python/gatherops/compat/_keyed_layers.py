@@ -1,140 +1,19 @@
 """What the spconv and mx_driving drop-ins share: layers that name their maps by `indice_key`."""
 
-import copy
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gatherops import _library, sparse
+from gatherops import sparse
+from gatherops.compat._keyed_tensor import Record, SparseConvTensor
 from gatherops.sparse._conv import reset_uniform
-from gatherops.sparse._kernel_map import PerAxis, per_axis
-from gatherops.sparse._tensor import apply_to_rows, to_dense
+from gatherops.sparse._kernel_map import PerAxis, can_be_cached, kernel_sizes, per_axis
+from gatherops.sparse._tensor import apply_to_rows
 
-
-class _Record(NamedTuple):
-    """A map, and what it was built from. Models edit `indices` in place, so it holds a copy."""
-
-    settings: tuple[Any, ...]
-    kmap: sparse.KernelMap
-    subm: bool
-
-    def serves(self, settings: tuple[Any, ...], indices: Tensor) -> bool:
-        built_from = self.kmap.inverse().out_coords
-        assert built_from is not None
-        return (
-            settings == self.settings
-            and (indices.dtype, indices.device) == (built_from.dtype, built_from.device)
-            and torch.equal(indices, built_from)
-        )
-
-
-class SparseConvTensor:
-    """Features `[N, C]` at `indices [N, 1 + ndim]`, batch first.
-
-    The arguments after `indice_dict` tune spconv's own kernels; they are only carried along.
-    """
-
-    def __init__(
-        self,
-        features: Tensor,
-        indices: Tensor,
-        spatial_shape: Sequence[int],
-        batch_size: int,
-        grid: Tensor | None = None,
-        voxel_num: Tensor | None = None,
-        indice_dict: dict[Any, Any] | None = None,
-        benchmark: bool = False,
-        permanent_thrust_allocator: bool = False,
-        enable_timer: bool = False,
-        force_algo: Any = None,
-    ) -> None:
-        name = "SparseConvTensor"
-        _library.require_tensors(name, features=features)
-        if not hasattr(indices, "shape"):  # An array may stand in until the indices are used.
-            _library.require_tensors(name, indices=indices)
-        self.spatial_shape = _library.converted(
-            name,
-            "spatial_shape",
-            "hold integers",
-            lambda sizes: [int(n) for n in sizes],
-            spatial_shape,
-        )
-        if features.dim() != 2 or indices.shape[1:] != (1 + len(self.spatial_shape),):
-            raise ValueError(
-                f"{name}: features must have shape [N, C] and indices "
-                f"[N, {1 + len(self.spatial_shape)}], got {list(features.shape)} and "
-                f"{list(indices.shape)}"
-            )
-        self._features = features
-        self.indices = indices
-        self.batch_size = batch_size
-        self.grid = torch.empty(0) if grid is None else grid
-        self.voxel_num = voxel_num
-        self.indice_dict = {} if indice_dict is None else indice_dict
-        self.benchmark = benchmark
-        self.benchmark_record: dict[str, Any] = {}
-        self.force_algo = force_algo
-        self.thrust_allocator = self._timer = self.int8_scale = None
-        # By settings, so that layers share maps even if their model gave them no key.
-        self._recent_maps: dict[tuple[Any, ...], _Record] = {}
-
-    @classmethod
-    def from_dense(cls, x: Tensor) -> Self:
-        """The cells of `[B, *spatial_shape, C]` in which some channel is not zero."""
-        found = sparse.SparseTensor.from_dense(x.movedim(-1, 1))
-        return cls(found.features, found.coords.contiguous(), found.spatial_shape, x.shape[0])
-
-    @property
-    def features(self) -> Tensor:
-        """`[N, C]`."""
-        return self._features
-
-    @features.setter
-    def features(self, value: Tensor) -> None:
-        self._features = value
-
-    @property
-    def spatial_size(self) -> int:
-        """The number of cells in one sample's grid."""
-        return math.prod(self.spatial_shape)
-
-    def shadow_copy(self) -> Self:
-        """A new object that shares every member."""
-        return copy.copy(self)
-
-    def replace_feature(self, feature: Tensor) -> Self:
-        """A copy with other features."""
-        other = self.shadow_copy()
-        other._features = feature
-        return other
-
-    def find_indice_pair(self, key: Any) -> Any:
-        """What a layer stored under an `indice_key`, or None."""
-        return self.indice_dict.get(key)
-
-    def dense(self, channels_first: bool = True) -> Tensor:
-        """`[B, C, *spatial_shape]`, or `[B, *spatial_shape, C]`."""
-        _library.require_tensors("dense", indices=self.indices)
-        indices = self.indices.to(self.features.device)
-        batch_size = _library.converted(
-            "dense", "batch_size", "be an integer", int, self.batch_size
-        )
-        (batch_size,) = _library.int_list("dense", "batch_size", [batch_size])
-        dense = to_dense(self.features, indices, self.spatial_shape, batch_size)
-        return dense if channels_first else dense.movedim(1, -1).contiguous()
-
-    def __add__(self, other: "SparseConvTensor | Tensor") -> Self:
-        addend = other.features if isinstance(other, SparseConvTensor) else other
-        return self.replace_feature(self.features + addend)
-
-    __radd__ = __add__
-
-    def __repr__(self) -> str:
-        return f"SparseConvTensor[shape={self.features.shape}]"
+_Record = Record  # Pickles of format version 1 look for it here.
 
 
 class SparseModule(torch.nn.Module):
@@ -204,7 +83,7 @@ class KeyedLayer(SparseModule):
         super().__init__(name)
         kind = type(self).__name__
         self.ndim = ndim
-        self.kernel_size = list(per_axis(kind, "kernel_size", kernel_size, ndim))
+        self.kernel_size = list(kernel_sizes(kind, kernel_size, ndim))
         self.stride = list(per_axis(kind, "stride", stride, ndim))
         self.padding = list(per_axis(kind, "padding", padding, ndim))
         self.dilation = list(per_axis(kind, "dilation", dilation, ndim))
@@ -248,7 +127,9 @@ class KeyedLayer(SparseModule):
         record = next((r for r in candidates if r and r.serves(settings, x.indices)), None)
         if record is None:
             kmap = sparse.kernel_map(x.indices, shape, self.kernel_size, **window)
-            record = x._recent_maps[settings] = _Record(settings, kmap, self.subm)
+            record = Record(settings, kmap, self.subm)
+            if can_be_cached(kmap, x.indices):
+                x._recent_maps[settings] = record
         # A key that names a change of sites stays with it, for the inverse layer to find.
         if self.indice_key is not None and not (self.subm and keyed and not keyed.subm):
             x.indice_dict[self.indice_key] = record
@@ -256,7 +137,7 @@ class KeyedLayer(SparseModule):
 
     def _partner_map(self, x: SparseConvTensor) -> sparse.KernelMap:
         kind = type(self).__name__
-        record: _Record | None = x.indice_dict.get(self.indice_key)
+        record: Record | None = x.indice_dict.get(self.indice_key)
         if record is None or record.subm:
             raise ValueError(
                 f"{kind}: indice_key must name an earlier layer that is not submanifold, "

@@ -5,12 +5,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from gatherops._deform_attn import deform_attn
-from gatherops.compat._keyed_layers import (
-    KeyedConvolution,
-    SparseConvTensor,
-    SparseModule,
-    SparseSequential,
-)
+from gatherops.compat._keyed_layers import KeyedConvolution, SparseModule, SparseSequential
+from gatherops.compat._keyed_tensor import SparseConvTensor
 from gatherops.sparse._kernel_map import PerAxis
 
 __all__ = [

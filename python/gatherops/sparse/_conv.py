@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gatherops import _C, _library
-from gatherops.sparse._kernel_map import MAP_SCHEMA, MAP_TENSORS, OUT_ORDER, KernelMap, map_tensors
+from gatherops.sparse._kernel_map import MAP_SCHEMA, OUT_ORDER, KernelMap, map_tensors
 
 _NAME = "sparse.conv"
 
@@ -101,7 +101,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:3]
     gradients = _backward_op(grad_output, wanted, *ctx.saved_tensors)
-    return _library.only_wanted(gradients, wanted) + (None,) * MAP_TENSORS
+    return _library.only_wanted(gradients, wanted)
 
 
 def _autocast(*inputs: Any) -> tuple[Any, ...]:

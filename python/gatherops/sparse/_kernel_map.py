@@ -1,13 +1,16 @@
 """Kernel maps: which input row each output row reads through each tap."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from gatherops import _C, _library
+from gatherops.sparse._containers import register_node, same_objects
 
 PerAxis = int | Sequence[int]
 
@@ -16,8 +19,8 @@ MAP_SCHEMA = (
     "Tensor tap_starts, Tensor in_order, Tensor in_own, Tensor in_other, "
     "Tensor out_order, Tensor out_own, Tensor out_other"
 )
-MAP_TENSORS = 7
 IN_ORDER, OUT_ORDER = 1, 4
+_MAX_TAPS = 2**16
 
 
 class _Side(NamedTuple):
@@ -110,11 +113,44 @@ class KernelMap:
         in_rows = self._inputs.order[self._outputs.other]
         return in_rows.long(), self._outputs.order[self._outputs.own].long(), taps
 
+    def _slots(self) -> list[Tensor | None]:
+        return [self._tap_starts, *self._inputs[:4], *self._outputs[:4]]
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        """Each once: export would merge two inputs that are one tensor, for every later map."""
+        distinct: list[Tensor] = []
+        for tensor in self._slots():
+            if tensor is not None and not any(tensor is other for other in distinct):
+                distinct.append(tensor)
+        return distinct
+
     def __repr__(self) -> str:
         return (
             f"KernelMap(num_in={self.num_in}, num_out={self.num_out}, "
             f"num_pairs={self.num_pairs}, kernel_size={self.kernel_size})"
         )
+
+
+def _settings(kmap: KernelMap) -> tuple[Any, ...]:
+    tensors = kmap._tensors
+    places = tuple(
+        next((i for i, tensor in enumerate(tensors) if tensor is slot), None)
+        for slot in kmap._slots()
+    )
+    return kmap.kernel_size, kmap._inputs.shape, kmap._outputs.shape, places
+
+
+def _rebuild(source: KernelMap | None, settings: Any, tensors: list[Tensor]) -> KernelMap:
+    if source is not None and same_objects(tensors, source._tensors):
+        return source
+    kernel_size, in_shape, out_shape, places = settings
+    slots: list[Any] = [None if place is None else tensors[place] for place in places]
+    sides = _Side._make([*slots[1:5], in_shape]), _Side._make([*slots[5:], out_shape])
+    return KernelMap(kernel_size, slots[0], *sides)
+
+
+register_node(KernelMap, "gatherops.sparse.KernelMap", ("_tensors",), _settings, _rebuild)
 
 
 def kernel_map(
@@ -154,7 +190,7 @@ def kernel_map(
     _library.require_tensors(name, coords=coords)
     shape = _library.int_list(name, "spatial_shape", spatial_shape)
     window = [
-        per_axis(name, "kernel_size", kernel_size, len(shape)),
+        kernel_sizes(name, kernel_size, len(shape)),
         per_axis(name, "stride", stride, len(shape)),
         per_axis(name, "padding", padding, len(shape)),
         per_axis(name, "dilation", dilation, len(shape)),
@@ -180,11 +216,29 @@ def per_axis(op_name: str, name: str, value: PerAxis, axes: int) -> tuple[int, .
     return tuple(values)
 
 
+def kernel_sizes(op_name: str, kernel_size: PerAxis, axes: int) -> tuple[int, ...]:
+    """`per_axis` for a layer, which must refuse too many taps before it allocates their weights."""
+    sizes = per_axis(op_name, "kernel_size", kernel_size, axes)
+    if math.prod(sizes) > _MAX_TAPS:
+        raise ValueError(f"{op_name}: kernel_size must have at most 2^16 taps, got {list(sizes)}")
+    return sizes
+
+
 def map_tensors(op_name: str, kmap: KernelMap) -> tuple[Tensor, ...]:
     """A map in the order of `MAP_SCHEMA`."""
     if not isinstance(kmap, KernelMap):
         raise TypeError(f"{op_name}: kmap must be a KernelMap, got {type(kmap).__name__}")
     return (kmap._tap_starts, *kmap._inputs[:3], *kmap._outputs[:3])
+
+
+def same_pairs(a: KernelMap, b: KernelMap) -> bool:
+    """Whether two maps of coordinates join the same rows through the same taps."""
+    return a is b or all(map(torch.equal, a.pairs(), b.pairs()))
+
+
+def can_be_cached(kmap: KernelMap, coords: Tensor) -> bool:
+    """A map that a tracer made of real coordinates has no data."""
+    return isinstance(kmap._tap_starts, FakeTensor) == isinstance(coords, FakeTensor)
 
 
 def _as_sequence(value: Any, axes: int) -> Iterable[Any]:
@@ -201,6 +255,14 @@ def _out_size(
     if transposed:
         return (size - 1) * stride - 2 * padding + reach + extra + 1
     return (size + 2 * padding - reach - 1) // stride + 1
+
+
+def _build(kernel: Callable[..., tuple[Tensor, ...]], *inputs: Any) -> tuple[Tensor, ...]:
+    """Maps are cached and reused, and training could not save one made of inference tensors."""
+    if not torch.is_inference_mode_enabled():
+        return kernel(*inputs)
+    with torch.inference_mode(False):
+        return kernel(*inputs)
 
 
 def _map_fake(coords: Tensor, _: Any, kernel_size: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
@@ -230,18 +292,18 @@ def _pairs_fake(
 
 
 _SEVEN_TENSORS = f"({', '.join(['Tensor'] * 7)})"
-# torch passes an empty tuple of keywords, which nanobind refuses: hence the lambdas.
 _map_op = _library.define(
     "sparse_kernel_map(Tensor coords, SymInt[] spatial_shape, int[] kernel_size, int[] stride, "
     "int[] padding, int[] dilation, int[] output_padding, bool submanifold, bool transposed)"
     f" -> {_SEVEN_TENSORS}",
-    lambda *inputs: _C.sparse_kernel_map(*inputs),
+    partial(_build, _C.sparse_kernel_map),
     _map_fake,
-    tags=(torch.Tag.dynamic_output_shape,),
+    tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
 )
 _pairs_op = _library.define(
     "sparse_map_from_pairs(Tensor in_rows, Tensor out_rows, Tensor taps, SymInt num_in, "
     f"SymInt num_out, int[] kernel_size) -> {_SEVEN_TENSORS}",
-    lambda *inputs: _C.sparse_map_from_pairs(*inputs),
+    partial(_build, _C.sparse_map_from_pairs),
     _pairs_fake,
+    tags=(torch.Tag.cudagraph_unsafe,),
 )

@@ -8,7 +8,6 @@ from gatherops import _C, _library
 from gatherops.sparse._kernel_map import (
     IN_ORDER,
     MAP_SCHEMA,
-    MAP_TENSORS,
     OUT_ORDER,
     KernelMap,
     map_tensors,
@@ -70,7 +69,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    return (_backward_op(grad_output, *ctx.saved_tensors),) + (None,) * (1 + MAP_TENSORS)
+    return (_backward_op(grad_output, *ctx.saved_tensors),)
 
 
 _forward_op = _library.define(

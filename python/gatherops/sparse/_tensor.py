@@ -1,5 +1,6 @@
 """Features together with their coordinates."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,40 +8,12 @@ import torch
 from torch import Tensor
 
 from gatherops import _library
-from gatherops.sparse._kernel_map import KernelMap, kernel_map
+from gatherops.sparse._containers import declare_fields, register_node
+from gatherops.sparse._kernel_map import kernel_map
 from gatherops.sparse._pool import avg_pool
+from gatherops.sparse._sites import Sites  # Pickles of format version 1 look for it here.
 
 _NAME = "SparseTensor"
-
-
-class Sites:
-    """What tensors on the same coordinates share: their kernel maps, and where they came from."""
-
-    def __init__(
-        self,
-        coords: Tensor,
-        shape: tuple[int, ...],
-        batch_size: int | None,
-        origin: "tuple[Sites, KernelMap] | None" = None,
-    ) -> None:
-        self.coords = coords
-        self.shape = shape
-        self.batch_size = batch_size
-        self.origin = origin
-        self._maps: dict[tuple[Any, ...], KernelMap] = {}
-
-    def map(self, **settings: Any) -> KernelMap:
-        """The kernel map for these settings, built once."""
-        key = tuple(settings.items())
-        if key not in self._maps:
-            self._maps[key] = kernel_map(self.coords, self.shape, **settings)
-        return self._maps[key]
-
-    def after(self, kmap: KernelMap) -> "Sites":
-        """The output sites of one of this object's maps."""
-        assert kmap.out_coords is not None
-        assert kmap.out_shape is not None
-        return Sites(kmap.out_coords, kmap.out_shape, self.batch_size, (self, kmap))
 
 
 class SparseTensor:
@@ -61,6 +34,8 @@ class SparseTensor:
         coords: Tensor,
         spatial_shape: Sequence[int],
         batch_size: int | None = None,
+        *,
+        _sites: Sites | None = None,
     ) -> None:
         _library.require_tensors(_NAME, features=features, coords=coords)
         shape = tuple(_library.int_list(_NAME, "spatial_shape", spatial_shape))
@@ -77,7 +52,16 @@ class SparseTensor:
         if batch_size is not None:
             batch_size = _library.int_list(_NAME, "batch_size", [batch_size])[0]
         self._features = features
-        self._sites = Sites(coords, shape, batch_size)
+        # `dataclasses.replace` hands the sites back, with their maps and origins.
+        if _sites is None:
+            _sites = Sites(coords, shape, batch_size)
+        elif not (coords is _sites.coords and shape == _sites.shape and batch_size is None):
+            _sites = Sites(coords, shape, _sites.batch_size if batch_size is None else batch_size)
+        self._sites = _sites
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _register(cls, f"{cls.__module__}.{cls.__qualname__}")
 
     @staticmethod
     def from_dense(dense: Tensor) -> "SparseTensor":
@@ -106,7 +90,10 @@ class SparseTensor:
         """The number of samples."""
         if self._sites.batch_size is not None:
             return self._sites.batch_size
-        return int(self.coords[:, 0].max()) + 1 if self.coords.shape[0] else 0
+        # The padding serves no rows without a branch, and `item` stays symbolic in a graph.
+        samples = torch.nn.functional.pad(self.coords[:, 0].long() + 1, (0, 1)).max().item()
+        torch._check(samples >= 0)
+        return samples  # type: ignore[return-value]
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same sites."""
@@ -133,11 +120,9 @@ class SparseTensor:
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        if other._sites is not self._sites and not (
-            other.spatial_shape == self.spatial_shape and torch.equal(other.coords, self.coords)
-        ):
+        if not self._sites.equals(other._sites):
             raise ValueError(f"{_NAME}: a sum must be of tensors with the same coordinates")
-        return on_sites(self._features + other._features, self._sites)
+        return on_sites(self._features + other._features, self._sites.join(other._sites))
 
     def __repr__(self) -> str:
         return (
@@ -152,6 +137,19 @@ def on_sites(features: Tensor, sites: Sites) -> SparseTensor:
     tensor._features = features
     tensor._sites = sites
     return tensor
+
+
+def _register(kind: type[SparseTensor], name: str) -> None:
+    def rebuild(source: SparseTensor | None, _: None, features: Tensor, sites: Sites) -> Any:
+        tensor = kind.__new__(kind) if source is None else copy.copy(source)
+        tensor._features, tensor._sites = features, sites
+        return tensor
+
+    register_node(kind, name, ("_features", "_sites"), lambda _: None, rebuild)
+
+
+_register(SparseTensor, "gatherops.sparse.SparseTensor")
+declare_fields(SparseTensor, "features", "coords", "spatial_shape", "_sites")
 
 
 def apply_to_rows(module: torch.nn.Module, features: Tensor) -> Any:

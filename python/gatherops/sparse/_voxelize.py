@@ -87,11 +87,11 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]
     counts, voxel = ctx.saved_tensors
     # A point that went nowhere reads a row of zeros in front, and one too many a slot behind.
     if grad.dim() == 2:
-        return pad(grad / counts[:, None], (0, 0, 1, 0))[voxel + 1], None, None, None, None
+        return (pad(grad / counts[:, None], (0, 0, 1, 0))[voxel + 1],)
     ranked, order = voxel.sort(stable=True)
     rank = torch.arange(voxel.shape[0], device=voxel.device) - torch.searchsorted(ranked, ranked)
     slot = torch.empty_like(rank).scatter(0, order, rank).clamp(max=grad.shape[1])
-    return pad(grad, (0, 0, 0, 1, 1, 0))[voxel + 1, slot], None, None, None, None
+    return (pad(grad, (0, 0, 0, 1, 1, 0))[voxel + 1, slot],)
 
 
 _op = _library.define(
@@ -99,6 +99,6 @@ _op = _library.define(
     "int? max_voxels) -> (Tensor, Tensor, Tensor, Tensor)",
     lambda *inputs: _C.voxelize(*inputs),
     _fake,
-    tags=(torch.Tag.dynamic_output_shape,),
+    tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
 )
 _library.define_gradient(_op, _differentiate, _save)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from gatherops.sparse._conv import conv, reset_uniform
-from gatherops.sparse._kernel_map import KernelMap, PerAxis, per_axis
+from gatherops.sparse._kernel_map import KernelMap, PerAxis, kernel_sizes, per_axis
 from gatherops.sparse._pool import avg_pool, max_pool
-from gatherops.sparse._tensor import Sites, SparseTensor, apply_to_rows, on_sites
+from gatherops.sparse._sites import Sites
+from gatherops.sparse._tensor import SparseTensor, apply_to_rows, on_sites
 
 __all__ = [
     "AvgPool2d",
@@ -59,8 +60,10 @@ class _Windowed(Module):
     def __init__(self, **window: PerAxis) -> None:
         super().__init__()
         self._window_names = tuple(window)
+        kind = type(self).__name__
+        self.kernel_size = kernel_sizes(kind, window.pop("kernel_size"), self._axes)
         for name, value in window.items():
-            setattr(self, name, per_axis(type(self).__name__, name, value, self._axes))
+            setattr(self, name, per_axis(kind, name, value, self._axes))
 
     def _window(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._window_names}
@@ -90,8 +93,6 @@ class _Windowed(Module):
 
 
 class _Weighted(_Windowed):
-    kernel_size: tuple[int, ...]
-
     def __init__(
         self, channels: tuple[int, int], bias: bool, device: Any, dtype: Any, **window: PerAxis
     ) -> None:
@@ -194,15 +195,7 @@ class _InverseConv(_Weighted):
         super().__init__((in_channels, out_channels), bias, device, dtype, kernel_size=kernel_size)
 
     def _step(self, sites: Sites) -> tuple[KernelMap, Sites]:
-        name = type(self).__name__
-        if sites.origin is None:
-            raise ValueError(f"{name}: input must come from a layer that changed the sites")
-        earlier, kmap = sites.origin
-        if kmap.kernel_size != self.kernel_size:
-            raise ValueError(
-                f"{name}: kernel_size must be that of the layer it undoes, {kmap.kernel_size}, "
-                f"got {self.kernel_size}"
-            )
+        earlier, kmap = sites.before(type(self).__name__, self.kernel_size)
         return kmap.inverse(), earlier
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops.compat._keyed_layers import KeyedConvolution, KeyedLayer, SparseConvTensor
+from gatherops.compat._keyed_layers import KeyedConvolution, KeyedLayer
+from gatherops.compat._keyed_tensor import SparseConvTensor
 from gatherops.sparse._kernel_map import PerAxis
 
 

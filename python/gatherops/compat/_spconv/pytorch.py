@@ -5,12 +5,8 @@ from typing import Any, Self
 
 import torch
 
-from gatherops.compat._keyed_layers import (
-    SparseConvTensor,
-    SparseModule,
-    SparseSequential,
-    is_spconv_module,
-)
+from gatherops.compat._keyed_layers import SparseModule, SparseSequential, is_spconv_module
+from gatherops.compat._keyed_tensor import SparseConvTensor
 from gatherops.compat._spconv import ConvAlgo
 from gatherops.compat._spconv.layers import LAYERS, SparseConvolution
 
@@ -76,7 +72,7 @@ class JoinTable(SparseModule):
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         """Concatenate the features."""
-        return input[0].replace_feature(torch.cat(_aligned_features(self, input), dim=1))
+        return input[0]._combined(torch.cat(_aligned_features(self, input), dim=1), input[1:])
 
 
 class AddTable(SparseModule):
@@ -85,7 +81,7 @@ class AddTable(SparseModule):
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         """Add the features."""
         first, *others = _aligned_features(self, input)
-        return input[0].replace_feature(sum(others, first))
+        return input[0]._combined(sum(others, first), input[1:])
 
 
 class ConcatTable(SparseModule):
