@@ -1,21 +1,22 @@
 """Switches a loaded model to our kernels."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from torch import nn
 
 from gatherops._integrations import (
-    transformers_configs,
+    fallback,
     transformers_deform_attn,
+    transformers_layers,
     transformers_rope,
 )
 from gatherops._integrations.rewire import Switch, Undo, each_module
 
 _SWITCHES: dict[str, Switch] = {
     "deform_attn": each_module(transformers_deform_attn.switch),
-    "attention": transformers_configs.switch,
+    "attention": transformers_layers.switch,
     "rope": each_module(transformers_rope.switch),
 }
 
@@ -25,10 +26,12 @@ class Patch:
 
     Attributes:
         replaced: How many layers were switched, by operator name; 0 for any other name.
+        left: Why stock code stays in each layer that has any, by the layer's path in the model.
     """
 
     def __init__(self) -> None:
         self.replaced: Counter[str] = Counter()
+        self.left: dict[str, str] = {}
         self._undos: list[Undo] = []
 
     def undo(self) -> None:
@@ -43,9 +46,9 @@ class Patch:
 def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
     """Switch a loaded transformers model to gatherops, in place.
 
-    Parameters, checkpoint keys and other models in the process are untouched. The patched model can
-    be trained, compiled, copied and pickled. On a device that gatherops has no kernels for, it runs
-    the stock code. Warns if nothing was switched.
+    It changes speed, and nothing else beyond rounding. The patched model can be trained, compiled,
+    saved, copied and pickled. A layer that cannot be shown to be served rightly stays stock, and so
+    does any on a device that gatherops has no kernels for. A warning says which and why.
 
     Args:
         model: The model, or any module that contains one.
@@ -61,17 +64,33 @@ def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
         raise ValueError(f"patch: ops must be among {list(_SWITCHES)}, got {unknown}")
 
     record = Patch()
-    problems: list[str] = []
     for name in names:
-        layers, undos = _SWITCHES[name](model, problems)
+        undos = _SWITCHES[name](model, record.left)
         record._undos += undos
-        record.replaced += Counter({name: layers})
+        record.replaced += Counter({name: len(undos)})
+    # In a detector, the backbone's attention is beside the point.
+    is_detector = any("Deformable" in type(module).__name__ for module in model.modules())
+    if "attention" in names and not is_detector:
+        for path in transformers_layers.own_attention_layers(model):
+            record.left.setdefault(path, "it computes attention in code of its own")
 
-    if problems:
-        message = f"patch: left {len(problems)} layers as they were, such as {problems[0]}"
-        warnings.warn(message, stacklevel=2)
+    if record.left:
+        warnings.warn(f"patch: {_summary(record.left)}", stacklevel=2)
     elif not record.replaced:
         kind = type(model).__name__
         message = f"patch: nothing in this {kind} matched {names}, or it is patched already"
         warnings.warn(message, stacklevel=2)
+    if record.replaced:
+        for device in {parameter.device for parameter in model.parameters()}:
+            fallback.serves(device.type, device.index)
     return record
+
+
+def _summary(left: dict[str, str]) -> str:
+    paths = defaultdict(list)
+    for path, reason in left.items():
+        paths[reason].append(path or "the model")
+    return "; ".join(
+        f"left stock code in {len(group)} layers, such as {group[0]} ({reason})"
+        for reason, group in paths.items()
+    )

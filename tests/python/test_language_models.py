@@ -232,4 +232,4 @@ def test_continuous_batching_reads_the_pool_in_place(family, monkeypatch):
     assert [results[name].generated_tokens for name in sorted(results)] == expected
     assert len(pools) >= 9 * LAYERS
     assert len(set(pools)) <= LAYERS
-    assert model.config._attn_implementation == "gatherops"
+    assert model.config._attn_implementation == "eager"

@@ -1,15 +1,30 @@
 """`attn_implementation="gatherops"` in transformers."""
 
+import functools
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gatherops import _library
 from gatherops._attention import attend_heads_first
 from gatherops._import_hooks import when_imported
+from gatherops._integrations import reading
 from gatherops._integrations import transformers_batching as batching
-from gatherops._library import runs_on
+from gatherops._integrations.attention_functions import as_sdpa_takes, needs_gradient, with_bias
+from gatherops._integrations.fallback import runs_on
+from gatherops._integrations.transformers_layers import eager_functions
+
+# What transformers hands down to every layer, and no attention with a mask needs.
+_BOOKKEEPING = frozenset(
+    (
+        *("cache", "cache_position", "past_key_values", "use_cache", "position_ids", "seq_idx"),
+        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "deterministic"),
+        *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
+        *("logits_to_keep", "num_items_in_batch"),
+    )
+)
 
 
 def register() -> None:
@@ -27,16 +42,22 @@ def _register_function(module: Any) -> None:
 
 
 def _expects_additive_mask(config_module: str) -> bool:
-    """A model that knows only eager attention may do arithmetic on its mask."""
+    """Whether a model needs eager attention's masks.
+
+    One that knows only eager attention may do arithmetic on them. One that allows neither SDPA nor
+    a third party's attention may not say which of its layers are causal.
+    """
     modeling = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
-    flags = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
     members = vars(modeling).values() if modeling else ()
-    models = [
-        member for member in members if isinstance(member, type) and hasattr(member, flags[0])
-    ]
-    return bool(models) and not any(
-        getattr(model, flag, False) for model in models for flag in flags
+    models = [x for x in members if isinstance(x, type) and hasattr(x, "_supports_sdpa")]
+
+    def supports(*kinds: str) -> bool:
+        return any(getattr(x, f"_supports_{kind}", False) for x in models for kind in kinds)
+
+    fused = supports("sdpa") or (
+        supports("attention_backend") and supports("flash_attn", "flex_attn")
     )
+    return bool(models) and not fused
 
 
 def _register_mask(module: Any) -> None:
@@ -45,11 +66,41 @@ def _register_mask(module: Any) -> None:
     additive = torch.compiler.assume_constant_result(_expects_additive_mask)
 
     def make_mask(*arguments: Any, **keywords: Any) -> Any:
+        # So that without a mask, the last query is always the last key.
+        if keywords.get("q_length") not in (1, keywords.get("kv_length")):
+            keywords["allow_is_causal_skip"] = False
         eager = additive(type(keywords.get("config")).__module__)
         return (module.eager_mask if eager else module.sdpa_mask)(*arguments, **keywords)
 
     # Without this, transformers would make no mask, and padding would be silently ignored.
     module.AttentionMaskInterface.register(batching.NAME, make_mask)
+
+
+@_library.constant_when_compiled
+def _can_be_ignored(keyword: str, *layer_and_parts: Any) -> bool:
+    return _ignored_by_eager(keyword, *layer_and_parts)
+
+
+@functools.cache
+def _ignored_by_eager(keyword: str, layer: Any, *parts: Any) -> bool:
+    """Whether a layer would give its eager function the same, and that would not read it."""
+    read = [reading.keywords_read(function) for function in eager_functions(layer.forward)]
+    return (
+        bool(read)
+        and all(keywords is not None and keyword not in keywords for keywords in read)
+        and not any(map(reading.compares_attention_name, (layer, *parts)))
+    )
+
+
+def _refuse_unknown_keywords(module: nn.Module, keywords: dict[str, Any]) -> None:
+    for name, value in keywords.items():
+        if value is None or name in _BOOKKEEPING:
+            continue
+        if not _can_be_ignored(name, *[type(part) for part in module.modules()]):
+            raise NotImplementedError(
+                f"gatherops: {type(module).__name__} gives its attention `{name}`, which we do not "
+                "know; load the model without attn_implementation, and call gatherops.patch"
+            )
 
 
 def attention_forward(
@@ -76,47 +127,31 @@ def attention_forward(
             )
         return batching.attend(layer, query, key, value, kwargs, options), None
 
-    # As for SDPA: a mask says everything, and without one the first query is the first token,
-    # unless it is the only one.
+    _refuse_unknown_keywords(module, kwargs)
+
+    # As for SDPA, a mask says everything.
     mask = attention_mask
     if mask is None:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
         reach = None if sliding_window is None else sliding_window - 1
-        options |= {
-            "causal": causal,
-            "window": (reach, reach),
-            "q_offset": 0 if query.shape[2] > 1 else None,
-        }
+        options |= {"causal": causal, "window": (reach, reach)}
     else:
         mask = mask[..., : key.shape[2]]
         mask = mask if mask.is_floating_point() else mask.bool()
     if position_bias is not None:
-        mask = _with_bias(mask, position_bias)
+        mask = with_bias(mask, position_bias)
 
-    # Under autocast, rotary embedding and norms leave queries and keys wider than values.
+    query, key, value = as_sdpa_takes(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
         query, key = query.to(value.dtype), key.to(value.dtype)
-    if query.shape[0] != key.shape[0]:
-        batch = max(query.shape[0], key.shape[0])
-        query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
 
     wants_weights = kwargs.get("output_attentions")
     if wants_weights is None:
         wants_weights = getattr(getattr(module, "config", None), "output_attentions", False)
-    needs_gradient = torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in (query, key, value, mask, s_aux)
-    )
-    if dropout or wants_weights or needs_gradient or not runs_on(query):
+    trains = dropout or needs_gradient(query, key, value, mask, s_aux)
+    if trains or wants_weights or not runs_on(query):
         return _stock(query, key, value, mask, dropout, bool(wants_weights), **options)
     return attend_heads_first(query, key, value, mask, **options), None
-
-
-def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
-    if mask is None:
-        return bias
-    return (
-        bias + mask if mask.is_floating_point() else bias.where(mask, torch.finfo(bias.dtype).min)
-    )
 
 
 def _stock(
@@ -129,7 +164,6 @@ def _stock(
     *,
     causal: bool = False,
     window: tuple[int | None, int | None] = (None, None),
-    q_offset: int | None = None,
     scale: float | None,
     softcap: float | None,
     sinks: Tensor | None,
@@ -140,12 +174,12 @@ def _stock(
     causal = causal and queries > 1
     reach = window[0] if window[0] is not None and window[0] < max(queries, keys) - 1 else None
 
-    if reach is not None or (causal and not (fused and mask is None)):
-        offset = keys - queries if q_offset is None else q_offset
+    if reach is not None or (causal and not (fused and mask is None and queries == keys)):
+        offset = keys - queries
         seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
         seen = seen if reach is None else seen.triu(offset - reach).tril(offset + reach)
         seen = seen.tril(offset) if causal else seen
-        mask, causal = seen if mask is None else _with_bias(seen, mask), False
+        mask, causal = seen if mask is None else with_bias(seen, mask), False
     # On a GPU, SDPA would serve groups under a mask with its slowest kernel.
     groups = q.shape[1] // k.shape[1]
     shared = groups > 1 and fused and k.shape[-1] == v.shape[-1] and (mask is None or q.is_cpu)
@@ -162,7 +196,7 @@ def _stock(
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    scores = _with_bias(mask, scores)
+    scores = with_bias(mask, scores)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
     weights = nn.functional.dropout(scores.softmax(-1)[..., :keys], dropout).to(v.dtype)

@@ -2,7 +2,8 @@
 
 The stock cache copies every sequence's whole context in each layer at each step. transformers has
 no hook to stop that, and newer versions refuse attention of any name but their own. So two of its
-methods are wrapped; for any other attention they behave as before.
+methods are wrapped; for any other model they behave as before. A patched model takes our name while
+the manager runs, as a stock one takes that of FlashAttention.
 """
 
 import functools
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from gatherops._attention import paged_attention, varlen_attention
 from gatherops._import_hooks import when_imported
+from gatherops._integrations import fallback, reading, rewire, transformers_layers
 from gatherops._kv_cache import merge_attention
 
 NAME = "gatherops"
@@ -55,16 +57,45 @@ def _layers_update_the_cache(cache_class: Any) -> bool:
     return update is not None and "kwargs" in inspect.signature(update).parameters
 
 
+def _can_read_the_pool_for(model: Any) -> bool:
+    """Whether a patched model may take our name, and with it our reading of the pool."""
+    layers = list(filter(transformers_layers.looks_up_attention, model.modules()))
+    if not (layers and all(map(transformers_layers.is_switched, layers))):
+        return False
+    forwards = {rewire.stock_class(layer).forward for layer in layers}
+    kinds = {rewire.stock_class(module) for module in model.modules()}
+    if (
+        model.config.get_text_config() is model.config
+        and getattr(model.config, "kv_lora_rank", None) is None
+        and all(reading.attends_to_what_it_caches(f, transformers_layers.CALLEE) for f in forwards)
+        and not any(map(reading.compares_attention_name, kinds))
+    ):
+        return True
+    fallback.tell(f"continuous batching cannot read the pool of a {type(model).__name__} in place")
+    return False
+
+
 def _accept_our_name(module: Any) -> None:
     manager = getattr(module, "ContinuousBatchingManager", None)
     stock = getattr(manager, "switch_to_cb_friendly_attn", None)
-    if stock is None or not _layers_update_the_cache(getattr(module, "PagedAttentionCache", None)):
+    if stock is None:
         return
+    knows_every_name = not _layers_update_the_cache(getattr(module, "PagedAttentionCache", None))
 
     @functools.wraps(stock)
     def switch(self: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
-        if model.config._attn_implementation != NAME:
+        original = name = model.config._attn_implementation
+        if name == NAME or (name in ("sdpa", "eager") and _can_read_the_pool_for(model)):
+            if fallback.serves(model.device.type, model.device.index):
+                name = NAME
+            elif name == NAME:
+                name = "eager"
+        if name != original:
+            model.set_attn_implementation(name)
+        if name != NAME or knows_every_name:
             stock(self, model, *arguments, **keywords)
+        if name != original:
+            self._original_attn_impl = original  # The manager restores it when it stops.
 
     module.ContinuousBatchingManager.switch_to_cb_friendly_attn = switch
 

@@ -5,14 +5,17 @@ Pickles of patched models refer to this module's public functions by name.
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
+import torch
 from torch import Tensor, nn
 
-from gatherops._deform_attn import deform_attn, widen_to_fit
+from gatherops import _library
+from gatherops._deform_attn import backward_op, forward_op, op_inputs, widen_to_fit
 from gatherops._integrations import rewire
-from gatherops._library import runs_on
+from gatherops._integrations.fallback import runs_on
 
 _CORE_CLASS = "MultiScaleDeformableAttention"
 _CORE_ATTRIBUTE = "ms_deformable_attn_core"
@@ -31,10 +34,51 @@ _PARAMETERS = {
 _MODES = {"default": "bilinear", "discrete": "discrete"}
 
 
-def _run(value: Tensor, shapes: Any, locations: Tensor, weights: Tensor, **options: Any) -> Tensor:
-    """`deform_attn`, with the type promotion that the stock code gets from torch."""
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Our kernels, but the stock code for a gradient that is to be differentiated again."""
+
+    @staticmethod
+    def forward(ctx: Any, stock: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        ctx.stock, ctx.tables = stock, inputs[3:]
+        ctx.save_for_backward(*inputs[:3])
+        return _library.call(forward_op, *inputs)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:4]
+        if torch.is_grad_enabled():
+            # Aliases, so that one input's gradient does not also flow through another made of it.
+            wide = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
+            tensors = [x.to(wide).view_as(x) for x in tensors]
+            chosen = list(itertools.compress(tensors, wanted))
+            found = iter(
+                torch.autograd.grad(
+                    ctx.stock(*tensors), chosen, grad, create_graph=True, allow_unused=True
+                )
+            )
+            gradients = tuple(next(found) if needed else None for needed in wanted)
+        else:
+            results = backward_op(grad, wanted, *tensors, *ctx.tables)
+            gradients = _library.only_wanted(results, wanted)
+        return None, *gradients, *[None] * len(ctx.tables)
+
+
+def _run(
+    stock: Callable[[Tensor, Tensor, Tensor], Tensor],
+    value: Tensor,
+    shapes: Any,
+    locations: Tensor,
+    weights: Tensor,
+    **options: Any,
+) -> Tensor:
+    """What `stock(value, locations, weights)` gives, with torch's type promotion."""
+    if not runs_on(value):
+        return stock(value, locations, weights)
     locations, weights = widen_to_fit(value, locations, weights)
-    return deform_attn(value, shapes, locations, weights, **options)
+    inputs = op_inputs(value, shapes, locations, weights, **options)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():  # type: ignore[attr-defined,no-untyped-call]
+        return _library.call(forward_op, *inputs)  # type: ignore[no-any-return]
+    return _TwiceDifferentiable.apply(stock, *inputs)  # type: ignore[no-any-return]
 
 
 def core_recipe(stock: type[nn.Module]) -> Callable[..., Tensor]:
@@ -50,18 +94,21 @@ def core_recipe(stock: type[nn.Module]) -> Callable[..., Tensor]:
         attention_weights: Tensor,
         im2col_step: int,
     ) -> Any:
-        points = (sampling_locations, attention_weights)
-        if runs_on(value):
-            # As in the stock code, the list alone says where the levels lie.
-            return _run(value, value_spatial_shapes_list, *points)
         tables = (value_spatial_shapes, value_spatial_shapes_list, level_start_index)
-        return stock.forward(self, value, *tables, *points, im2col_step)
+
+        def as_stock(value: Tensor, *points: Tensor) -> Any:
+            return stock.forward(self, value, *tables, *points, im2col_step)
+
+        # As in the stock code, the list alone says where the levels lie.
+        return _run(
+            as_stock, value, value_spatial_shapes_list, sampling_locations, attention_weights
+        )
 
     return forward
 
 
-def _v1(stock: Callable[..., Tensor], value: Tensor, *arguments: Any) -> Tensor:
-    return (_run if runs_on(value) else stock)(value, *arguments)
+def _v1(stock: Callable[..., Tensor], value: Tensor, shapes: Any, *points: Tensor) -> Tensor:
+    return _run(lambda x, *at: stock(x, shapes, *at), value, shapes, *points)
 
 
 def v2(
@@ -74,10 +121,15 @@ def v2(
     method: str = "default",
 ) -> Tensor:
     """Stands in for `multi_scale_deformable_attention_v2`, given as `stock`."""
-    inputs = (value, value_spatial_shapes, sampling_locations, attention_weights)
-    if runs_on(value) and method in _MODES:
-        return _run(*inputs, points_per_level=num_points_list, mode=_MODES[method])
-    return stock(*inputs, num_points_list, method)
+
+    def as_stock(value: Tensor, *points: Tensor) -> Tensor:
+        return stock(value, value_spatial_shapes, *points, num_points_list, method)
+
+    points = sampling_locations, attention_weights
+    if method not in _MODES:
+        return as_stock(value, *points)
+    options: dict[str, Any] = {"points_per_level": num_points_list, "mode": _MODES[method]}
+    return _run(as_stock, value, value_spatial_shapes, *points, **options)
 
 
 _STAND_INS: dict[str, Callable[..., Tensor]] = {_V1: _v1, _V2: v2}
@@ -104,8 +156,17 @@ def global_recipe(stock: type[nn.Module]) -> Callable[..., Any]:
     name = _stock_global(stock)
     if name is None:  # A pickle from another version of transformers.
         return stock.forward
-    stand_in = functools.partial(_STAND_INS[name], rewire.global_used_by(stock.forward, name))
-    return rewire.with_global(stock.forward, name, stand_in)
+    ours, probed = _STAND_INS[name], rewire.global_used_by(stock.forward, name)
+
+    def stand_in_for(real: Callable[[], Any]) -> Callable[..., Any]:
+        def stand_in(*arguments: Any, **keywords: Any) -> Any:
+            if real() is probed:
+                return ours(probed, *arguments, **keywords)
+            return real()(*arguments, **keywords)
+
+        return stand_in
+
+    return rewire.with_global(stock.forward, name, stand_in_for)
 
 
 def switch(module: nn.Module) -> rewire.Undo | None:

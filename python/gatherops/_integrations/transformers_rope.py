@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gatherops import _library
 from gatherops._integrations import rewire
-from gatherops._library import runs_on
+from gatherops._integrations.fallback import runs_on
 from gatherops._rope import apply_op
 
 _NAME = "apply_rotary_pos_emb"
@@ -26,6 +26,8 @@ class _Convention(NamedTuple):
     first_half: bool = False
     # The angles may cover only the first channels of a head.
     partial: bool = False
+    # Beside float32 angles, 16-bit heads come back as float32.
+    promotes: bool = False
 
 
 _CONVENTIONS = [
@@ -41,6 +43,8 @@ def _rotate(
     """Takes q and k as `[B, H, S, D]`, and the angles as `[B, S, width]`."""
     if convention.first_half:
         cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : cos.shape[-1] // 2]
+    if convention.promotes and q.dtype != cos.dtype:
+        q, k = q.float(), k.float()
     flags = convention.interleaved, False, convention.per_channel
     q, k = _library.call(apply_op, q.transpose(1, 2), k.transpose(1, 2), cos, sin, *flags)
     return q.transpose(1, 2), k.transpose(1, 2)
@@ -66,11 +70,19 @@ def _agrees(stock: Callable[..., Any], convention: _Convention, rotary_dim: int)
         return False
 
 
+def _promotes(stock: Callable[..., Any], convention: _Convention) -> bool:
+    heads = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16, device="cpu")
+    angles = heads.new_zeros(1, 1, 16 // _channels_for_each_angle(convention)).float()
+    return bool(stock(heads, heads, angles, angles)[0].dtype == torch.float32)
+
+
 @functools.cache
 def _convention_of(stock: Callable[..., Any]) -> _Convention | None:
     for convention in _CONVENTIONS:
         if _agrees(stock, convention, 16):
-            return convention._replace(partial=_agrees(stock, convention, 8))
+            return convention._replace(
+                partial=_agrees(stock, convention, 8), promotes=_promotes(stock, convention)
+            )
     return None
 
 
@@ -87,7 +99,7 @@ def _as_probed(convention: _Convention, q: Tensor, k: Tensor, cos: Tensor, sin: 
         and rotary_dim % 2 == 0
         and q.dtype == k.dtype
         and cos.dtype == sin.dtype
-        and cos.dtype in (q.dtype, torch.float32)
+        and (cos.dtype == q.dtype or (cos.dtype == torch.float32 and q.dtype != torch.float64))
         and not (cos.requires_grad or sin.requires_grad)
     )
 
@@ -99,17 +111,24 @@ def recipe(layer: type[nn.Module]) -> Callable[..., Any]:
     if convention is None:  # A pickle from another version of transformers.
         return layer.forward
 
-    def stand_in(*arguments: Any, **keywords: Any) -> Any:
-        if len(arguments) == 4 and not keywords and _as_probed(convention, *arguments):
-            return _rotate(convention, *arguments)
-        return stock(*arguments, **keywords)
+    def stand_in_for(real: Callable[[], Any]) -> Callable[..., Any]:
+        def stand_in(*arguments: Any, **keywords: Any) -> Any:
+            function = real()
+            as_usual = function is stock and len(arguments) == 4 and not keywords
+            if as_usual and _as_probed(convention, *arguments):
+                return _rotate(convention, *arguments)
+            return function(*arguments, **keywords)
 
-    return rewire.with_global(layer.forward, _NAME, stand_in)
+        return stand_in
+
+    return rewire.with_global(layer.forward, _NAME, stand_in_for)
 
 
 def switch(module: nn.Module) -> rewire.Undo | None:
     """Switch one module if it applies a rotary embedding that we know."""
     stock = rewire.global_used_by(type(module).forward, _NAME)
-    if not callable(stock) or _convention_of(stock) is None:
+    if not callable(stock):
         return None
+    if _convention_of(stock) is None:
+        raise rewire.CannotRewireError("its rotary embedding is not one that we know")
     return rewire.replace_forward(module, recipe)
