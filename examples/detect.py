@@ -4,7 +4,6 @@ import argparse
 import copy
 import statistics
 import sys
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import transformers
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 
+import devices
 import gatherops
 from gatherops._bench import models  # Only for a model with random weights.
 
@@ -36,6 +36,7 @@ class Runs:
     """A model's timings, and its latest output."""
 
     model: nn.Module
+    device: torch.device
     seconds: list[float] = field(default_factory=list)
     operator_seconds: list[float] = field(default_factory=list)
     output: Any = None
@@ -47,15 +48,15 @@ class Runs:
                 module.register_forward_hook(lambda *_: self._clock(+1))
 
     def _clock(self, sign: int) -> None:
-        self.operator_seconds[-1] += sign * time.perf_counter()
+        self.operator_seconds[-1] += sign * devices.clock(self.device)
 
     def run(self, inputs: dict[str, Tensor]) -> None:
         """Time one more call."""
         self.operator_seconds.append(0.0)
-        start = time.perf_counter()
+        start = devices.clock(self.device)
         with torch.inference_mode():
             self.output = self.model(**inputs)
-        self.seconds.append(time.perf_counter() - start)
+        self.seconds.append(devices.clock(self.device) - start)
 
     def medians(self) -> tuple[float, float]:
         """The whole model's time and the operator's, without the first call."""
@@ -145,6 +146,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default=Path("detections.png"))
     parser.add_argument("--threshold", type=float, default=0.5, help="the lowest score to draw")
     parser.add_argument("--runs", type=int, default=3, help="timed runs of each model")
+    devices.add_option(parser)
     options = parser.parse_args()
     if options.runs < 1:
         parser.error(f"--runs must be at least 1, got {options.runs}")
@@ -157,18 +159,18 @@ def main() -> int:
     """Run the comparison; the status is 1 if the answers differ."""
     options = parse_arguments()
     image = load_photograph(options.photograph)
+    device = devices.choose(options.device)
     detector = choose_detector(options.model)
-    inputs = detector.processor(images=image, return_tensors="pt")
+    detector.model.to(device)
+    inputs = detector.processor(images=image, return_tensors="pt").to(device)
     weights = "pretrained weights" if detector.pretrained else "SEEDED RANDOM weights"
     height, width = inputs["pixel_values"].shape[2:]
     print(f"{type(detector.model).__name__} with {weights}, on {width} x {height} pixels.")
 
     model = copy.deepcopy(detector.model)
     layers = gatherops.patch(model).replaced["deform_attn"]
-    print(
-        f"Patched {layers} layers. Timing on {torch.get_num_threads()} threads", end="", flush=True
-    )
-    stock, patched = Runs(detector.model), Runs(model)
+    print(f"Patched {layers} layers. Timing", end="", flush=True)
+    stock, patched = Runs(detector.model, device), Runs(model, device)
     for _ in range(1 + options.runs):
         for runs in (stock, patched):
             runs.run(inputs)

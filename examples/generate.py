@@ -5,7 +5,6 @@ import copy
 import inspect
 import statistics
 import sys
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
+import devices
 import gatherops
 from gatherops._bench.models import smollm2  # Only for a model with random weights.
 
@@ -36,13 +36,13 @@ class Generation:
         # Newer versions of transformers renamed the argument.
         renamed = "cache" in inspect.signature(self.model.forward).parameters
         past = {"cache" if renamed else "past_key_values": self.cache}
-        start = time.perf_counter()
+        start = devices.clock(self.inputs.device)
         output = self.model(self.inputs, logits_to_keep=1, **past)
         self.inputs, self.cache = (
             output.logits.argmax(-1),
             output["cache"] if "cache" in output else output["past_key_values"],
         )
-        self.seconds.append(time.perf_counter() - start)
+        self.seconds.append(devices.clock(self.inputs.device) - start)
         self.tokens.append(int(self.inputs))
 
 
@@ -100,18 +100,21 @@ def main() -> int:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--long", type=int, default=4000, help="tokens in the long prompt")
     parser.add_argument("--tokens", type=int, default=40, help="tokens to generate")
+    devices.add_option(parser)
     options = parser.parse_args()
     if options.tokens < 2:
         parser.error(f"--tokens must be at least 2, got {options.tokens}")
 
+    device = devices.choose(options.device)
     stock, tokenizer = load(options.model, getattr(torch, options.dtype))
+    stock.to(device)
     models = {"stock": stock, "patched": copy.deepcopy(stock)}
     replaced = gatherops.patch(models["patched"]).replaced
     print(
         f"{type(stock).__name__} in {options.dtype}; stock is {stock.config._attn_implementation}."
     )
     print(f"Patched {replaced['attention']} attention and {replaced['rope']} rotary layers.")
-    prompts = [make_prompt(tokenizer, length) for length in (0, options.long)]
+    prompts = [make_prompt(tokenizer, length).to(device) for length in (0, options.long)]
     for model in models.values():
         Generation(model, prompts[0]).step()  # The first call pages the weights in.
     same = [compare(models, tokenizer, prompt, options.tokens) for prompt in prompts]

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import devices
 from gatherops import sparse
 from gatherops._bench import lidar  # Only for sample data.
 from gatherops.sparse import nn
@@ -58,7 +58,7 @@ def in_plain_pytorch(backbone: nn.Sequential, x: sparse.SparseTensor) -> Callabl
     def run() -> Tensor:
         features = x.features
         for size, products, finish in steps:
-            sums = torch.zeros(size)
+            sums = features.new_zeros(size)
             for ins, outs, weight in products:
                 sums.index_add_(0, outs, features.index_select(0, ins) @ weight)
             features = finish(sums)
@@ -67,13 +67,13 @@ def in_plain_pytorch(backbone: nn.Sequential, x: sparse.SparseTensor) -> Callabl
     return run
 
 
-def median_ms(call: Callable[[], object], runs: int) -> float:
+def median_ms(call: Callable[[], object], runs: int, device: torch.device) -> float:
     """The median time of a call."""
     times = []
     for _ in range(runs):
-        start = time.perf_counter()
+        start = devices.clock(device)
         call()
-        times.append(time.perf_counter() - start)
+        times.append(devices.clock(device) - start)
     return 1e3 * statistics.median(times)
 
 
@@ -81,16 +81,21 @@ def main() -> None:
     """Voxelize, run both ways, and compare."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "scan", nargs="?", type=Path, help="a KITTI-style .bin (default: simulated)"
+        "scan",
+        nargs="?",
+        type=Path,
+        help="a KITTI or nuScenes .bin, .npy, .pcd or .ply (default: simulated)",
     )
     parser.add_argument("--runs", type=int, default=5)
+    devices.add_option(parser)
     options = parser.parse_args()
     try:
         points = lidar.read_scan(options.scan) if options.scan else lidar.simulated_scan()
     except (OSError, ValueError) as error:
         sys.exit(f"Could not read the scan {options.scan}: {error}")
 
-    voxels = sparse.voxelize(points, (0.075, 0.075, 0.2), (-54, -54, -5, 54, 54, 3))
+    device = devices.choose(options.device)
+    voxels = sparse.voxelize(points.to(device), (0.075, 0.075, 0.2), (-54, -54, -5, 54, 54, 3))
     coords = torch.nn.functional.pad(voxels.coords.flip(1), (1, 0))  # (batch, z, y, x)
     source = options.scan or "A simulated scan"
     print(f"{source}: {len(points):,} points in {len(coords):,} voxels. The weights are random.")
@@ -101,15 +106,16 @@ def main() -> None:
         return sparse.SparseTensor(voxels.features, coords, (41, 1440, 1440))
 
     torch.manual_seed(0)
-    backbone = build_backbone().eval()
+    backbone = build_backbone().to(device).eval()
     with torch.no_grad():
         plain = in_plain_pytorch(backbone, tensor())
         output, expected = backbone(tensor()), plain()
         runs = max(options.runs, 1)
-        ours, theirs = median_ms(lambda: backbone(tensor()), runs), median_ms(plain, runs)
+        ours = median_ms(lambda: backbone(tensor()), runs, device)
+        theirs = median_ms(plain, runs, device)
     print(f"Output: {output}")
-    print(f"gatherops, maps included   {ours:6.0f} ms")
-    print(f"plain PyTorch, maps given  {theirs:6.0f} ms  ({theirs / ours:.1f}x)")
+    print(f"gatherops, maps included   {ours:7.1f} ms")
+    print(f"plain PyTorch, maps given  {theirs:7.1f} ms  ({theirs / ours:.1f}x)")
     difference = (output.features - expected).abs().max() / expected.abs().max()
     print(f"Largest difference: {difference:.1e} of the largest output")
 

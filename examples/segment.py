@@ -1,7 +1,6 @@
 """Trains a small sparse U-Net to label the voxels of generated scenes by shape alone."""
 
 import argparse
-import time
 from pathlib import Path
 
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+import devices
 from gatherops import sparse
 from gatherops.sparse import nn
 
@@ -107,30 +107,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--picture", type=Path, default=Path("segmentation.png"))
+    devices.add_option(parser)
     options = parser.parse_args()
     if options.steps < 1 or not options.picture.parent.is_dir():
         parser.error("--steps must be at least 1, and --picture in a folder that exists")
 
+    device = devices.choose(options.device)
     torch.manual_seed(0)
     held_out, truth = batch(HELD_OUT_SCENES)
     model = nn.Sequential(
         unit(nn.SubMConv3d(1, 16, 3)), Level(16, 32, 48, 64), torch.nn.Linear(16, len(CLASSES))
-    )
+    ).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=options.steps)
-    start = time.perf_counter()
+    start = devices.clock(device)
     for step in range(1, options.steps + 1):
         x, labels = batch(2)
-        loss = F.cross_entropy(model(x).features, labels)
+        loss = F.cross_entropy(model(x.to(device)).features, labels.to(device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         schedule.step()
         if step % 50 == 0 or step == options.steps:
-            print(f"step {step}: loss {loss.item():.3f}, {time.perf_counter() - start:.0f} s")
+            print(f"step {step}: loss {loss.item():.3f}, {devices.clock(device) - start:.0f} s")
 
     with torch.no_grad():
-        predicted = model.eval()(held_out).features.argmax(1)
+        predicted = model.eval()(held_out.to(device)).features.argmax(1).cpu()
     right = (predicted == truth).float()
     print(f"Held-out accuracy: {right.mean():.1%} of {len(truth):,} voxels")
     print(", ".join(f"{name} {right[truth == i].mean():.1%}" for i, name in enumerate(CLASSES)))

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import devices
 import gatherops
 
 HEADS, KV_HEADS, CHANNELS, PAGE = 32, 8, 128, 16
@@ -56,12 +57,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--context", type=int, default=32768, help="tokens in the prompt")
     parser.add_argument("--steps", type=int, default=20, help="tokens to decode")
+    devices.add_option(parser)
     options = parser.parse_args()
     if options.context < 0 or options.steps < 1:
         parser.error("--context must not be negative, and --steps must be at least 1")
     if "RANK" not in os.environ:
         parser.error("start it with torchrun; --help shows how")
+    device = devices.choose(options.device)
+    if device.type == "cuda" and device.index is None:  # A card for each rank, while they last.
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("gloo")
+    torch.set_default_device(device)
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     total = options.context + options.steps

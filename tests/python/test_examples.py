@@ -4,6 +4,7 @@ import torch
 import transformers
 from PIL import Image
 
+from gatherops import _C
 from support import ROOT, run_python
 from tiny_detectors import build
 from tiny_language_models import build as build_language_model
@@ -47,13 +48,19 @@ def test_lidar_backbone_agrees_with_pytorch_on_a_scan_from_a_file(tmp_path):
     example = ROOT / "examples" / "lidar_backbone.py"
     output = run_python(example, tmp_path / "scan.bin", "--runs", "1").stdout
     assert float(re.search(r"Largest difference: (\S+)", output)[1]) < 1e-4
+    if _C.cuda_refusal() is None:
+        assert "Running on cuda" in output
+    else:
+        assert "No GPU is usable: " in output
+        assert f"Running on the CPU: {_C.current_backend()}" in output
+        assert "Cannot run on cuda: " in run_python(example, "--device", "cuda", status=1).stderr
     (tmp_path / "scan.bin").write_bytes(b"short")
     assert "records of four float32" in run_python(example, tmp_path / "scan.bin", status=1).stderr
 
 
 def test_segment_learns_and_draws(tmp_path):
     example = ROOT / "examples" / "segment.py"
-    output = run_python(example, "--steps", "25", cwd=tmp_path).stdout
+    output = run_python(example, "--steps", "25", "--device", "cpu", cwd=tmp_path).stdout
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 70
     colours = Image.open(tmp_path / "segmentation.png").getcolors(10_000)
     assert sum(pixels > 500 for pixels, _ in colours) == 5  # White, and the four classes.

@@ -76,7 +76,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_positive, default=7, help="turns for each contender (default 7)")
     add("--threads", type=_positive, help="threads for every contender (default: torch's)")
     add("--memory", action="store_true", help="also measure peak extra memory")
-    add("--scan", type=_scan, metavar="FILE", help="a KITTI-style .bin (default: simulated)")
+    add(
+        "--scan", type=_scan, metavar="FILE", help="a .bin, .npy, .pcd or .ply (default: simulated)"
+    )
     add("--json", type=_writable, metavar="FILE", help="also write the figures to this file")
     add("--chart", type=_chart, metavar="FILE", help="also draw the speed-ups, as an SVG")
     parser.set_defaults(run=_run)

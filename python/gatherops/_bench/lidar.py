@@ -25,11 +25,10 @@ _OBJECTS = (
 
 
 def read_scan(path: Path) -> Tensor:
-    """`[N, 4]` from float32 (x, y, z, intensity) records with no header, as in a KITTI `.bin`."""
-    data = path.read_bytes()
-    if not data or len(data) % 16:
-        raise ValueError(f"a scan must hold records of four float32, got {len(data)} bytes")
-    return torch.frombuffer(bytearray(data), dtype=torch.float32).view(-1, 4)
+    """`[N, 4]`: x, y, z and the intensity. Raises `ValueError` with the cause if it is no scan."""
+    from gatherops._bench import scans  # It needs NumPy, which torch does not.
+
+    return torch.from_numpy(scans.read(path))
 
 
 def simulated_scan() -> Tensor:
