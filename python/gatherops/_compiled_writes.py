@@ -4,6 +4,7 @@ torch loses a view's offset in two places: when a custom op writes to it, and wh
 with another input of the graph. Neither raises.
 """
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,19 +24,19 @@ def written(op: Any, inputs: Sequence[Any]) -> list[Tensor]:
 def schema_on_bases(op: Any) -> str:
     """An op's twin, which takes each view that it writes to as its base and a place in that."""
     arguments, results = str(op._schema).partition("(")[2].rsplit(") ->", 1)
+    arguments = re.sub(r"!\) ", "!)? ", arguments)  # A base is given once, for its first view.
     return f"{op._opname.rstrip('_')}_on_bases({arguments}, SymInt[] places) ->{results}"
 
 
 def on_bases(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """The twin's kernel or fake, from the op's."""
-    targets = [i for i, argument in enumerate(op._schema.arguments) if argument.is_write]
 
     def twin(*arguments: Any) -> Any:
         *inputs, places = arguments
         numbers = iter(places)
-        for index in targets:
-            if (base := inputs[index]) is None:
-                continue
+        bases = list(inputs)
+        for index in numbers:
+            base = bases[next(numbers)]
             rank, offset = next(numbers), next(numbers)
             shape, strides = ([next(numbers) for _ in range(rank)] for _ in range(2))
             axes = [(*axis, next(numbers)) for axis in zip(base.shape, base.stride(), strict=True)]
@@ -65,11 +66,22 @@ def functionalization_rule(
         with mode:
             if not all(map(_has_known_place, targets)):
                 return with_torch_writes(*inputs)
-            pairs = zip(op._schema.arguments, inputs, strict=True)
-            bases = [_base_of(x) if a.is_write and x is not None else x for a, x in pairs]
-            return twin(*bases, [number for x in targets for number in _place_of(x)])
+            return twin(*_with_bases(op, inputs))
 
     return rule
+
+
+def _with_bases(op: Any, inputs: Sequence[Any]) -> list[Any]:
+    """The twin's arguments. Inductor would make two buffers of a temporary that is given twice."""
+    arguments, places = list(inputs), []
+    holders: dict[int, int] = {}
+    for index, (argument, view) in enumerate(zip(op._schema.arguments, inputs, strict=True)):
+        if argument.is_write and view is not None:
+            base = _base_of(view)
+            holder = holders.setdefault(id(base), index)
+            arguments[index] = base if holder == index else None
+            places += [index, holder, *_place_of(view)]
+    return [*arguments, places]
 
 
 def _base_of(tensor: Tensor) -> Tensor:

@@ -85,6 +85,15 @@ def test_inductor_writes_the_layer_that_is_asked_for():
     assert_writes_alike(step, lambda *given: given, fullgraph=True)
 
 
+def test_inductor_keeps_both_writes_to_one_temporary():
+    def function(pool, layer):
+        pool = pool.sin()
+        rotate(*VIEWS["select"](pool, layer))
+        return pool + 1
+
+    assert_writes_alike(function, lambda *given: given, fullgraph=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("call", [write, rotate, attend])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
