@@ -39,10 +39,10 @@ endfunction()
 
 # All but the CUDA back end, of which there are three: real, absent, and emulated for the tests.
 add_library(gatherops_host OBJECT
-  src/core/checker.cc
+  src/frontend/checker.cc
   src/core/element.cc
   src/core/new_tensor.cc
-  src/core/overlap.cc
+  src/frontend/overlap.cc
   src/core/parallel.cc
   src/core/scratch.cc
   src/core/tensor.cc
@@ -50,30 +50,30 @@ add_library(gatherops_host OBJECT
   src/cuda/queue.cc
   src/simd/backends.cc
   src/ops/attention/attention.cc
-  src/ops/attention/cpu.cc
-  src/ops/attention/cpu_mask.cc
-  src/ops/attention/cpu_plan.cc
+  src/ops/attention/cpu/attention.cc
+  src/ops/attention/cpu/mask.cc
+  src/ops/attention/cpu/plan.cc
   src/ops/attention/merge_attention.cc
   src/ops/attention/reference.cc
   src/ops/attention/sequences.cc
   src/ops/attention/write_kv_cache.cc
-  src/ops/deform_attn/cpu_forward.cc
-  src/ops/deform_attn/cpu_plan.cc
-  src/ops/deform_attn/cpu_point_gradients.cc
-  src/ops/deform_attn/cpu_value_gradient.cc
+  src/ops/deform_attn/cpu/forward.cc
+  src/ops/deform_attn/cpu/plan.cc
+  src/ops/deform_attn/cpu/point_gradients.cc
+  src/ops/deform_attn/cpu/value_gradient.cc
   src/ops/deform_attn/deform_attn.cc
   src/ops/deform_attn/reference.cc
-  src/ops/rope/cpu.cc
+  src/ops/rope/cpu/rope.cc
   src/ops/rope/reference.cc
   src/ops/rope/rope.cc
   src/ops/rope/rope_table.cc
   src/ops/sparse/conv.cc
-  src/ops/sparse/cpu_conv.cc
-  src/ops/sparse/cpu_map.cc
-  src/ops/sparse/cpu_pool.cc
-  src/ops/sparse/cpu_sites.cc
-  src/ops/sparse/cpu_voxels.cc
-  src/ops/sparse/cpu_weight_gradient.cc
+  src/ops/sparse/cpu/conv.cc
+  src/ops/sparse/cpu/map.cc
+  src/ops/sparse/cpu/pool.cc
+  src/ops/sparse/cpu/sites.cc
+  src/ops/sparse/cpu/voxels.cc
+  src/ops/sparse/cpu/weight_gradient.cc
   src/ops/sparse/from_pairs.cc
   src/ops/sparse/kernel_map.cc
   src/ops/sparse/map_checks.cc
@@ -86,20 +86,20 @@ add_library(gatherops_host OBJECT
 gatherops_internal(gatherops_host)
 
 set(gatherops_kernels
-  src/ops/attention/cuda_attend.cu
-  src/ops/attention/cuda_flash.cu
-  src/ops/attention/cuda_merge.cu
-  src/ops/attention/cuda_plain.cu
-  src/ops/attention/cuda_write_kv_cache.cu
-  src/ops/deform_attn/cuda_backward.cu
-  src/ops/deform_attn/cuda_forward.cu
-  src/ops/rope/cuda.cu
-  src/ops/sparse/cuda_conv.cu
-  src/ops/sparse/cuda_from_pairs.cu
-  src/ops/sparse/cuda_map.cu
-  src/ops/sparse/cuda_pool.cu
-  src/ops/sparse/cuda_voxels.cu
-  src/ops/sparse/cuda_weight_gradient.cu)
+  src/ops/attention/cuda/split_keys.cu
+  src/ops/attention/cuda/flash_sm80.cu
+  src/ops/attention/cuda/merge.cu
+  src/ops/attention/cuda/attention_simt.cu
+  src/ops/attention/cuda/write_kv_cache.cu
+  src/ops/deform_attn/cuda/backward.cu
+  src/ops/deform_attn/cuda/forward.cu
+  src/ops/rope/cuda/rope.cu
+  src/ops/sparse/cuda/conv.cu
+  src/ops/sparse/cuda/from_pairs.cu
+  src/ops/sparse/cuda/map.cu
+  src/ops/sparse/cuda/pool.cu
+  src/ops/sparse/cuda/voxels.cu
+  src/ops/sparse/cuda/weight_gradient.cu)
 if(gatherops_has_cuda)
   add_library(gatherops_cuda_runtime OBJECT src/cuda/runtime.cc)
   gatherops_internal(gatherops_cuda_runtime)

@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 CXX_FILES := $(shell find include src bindings tests examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
 # clang-tidy reads the kernels as the emulator does, and so not the thin wrappers that it replaces.
 TIDY := xargs -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
-TIDY_AS_EMULATED := $(wildcard src/ops/*/*.cu) src/cuda/absent.cc
+TIDY_AS_EMULATED := $(wildcard src/ops/*/cuda/*.cu) src/cuda/absent.cc
 NEED_CUDA_HEADERS := src/cuda/runtime.cc %/fragments_test.cc %/cuda_runtime_test.cc
 TIDY_AS_BUILT := $(filter-out $(TIDY_AS_EMULATED) $(if $(shell command -v nvcc),,$(NEED_CUDA_HEADERS)),\
 	$(filter %.cc,$(CXX_FILES)))

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "bindings.h"
-#include "core/checker.h"
 #include "core/views.h"
+#include "frontend/checker.h"
 #include "ops/sparse/map_data.h"
 #include "tensors.h"
 #include "torch_factory.h"

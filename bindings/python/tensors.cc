@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "core/checker.h"
+#include "frontend/checker.h"
 #include "torch_context.h"
 #include "torch_factory.h"
 

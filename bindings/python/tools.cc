@@ -14,8 +14,8 @@
 
 #include "bindings.h"
 #include "conformance/harness.h"
-#include "core/checker.h"
 #include "cuda/runtime.h"
+#include "frontend/checker.h"
 #include "probes/probes.h"
 #include "simd/backends.h"
 #include "tensors.h"

@@ -4,10 +4,10 @@
 #include <stdexcept>
 
 #include "cuda/runtime.h"
-#include "ops/attention/cuda_problem.h"
-#include "ops/deform_attn/cuda_problem.h"
-#include "ops/rope/cuda_problem.h"
-#include "ops/sparse/cuda_problem.h"
+#include "ops/attention/call.h"
+#include "ops/deform_attn/call.h"
+#include "ops/rope/call.h"
+#include "ops/sparse/call.h"
 
 namespace gatherops {
 namespace {

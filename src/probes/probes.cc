@@ -10,8 +10,8 @@
 #include <numeric>
 #include <vector>
 
-#include "core/checker.h"
 #include "core/parallel.h"
+#include "frontend/checker.h"
 #include "simd/floats-inl.h"
 
 HWY_BEFORE_NAMESPACE();

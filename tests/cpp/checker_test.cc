@@ -1,4 +1,4 @@
-#include "core/checker.h"
+#include "frontend/checker.h"
 
 #include <gtest/gtest.h>
 

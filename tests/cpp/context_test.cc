@@ -10,9 +10,9 @@
 #include <thread>
 #include <vector>
 
-#include "core/checker.h"
 #include "core/parallel.h"
 #include "expect_error.h"
+#include "frontend/checker.h"
 #include "gatherops/thread_pool.h"
 #include "simd/backends.h"
 

@@ -8,9 +8,9 @@
 #include <limits>
 #include <variant>
 
-#include "core/checker.h"
 #include "core/element.h"
 #include "core/views.h"
+#include "frontend/checker.h"
 #include "ops/attention/problem.h"
 #include "ops/attention/sequences.h"
 

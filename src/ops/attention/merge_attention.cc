@@ -12,12 +12,12 @@
 #include <cmath>
 #include <limits>
 
-#include "core/checker.h"
 #include "core/element.h"
 #include "core/parallel.h"
 #include "core/token_rows.h"
+#include "frontend/checker.h"
 #include "gatherops/attention.h"
-#include "ops/attention/cuda_problem.h"
+#include "ops/attention/call.h"
 #include "simd/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();

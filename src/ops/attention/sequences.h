@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/checker.h"
-#include "ops/attention/cuda_problem.h"
+#include "frontend/checker.h"
+#include "ops/attention/call.h"
 #include "ops/attention/problem.h"
 
 namespace gatherops::attend {

@@ -4,13 +4,13 @@
 #include <utility>
 #include <vector>
 
-#include "core/checker.h"
 #include "core/element.h"
 #include "core/head_rows.h"
 #include "core/parallel.h"
 #include "core/views.h"
+#include "frontend/checker.h"
 #include "gatherops/attention.h"
-#include "ops/attention/cuda_problem.h"
+#include "ops/attention/call.h"
 
 namespace gatherops {
 namespace {

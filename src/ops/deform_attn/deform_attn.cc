@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
-#include "core/checker.h"
 #include "core/element.h"
-#include "ops/deform_attn/cuda_problem.h"
+#include "frontend/checker.h"
+#include "ops/deform_attn/call.h"
 #include "ops/deform_attn/problem.h"
 
 namespace gatherops {

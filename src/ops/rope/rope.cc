@@ -5,10 +5,10 @@
 
 #include <utility>
 
-#include "core/checker.h"
 #include "core/element.h"
 #include "core/views.h"
-#include "ops/rope/cuda_problem.h"
+#include "frontend/checker.h"
+#include "ops/rope/call.h"
 #include "ops/rope/problem.h"
 
 namespace gatherops {

@@ -3,12 +3,12 @@
 #include <cmath>
 #include <vector>
 
-#include "core/checker.h"
 #include "core/element.h"
 #include "core/parallel.h"
 #include "core/token_rows.h"
+#include "frontend/checker.h"
 #include "gatherops/rope.h"
-#include "ops/rope/cuda_problem.h"
+#include "ops/rope/call.h"
 
 namespace gatherops {
 namespace {

@@ -2,7 +2,7 @@
 // end.
 
 #include "core/views.h"
-#include "ops/sparse/cuda_problem.h"
+#include "ops/sparse/call.h"
 #include "ops/sparse/map_checks.h"
 #include "ops/sparse/problem.h"
 

@@ -7,7 +7,7 @@
 #include "core/new_tensor.h"
 #include "core/radix_sort.h"
 #include "core/views.h"
-#include "ops/sparse/cuda_problem.h"
+#include "ops/sparse/call.h"
 #include "ops/sparse/map_checks.h"
 
 namespace gatherops::sparse {

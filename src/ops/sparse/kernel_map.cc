@@ -3,13 +3,13 @@
 #include <optional>
 #include <vector>
 
-#include "core/checker.h"
 #include "core/new_tensor.h"
 #include "core/parallel.h"
 #include "core/views.h"
-#include "ops/sparse/cuda_problem.h"
+#include "frontend/checker.h"
+#include "ops/sparse/call.h"
+#include "ops/sparse/map_call.h"
 #include "ops/sparse/map_checks.h"
-#include "ops/sparse/map_problem.h"
 
 namespace gatherops::sparse {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "core/checker.h"
+#include "frontend/checker.h"
 #include "ops/sparse/map_data.h"
 
 namespace gatherops::sparse {

@@ -1,6 +1,6 @@
 // The front end of pooling: checks the arguments, builds a problem and picks the back end.
 
-#include "ops/sparse/cuda_problem.h"
+#include "ops/sparse/call.h"
 #include "ops/sparse/map_checks.h"
 #include "ops/sparse/problem.h"
 

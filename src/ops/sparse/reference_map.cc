@@ -7,7 +7,7 @@
 
 #include "core/new_tensor.h"
 #include "core/views.h"
-#include "ops/sparse/map_problem.h"
+#include "ops/sparse/map_call.h"
 
 namespace gatherops::sparse {
 namespace {

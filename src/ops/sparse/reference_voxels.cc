@@ -6,7 +6,7 @@
 #include "core/element.h"
 #include "core/new_tensor.h"
 #include "core/token_rows.h"
-#include "ops/sparse/voxel_problem.h"
+#include "ops/sparse/voxel_call.h"
 
 namespace gatherops::sparse {
 

@@ -6,9 +6,9 @@
 #include "core/element.h"
 #include "core/new_tensor.h"
 #include "core/token_rows.h"
-#include "ops/sparse/cuda_problem.h"
+#include "ops/sparse/call.h"
 #include "ops/sparse/map_checks.h"
-#include "ops/sparse/voxel_problem.h"
+#include "ops/sparse/voxel_call.h"
 
 namespace gatherops::sparse {
 namespace {

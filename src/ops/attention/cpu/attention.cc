@@ -1,0 +1,66 @@
+// Runs a plan's prefill and decode tasks from one queue, and then merges the sequences that were
+// cut.
+
+#include "simd/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/attention/cpu/attention.cc"
+#include <hwy/foreach_target.h>
+
+#include <optional>
+
+#include "core/parallel.h"
+#include "ops/attention/cpu/decode-inl.h"
+#include "ops/attention/cpu/prefill-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatherops::attend::HWY_NAMESPACE {
+namespace {
+
+class Worker {
+ public:
+  Worker(const Context& context, const Problem& problem, const Plan& plan, const Results& results)
+      : plan_(plan) {
+    if (plan.most_decode_rows > 0)
+      decode_.emplace(context, problem, results, plan.most_decode_rows);
+    if (plan.most_prefill_rows > 0)
+      prefill_.emplace(context, problem, results, plan.most_prefill_rows);
+  }
+
+  void run(Index index) {
+    const Task& task = plan_.tasks[index];
+    if (task.decodes && decode_) decode_->run(task);
+    if (!task.decodes && prefill_) prefill_->run(task);
+  }
+
+ private:
+  const Plan& plan_;
+  std::optional<DecodeKernel> decode_;
+  std::optional<PrefillKernel> prefill_;
+};
+
+void run(const Context& context, const Problem& problem) {
+  const Plan plan = make_plan(context, problem);
+  const Results results(context, problem, plan);
+  run_workers<Worker>(context, plan.threads, std::ssize(plan.tasks), context, problem, plan,
+                      results);
+  parallel_for(context,
+               useful_threads(context, static_cast<double>(plan.partials * results.stride())),
+               std::ssize(plan.splits) * problem.heads, [&](int /*worker*/, Index task) HWY_ATTR {
+                 results.merge(plan.splits[task / problem.heads], task % problem.heads);
+               });
+}
+
+}  // namespace
+}  // namespace gatherops::attend::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gatherops::attend {
+
+void cpu(CpuBackend backend, const Context& context, const Problem& problem) {
+  GATHEROPS_DISPATCH(backend, run)(context, problem);
+}
+
+}  // namespace gatherops::attend
+#endif

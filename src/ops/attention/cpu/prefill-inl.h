@@ -1,0 +1,266 @@
+// Attention for many rows, bound by arithmetic. Rows lie in lanes, and queries, scores and sums are
+// kept transposed. The softmax then never crosses lanes, and K and V are only broadcast, so they
+// need no transposing and any head size fills the vectors.
+
+#if defined(GATHEROPS_ATTENTION_CPU_PREFILL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef GATHEROPS_ATTENTION_CPU_PREFILL_INL_H
+#undef GATHEROPS_ATTENTION_CPU_PREFILL_INL_H
+#else
+#define GATHEROPS_ATTENTION_CPU_PREFILL_INL_H
+#endif
+
+#include <algorithm>
+#include <array>
+
+#include "ops/attention/cpu/results-inl.h"
+#include "simd/gemm-inl.h"
+#include "simd/shuffles-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatherops::attend::HWY_NAMESPACE {
+
+/// One step of the online softmax. Turns `scores`, [keys, kPanelWidth], into weights, updates each
+/// row's `most` and `total`, and writes the factor for its earlier sums to `keep`.
+template <int kVectors>
+HWY_NOINLINE void softmax_step(float* scores, Index keys, float* most, float* total, float* keep) {
+  std::array<Floats, kVectors> origins;
+  std::array<Floats, kVectors> sums;
+  float* const end = scores + keys * kPanelWidth;
+  HWY_UNROLL(4)
+  for (int v = 0; v < kVectors; ++v) origins[v] = load(most + v * kLanes);
+  for (const float* key = scores; key != end; key += kPanelWidth) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) origins[v] = hn::Max(origins[v], load(key + v * kLanes));
+  }
+  HWY_UNROLL(4)
+  for (int v = 0; v < kVectors; ++v) {
+    const Floats before = load(most + v * kLanes);
+    store(origins[v], most + v * kLanes);
+    origins[v] = softmax_origin(origins[v]);
+    store(exp_of_nonpositive(hn::Sub(before, origins[v])), keep + v * kLanes);
+    sums[v] = hn::Zero(kFloats);
+  }
+  for (float* key = scores; key != end; key += kPanelWidth) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats weight = exp_of_nonpositive(hn::Sub(load(key + v * kLanes), origins[v]));
+      store(weight, key + v * kLanes);
+      sums[v] = hn::Add(sums[v], weight);
+    }
+  }
+  HWY_UNROLL(4)
+  for (int v = 0; v < kVectors; ++v) {
+    store(hn::MulAdd(load(total + v * kLanes), load(keep + v * kLanes), sums[v]),
+          total + v * kLanes);
+  }
+}
+
+class PrefillKernel {
+ public:
+  PrefillKernel(const Context& context, const Problem& problem, const Results& results,
+                Index most_rows)
+      : problem_(problem),
+        results_(results),
+        rules_(problem),
+        query_stride_(round_up(problem.channels, kLanes)),
+        // An odd number of cache lines spreads a column over all the cache's sets.
+        tile_stride_(round_up(std::max(problem.channels, problem.value_channels), 32) + 16),
+        capacity_(round_up(most_rows, kPanelWidth)),
+        rows_(context, capacity_),
+        queries_(context, capacity_ * query_stride_),
+        sums_(context, capacity_ * results.stride()),
+        most_(context, capacity_),
+        total_(context, capacity_),
+        k_tile_(context, kTileKeys * tile_stride_),
+        v_tile_(context, kTileKeys * tile_stride_),
+        scores_(context, kTileKeys * kPanelWidth),
+        staging_(context, kLanes * std::max(tile_stride_, kTileKeys), 0.0F),
+        bias_(context, kTileKeys * kLanes) {}
+
+  void run(const Task& task) {
+    task_ = &task;
+    sequence_ = &problem_.sequences[task.sequence];
+    const Range all_rows{.begin = 0, .end = task.rows.size()};
+    start();
+    // Tiles are counted from the part's start, so a row's sums do not depend on which task has it.
+    const Range seen = intersect(task.keys, keys_seen(all_rows));
+    for (Index first = seen.begin - (seen.begin - task.keys.begin) % kTileKeys; first < seen.end;
+         first += kTileKeys) {
+      const Range tile = intersect(seen, {.begin = first, .end = first + kTileKeys});
+      bool loaded = false;
+      for (Index row = 0; row < all_rows.end; row += kPanelWidth) {
+        const Range panel = intersect(all_rows, {.begin = row, .end = row + kPanelWidth});
+        const Range keys = intersect(tile, keys_seen(panel));
+        if (keys.empty()) continue;
+        const MaskEffect mask = mask_effect(problem_, *sequence_, &rows_[row], panel.size(), keys);
+        if (!mask.keeps_some) continue;
+        if (!loaded) {
+          load_tile(problem_.k, tile, k_tile_.data());
+          load_tile(problem_.v, tile, v_tile_.data());
+          loaded = true;
+        }
+        attend(panel, keys, (keys.begin - tile.begin) * tile_stride_, mask.changes_some);
+      }
+    }
+    finish();
+  }
+
+ private:
+  // A multiple of kTileRows and of kLanes, whose scores stay in the L1 cache.
+  static constexpr Index kTileKeys = 96;
+
+  /// Where the lane of `row` starts, in panels that are each [depth, kPanelWidth].
+  static Index lane_of(Index row, Index depth) {
+    return row / kPanelWidth * kPanelWidth * depth + row % kPanelWidth;
+  }
+
+  [[nodiscard]] Range keys_seen(Range rows) const {
+    return problem_.keys_seen(
+        *sequence_, {.begin = rows_[rows.begin].query, .end = rows_[rows.end - 1].query + 1});
+  }
+
+  HWY_NOINLINE void start() {
+    const Index rows = task_->rows.size();
+    const Index padded = round_up(rows, kPanelWidth);
+    list_rows(problem_, *task_, rows_.data());
+    // Spare lanes repeat the last row, and are dropped at the end.
+    std::fill(rows_.data() + rows, rows_.data() + padded, rows_[rows - 1]);
+    std::fill_n(most_.data(), padded, kHidden);
+    std::fill_n(total_.data(), padded, 0.0F);
+    std::fill_n(sums_.data(), padded * results_.stride(), 0.0F);
+    for (Index first = 0; first < rows; first += kLanes) {
+      for (Index i = 0; i < kLanes; ++i) {
+        if (first + i + kLanes < rows) {
+          const Row ahead = rows_[first + i + kLanes];
+          prefetch_row(at_query(problem_.q, *sequence_, ahead.query, ahead.head));
+        }
+        load_query(problem_, *sequence_, rows_[first + i], &staging_[i * tile_stride_]);
+      }
+      float* const lanes = &queries_[lane_of(first, query_stride_)];
+      for (Index c = 0; c < query_stride_; c += kLanes) {
+        transpose_square(&staging_[c], tile_stride_, lanes + c * kPanelWidth, kPanelWidth);
+      }
+    }
+  }
+
+  HWY_NOINLINE void load_tile(const HeadRows& tensor, Range keys, float* tile) const {
+    constexpr Index kKeysAhead = 8;
+    std::array<const std::byte*, kTileKeys> addresses;
+    locate_keys(problem_, tensor, *sequence_, keys, addresses.data());
+    const Index kv_head = task_->kv_heads.begin;
+    for (Index i = -kKeysAhead; i < keys.size(); ++i) {
+      if (i + kKeysAhead < keys.size())
+        prefetch_row(key_row(tensor, addresses[i + kKeysAhead], kv_head));
+      if (i >= 0)
+        widen_rows(key_row(tensor, addresses[i], kv_head), 1, 0, tile + i * tile_stride_, 0);
+    }
+  }
+
+  /// `offset` is where `keys` start in the loaded tiles.
+  void attend(Range panel, Range keys, Index offset, bool masked) {
+    const Index vectors = ceil_div(panel.size(), kLanes);
+    multiply({.a = &k_tile_[offset],
+              .a_row_stride = tile_stride_,
+              .a_depth_stride = 1,
+              .b = &queries_[lane_of(panel.begin, query_stride_)],
+              .c = scores_.data(),
+              .rows = keys.size(),
+              .depth = problem_.channels},
+             vectors);
+
+    const bool all_seen =
+        keys_seen({.begin = panel.begin, .end = panel.begin + 1}).end >= keys.end &&
+        keys_seen({.begin = panel.end - 1, .end = panel.end}).begin <= keys.begin;
+    if (masked || !all_seen || rules_.change_every_score()) {
+      for (Index v = 0; v < vectors; ++v)
+        adjust(panel.begin + v * kLanes, keys, masked, &scores_[v * kLanes]);
+    }
+
+    std::array<float, kPanelWidth> keep;
+    with_constant<kPanelVectors>(vectors, [&](auto count) HWY_ATTR {
+      softmax_step<count()>(scores_.data(), keys.size(), &most_[panel.begin], &total_[panel.begin],
+                            keep.data());
+    });
+    multiply({.a = &v_tile_[offset],
+              .a_row_stride = 1,
+              .a_depth_stride = tile_stride_,
+              .b = scores_.data(),
+              .c = &sums_[lane_of(panel.begin, results_.stride())],
+              .rows = problem_.value_channels,
+              .depth = keys.size(),
+              .keep = keep.data()},
+             vectors);
+  }
+
+  /// Applies the rules to one vector of rows.
+  HWY_NOINLINE void adjust(Index first_row, Range keys, bool masked, float* scores) {
+    RowInTile<std::array<float, kLanes>> lanes;
+    for (Index i = 0; i < kLanes; ++i) {
+      const Row row = rows_[first_row + i];
+      const RowInTile<float> placed = place_row(problem_, task_->sequence, row, keys);
+      lanes.first_seen[i] = placed.first_seen;
+      lanes.end_seen[i] = placed.end_seen;
+      lanes.position[i] = placed.position;
+      lanes.slope[i] = placed.slope;
+      if (masked && problem_.mask) {
+        read_bias(at_query(*problem_.mask, *sequence_, row.query, row.head), keys,
+                  &staging_[i * kTileKeys]);
+      }
+    }
+    for (Index key = 0; masked && key < keys.size(); key += kLanes) {
+      transpose_square(&staging_[key], kTileKeys, &bias_[key * kLanes], kLanes);
+    }
+    const RowInTile<Floats> rows{load(lanes.first_seen.data()), load(lanes.end_seen.data()),
+                                 load(lanes.position.data()), load(lanes.slope.data())};
+    const ScoreRules rules = rules_;
+    for (Index key = 0; key < keys.size(); ++key, scores += kPanelWidth) {
+      const Floats number = hn::Set(kFloats, static_cast<float>(key));
+      store(rules.apply(load(scores), number, rows, masked ? &bias_[key * kLanes] : nullptr),
+            scores);
+    }
+  }
+
+  HWY_NOINLINE void finish() {
+    const Index rows = task_->rows.size();
+    for (Index first = 0; first < rows; first += kLanes) {
+      const Index end = std::min(first + kLanes, rows);
+      for (Index row = first; row < end; ++row) {
+        prefetch_row(at_query(problem_.output, *sequence_, rows_[row].query, rows_[row].head));
+      }
+      const float* const lanes = &sums_[lane_of(first, results_.stride())];
+      for (Index c = 0; c < results_.stride(); c += kLanes) {
+        transpose_square(lanes + c * kPanelWidth, kPanelWidth, &staging_[c], tile_stride_);
+      }
+      for (Index row = first; row < end; ++row) {
+        results_.deliver(*task_, rows_[row],
+                         {.most = most_[row],
+                          .total = total_[row],
+                          .sums = &staging_[(row - first) * tile_stride_]});
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Results& results_;
+  ScoreRules rules_;
+  Index query_stride_;
+  Index tile_stride_;
+  Index capacity_;
+  const Task* task_ = nullptr;
+  const Sequence* sequence_ = nullptr;
+  Scratch<Row> rows_;
+  Scratch<float> queries_;  // [panels, query_stride_, kPanelWidth]
+  Scratch<float> sums_;     // [panels, padded Dv, kPanelWidth]
+  Scratch<float> most_;
+  Scratch<float> total_;
+  Scratch<float> k_tile_;   // [kTileKeys, tile_stride_]
+  Scratch<float> v_tile_;   // Likewise.
+  Scratch<float> scores_;   // [kTileKeys, kPanelWidth]
+  Scratch<float> staging_;  // kLanes rows on their way to or from a transpose.
+  Scratch<float> bias_;     // [kTileKeys, kLanes]
+};
+
+}  // namespace gatherops::attend::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,75 @@
+#include "core/views.h"
+#include "cuda/for_each.h"
+#include "cuda/views.h"
+#include "ops/attention/call.h"
+
+namespace gatherops::attend {
+namespace {
+
+using namespace cuda;  // NOLINT(google-build-using-namespace)
+
+struct Arguments {
+  LeadingAxes<6> rows;  ///< The outputs, then the LSEs.
+  std::array<View<1>, 3> outs;
+  std::array<View<1>, 3> lses;
+  Index count;
+  Index channels;
+  Index packs;
+};
+
+template <class T, bool kAligned>
+__global__ void merge_kernel(const __grid_constant__ Arguments args) {
+  using Real = Sum<T>;
+  const Index row = global_thread() / args.packs;
+  if (row >= args.count) return;
+  const Index channel = (global_thread() - row * args.packs) * kPack<T>;
+  const Index count = args.channels - channel;
+  const std::array<Index, 6> offsets = args.rows.offsets(row);
+  const auto channels_of = [&](int i) { return args.outs[i].at<T>(channel) + offsets[i]; };
+  const auto lse_of = [&](int i) { return static_cast<Real*>(args.lses[i].data) + offsets[3 + i]; };
+
+  const Words a = load_pack<kAligned>(channels_of(0), args.outs[0].step(), count);
+  const Words b = load_pack<kAligned>(channels_of(1), args.outs[1].step(), count);
+  const Real log_a = lse_of_part(*lse_of(0));
+  const Real log_b = lse_of_part(*lse_of(1));
+  Words merged = log_b == -kInfinity<Real> ? a : b;
+  Real log_total = log_a == -kInfinity<Real> ? log_b : log_a;
+  if (log_total == -kInfinity<Real>) merged = {};
+  if (log_a != -kInfinity<Real> && log_b != -kInfinity<Real>) {
+    const Real most = std::fmax(log_a, log_b);
+    const Real share_a = std::exp(log_a - most);
+    const Real share_b = std::exp(log_b - most);
+    const Real total = share_a + share_b;
+    Values<T> values = unpack<T>(a);
+    const Values<T> others = unpack<T>(b);
+    GATHEROPS_UNROLL
+    for (int i = 0; i < kPack<T>; ++i) {
+      values[i] = std::fma(share_b / total, others[i], share_a / total * values[i]);
+    }
+    merged = pack<T>(values);
+    log_total = most + std::log(total);
+  }
+  store_pack<kAligned>(channels_of(2), args.outs[2].step(), count, merged);
+  if (channel == 0) *lse_of(2) = log_total;
+}
+
+}  // namespace
+
+void cuda_merge(Queue& queue, const Merge& merge) {
+  const auto& [outs, lses] = merge;
+  const Index channels = outs[0].shape()[outs[0].rank() - 1];
+  const Arguments args{
+      .rows = {lses[0].shape(), {outs.data(), &outs[1], &outs[2], lses.data(), &lses[1], &lses[2]}},
+      .outs = {outs[0], outs[1], outs[2]},
+      .lses = {lses[0], lses[1], lses[2]},
+      .count = element_count(lses[0].shape()),
+      .channels = channels,
+      .packs = std::max<Index>(ceil_div(channels * size_of(outs[0].dtype()), 16), 1)};
+  const bool aligned = channels > 0 && std::ranges::all_of(outs, has_aligned_packs);
+  with_element_type(outs[0].dtype(), [&]<class T>(T) {
+    queue.launch(aligned ? merge_kernel<T, sizeof(T) != 8> : merge_kernel<T, false>,
+                 threads_for(args.count * args.packs), args);
+  });
+}
+
+}  // namespace gatherops::attend

@@ -1,0 +1,85 @@
+#include "cuda/for_each.h"
+#include "cuda/views.h"
+#include "ops/attention/call.h"
+
+namespace gatherops::attend {
+namespace {
+
+using namespace cuda;  // NOLINT(google-build-using-namespace)
+
+struct Part {
+  View<3> tokens;
+  View<4> cache;
+  Index channels;
+  Index packs;  ///< In one head.
+};
+
+struct Arguments {
+  std::array<Part, 2> parts;
+  View<1> slots;
+  Index tokens;
+  Index heads;
+  Index page;
+  Index capacity;
+};
+
+/// A thread copies one pack of K and the same one of V. Only T's size matters.
+template <class T, bool kAligned>
+__global__ void write_kernel(const __grid_constant__ Arguments args) {
+  const Index packs = std::max(args.parts[0].packs, args.parts[1].packs);
+  const Index row = global_thread() / packs;
+  const Index channel = (global_thread() - row * packs) * kPack<T>;
+  const Index token = row / args.heads;
+  const Index head = row - token * args.heads;
+  if (token >= args.tokens) return;
+  const Index slot = args.slots.index(token);
+  std::array<Words, 2> words{};
+  GATHEROPS_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const Part& part = args.parts[i];
+    if (channel >= part.channels) continue;
+    words[i] = load_pack<kAligned>(part.tokens.at<const T>(token, head, channel),
+                                   part.tokens.step(), part.channels - channel);
+  }
+  if (slot < 0 || slot >= args.capacity) return;
+  const Index block = slot / args.page;
+  GATHEROPS_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const Part& part = args.parts[i];
+    if (channel >= part.channels) continue;
+    store_pack<kAligned>(part.cache.at<T>(block, slot - block * args.page, head, channel),
+                         part.cache.step(), part.channels - channel, words[i]);
+  }
+}
+
+void launch_parts(const Queue& queue, const CacheWrite& write, const std::array<Part, 2>& parts,
+                  Index element_size) {
+  const Dims& cache = write.caches[0].shape();
+  const Arguments args{parts,    write.slots, write.slots.shape()[0],
+                       cache[2], cache[1],    cache[0] * cache[1]};
+  bool aligned = true;
+  for (int i = 0; i < 2; ++i) {
+    aligned &= has_aligned_packs(write.tokens[i]) && has_aligned_packs(write.caches[i]);
+  }
+  const auto kernel =
+      element_size == 2   ? (aligned ? write_kernel<Half, true> : write_kernel<Half, false>)
+      : element_size == 4 ? (aligned ? write_kernel<float, true> : write_kernel<float, false>)
+                          : write_kernel<double, false>;
+  queue.launch(kernel,
+               threads_for(args.tokens * args.heads * std::max(parts[0].packs, parts[1].packs)),
+               args);
+}
+
+}  // namespace
+
+void cuda_write(Queue& queue, const CacheWrite& write) {
+  const auto size = [&](int i) { return size_of(write.tokens[i].dtype()); };
+  const auto part = [&](int i) -> Part {
+    const Index channels = write.tokens[i].shape()[2];
+    return {write.tokens[i], write.caches[i], channels, ceil_div(channels * size(i), 16)};
+  };
+  if (size(0) == size(1)) return launch_parts(queue, write, {part(0), part(1)}, size(0));
+  for (int i = 0; i < 2; ++i) launch_parts(queue, write, {part(i), Part{}}, size(i));
+}
+
+}  // namespace gatherops::attend

@@ -1,0 +1,295 @@
+// Turns locations and weights into the four pixels that each point reads, and their weights.
+// Lanes run over the points of several queries, so any point count fills the vectors.
+
+#if defined(GATHEROPS_DEFORM_ATTN_CPU_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef GATHEROPS_DEFORM_ATTN_CPU_TILE_INL_H
+#undef GATHEROPS_DEFORM_ATTN_CPU_TILE_INL_H
+#else
+#define GATHEROPS_DEFORM_ATTN_CPU_TILE_INL_H
+#endif
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "core/scratch.h"
+#include "ops/deform_attn/cpu/plan.h"
+#include "ops/deform_attn/problem.h"
+#include "simd/rows-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatherops::deform::HWY_NAMESPACE {
+
+using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
+
+/// Top left, top right, bottom left, bottom right. Discrete mode uses the first alone.
+constexpr int kCorners = 4;
+/// The pixel number of a corner that reads nothing.
+constexpr std::int32_t kOutside = -1;
+
+/// Which points have a corner whose pixel number is not negative.
+HWY_INLINE hn::Mask<IntTag> any_inside(const std::array<Ints, kCorners>& pixels) {
+  const Ints signs = hn::And(hn::And(pixels[0], pixels[1]), hn::And(pixels[2], pixels[3]));
+  return hn::Ge(signs, hn::Zero(kInts));
+}
+
+/// A position on one axis: pixel + fraction, with the fraction in [0, 1].
+struct Position {
+  Floats pixel;
+  Floats fraction;
+};
+
+/// a * b + c with one rounding, for a product that is exact in double.
+HWY_INLINE Floats fused_mul_add(Floats a, Floats b, Floats c) {
+#if HWY_NATIVE_FMA
+  return hn::MulAdd(a, b, c);
+#else
+  const hn::Repartition<double, FloatTag> doubles;
+  const hn::Half<FloatTag> half;
+  const auto lower = hn::MulAdd(hn::PromoteLowerTo(doubles, a), hn::PromoteLowerTo(doubles, b),
+                                hn::PromoteLowerTo(doubles, c));
+  const auto upper = hn::MulAdd(hn::PromoteUpperTo(doubles, a), hn::PromoteUpperTo(doubles, b),
+                                hn::PromoteUpperTo(doubles, c));
+  return hn::Combine(kFloats, hn::DemoteTo(half, upper), hn::DemoteTo(half, lower));
+#endif
+}
+
+/// location * size - 0.5. The location gradient jumps at whole pixels, so the pixel must be the
+/// one that exact arithmetic gives: a second fused step recovers what the first rounded away.
+HWY_INLINE Position position_of(Floats location, Floats size) {
+  const Floats minus_half = hn::Set(kFloats, -0.5F);
+  const Floats pixel = hn::Floor(fused_mul_add(location, size, minus_half));
+  const Floats fraction = fused_mul_add(location, size, hn::Sub(minus_half, pixel));
+  const Floats borrow =
+      hn::IfThenElseZero(hn::Lt(fraction, hn::Zero(kFloats)), hn::Set(kFloats, 1.0F));
+  return {.pixel = hn::Sub(pixel, borrow), .fraction = hn::Add(fraction, borrow)};
+}
+
+/// One vector of points, placed on their maps.
+struct Cells {
+  Floats fraction_x;
+  Floats fraction_y;
+  Ints top_left;  ///< In S. Meaningless where the corner is outside.
+  Ints width;
+  std::array<hn::Mask<FloatTag>, kCorners> inside;
+};
+
+/// The points of a few consecutive queries of one head, flattened to [query, point].
+class Tile {
+ public:
+  Tile(const Context& context, const Problem& problem)
+      : problem_(problem),
+        // The row helpers overrun by up to a vector.
+        capacity_(round_up(std::max(kPoints, problem.points), kLanes) + kLanes),
+        floats_(context, kFloatArrays * capacity_, 0.0F),
+        ints_(context, kIntArrays * capacity_, 0) {
+    select_points({.begin = 0, .end = problem.points});
+  }
+
+  /// Restricts the tile to some of each query's points; `points` is not empty.
+  void select_points(Range points) {
+    if (points.begin == points_.begin && points.end == points_.end) return;
+    points_ = points;
+    max_queries_ = std::clamp<Index>(kPoints / points.size(), 1, kMaxQueries);
+    Index lane = 0;
+    for (Index query = 0; query < max_queries_; ++query) {
+      for (const Level& level : problem_.levels) {
+        const Index end = std::min(level.first_point + level.points, points.end);
+        for (Index point = std::max(level.first_point, points.begin); point < end; ++point) {
+          array(kWidth)[lane] = static_cast<float>(level.width);
+          array(kHeight)[lane] = static_cast<float>(level.height);
+          query_numbers()[lane] = static_cast<std::int32_t>(query);
+          first_pixels()[lane++] = static_cast<std::int32_t>(level.first_pixel);
+        }
+      }
+    }
+  }
+
+  /// Calls `body(first_query)` with each tile of `queries` loaded in turn.
+  template <class Body>
+  HWY_INLINE void sweep(Index head, Range queries, const Body& body) {
+    const Index points = points_.size();
+    const Rows locations =
+        problem_.locations.head(head).column_range(2 * points_.begin, 2 * points);
+    const Rows weights = problem_.weights.head(head).column_range(points_.begin, points);
+    for (Index first = queries.begin; first < queries.end; first += max_queries_) {
+      ahead_ = queries.end - first;
+      queries_ = std::min(max_queries_, ahead_);
+      widen_rows(locations.from_row(first), queries_, ahead_, array(kLocations), 2 * points);
+      widen_rows(weights.from_row(first), queries_, ahead_, array(kAttention), points);
+      body(first);
+    }
+  }
+
+  /// Reads or writes the tile's queries of another per-query tensor.
+  void read(const Rows& rows, Index first_query, float* to, Index stride) const {
+    widen_rows(rows.from_row(first_query), queries_, ahead_, to, stride);
+  }
+  void write(const float* from, Index stride, const MutableRows& rows, Index first_query) const {
+    narrow_rows(from, stride, rows.from_row(first_query), queries_, ahead_);
+  }
+
+  /// Fills pixels() and shares(): a share is the attention weight times the bilinear one.
+  HWY_NOINLINE void place_weighted_corners() {
+    for_each_cells([&](Index lane, const Cells& cells) HWY_ATTR {
+      store_pixels(lane, cells);
+      const Floats one = hn::Set(kFloats, 1.0F);
+      const Floats weight = hn::Load(kFloats, attention() + lane);
+      const Floats top = hn::Mul(weight, hn::Sub(one, cells.fraction_y));
+      const Floats bottom = hn::Mul(weight, cells.fraction_y);
+      const Floats left = hn::Sub(one, cells.fraction_x);
+      const std::array shares{hn::Mul(top, left), hn::Mul(top, cells.fraction_x),
+                              hn::Mul(bottom, left), hn::Mul(bottom, cells.fraction_x)};
+      HWY_UNROLL(4)
+      for (int corner = 0; corner < kCorners; ++corner) {
+        hn::Store(hn::IfThenElseZero(cells.inside[corner], shares[corner]), kFloats,
+                  array(kShares + corner) + lane);
+      }
+    });
+  }
+
+  /// Fills pixels(), fractions_x() and fractions_y().
+  HWY_NOINLINE void place_corners() {
+    for_each_cells([&](Index lane, const Cells& cells) HWY_ATTR {
+      store_pixels(lane, cells);
+      hn::Store(cells.fraction_x, kFloats, array(kFractionX) + lane);
+      hn::Store(cells.fraction_y, kFloats, array(kFractionY) + lane);
+    });
+  }
+
+  static constexpr Index kMaxQueries = 32;
+
+  [[nodiscard]] Index queries() const { return queries_; }
+  [[nodiscard]] Index points_per_query() const { return points_.size(); }
+  [[nodiscard]] Index size() const { return queries_ * points_.size(); }
+  /// The length of each array below, a multiple of kLanes. Lanes past size() hold valid leftovers.
+  [[nodiscard]] Index capacity() const { return capacity_; }
+
+  [[nodiscard]] std::int32_t* pixels(int corner) const { return &ints_[corner * capacity_]; }
+  [[nodiscard]] std::int32_t* query_numbers() const { return &ints_[(kCorners + 1) * capacity_]; }
+  [[nodiscard]] const float* shares(int corner) const { return array(kShares + corner); }
+  [[nodiscard]] const float* fractions_x() const { return array(kFractionX); }
+  [[nodiscard]] const float* fractions_y() const { return array(kFractionY); }
+  [[nodiscard]] const float* attention() const { return array(kAttention); }
+  [[nodiscard]] const float* widths() const { return array(kWidth); }
+  [[nodiscard]] const float* heights() const { return array(kHeight); }
+
+  [[nodiscard]] HWY_INLINE std::array<Ints, kCorners> load_pixels(Index lane) const {
+    return {hn::Load(kInts, pixels(0) + lane), hn::Load(kInts, pixels(1) + lane),
+            hn::Load(kInts, pixels(2) + lane), hn::Load(kInts, pixels(3) + lane)};
+  }
+
+ private:
+  // Enough to spread a tile's fixed costs; more would crowd `value` out of the L1 cache.
+  static constexpr Index kPoints = 128;
+
+  static constexpr int kLocations = 0;  // Two arrays long: x and y alternate.
+  static constexpr int kAttention = 2;
+  static constexpr int kWidth = 3;
+  static constexpr int kHeight = 4;
+  static constexpr int kShares = 5;  // One array a corner; a pass needs these or the fractions.
+  static constexpr int kFractionX = kShares;
+  static constexpr int kFractionY = kShares + 1;
+  static constexpr int kFloatArrays = kShares + kCorners;
+  static constexpr int kIntArrays = kCorners + 2;
+
+  [[nodiscard]] float* array(int which) const { return &floats_[which * capacity_]; }
+  [[nodiscard]] std::int32_t* first_pixels() const { return &ints_[kCorners * capacity_]; }
+
+  template <class Body>
+  HWY_INLINE void for_each_cells(const Body& body) const {
+    const Index lanes = size();
+    if (problem_.mode == SamplingMode::kBilinear) {
+      for (Index lane = 0; lane < lanes; lane += kLanes) body(lane, bilinear_cells(lane));
+    } else {
+      for (Index lane = 0; lane < lanes; lane += kLanes) body(lane, discrete_cells(lane));
+    }
+  }
+
+  [[nodiscard]] HWY_INLINE Cells bilinear_cells(Index lane) const {
+    Floats x;
+    Floats y;
+    hn::LoadInterleaved2(kFloats, array(kLocations) + 2 * lane, x, y);
+    // At 2 a point is outside any map. NaN fails the comparison and goes there too.
+    const Floats far = hn::Set(kFloats, 2.0F);
+    const Floats width = hn::Load(kFloats, widths() + lane);
+    const Floats height = hn::Load(kFloats, heights() + lane);
+    const Position column = position_of(hn::IfThenElse(hn::Lt(hn::Abs(x), far), x, far), width);
+    const Position row = position_of(hn::IfThenElse(hn::Lt(hn::Abs(y), far), y, far), height);
+
+    const Floats one = hn::Set(kFloats, 1.0F);
+    const auto left = within(column.pixel, width);
+    const auto right = within(hn::Add(column.pixel, one), width);
+    const auto top = within(row.pixel, height);
+    const auto bottom = within(hn::Add(row.pixel, one), height);
+    return {.fraction_x = column.fraction,
+            .fraction_y = row.fraction,
+            .top_left = pixel_number(lane, column.pixel, row.pixel, width),
+            .width = hn::ConvertInRangeTo(kInts, width),
+            .inside = {hn::And(top, left), hn::And(top, right), hn::And(bottom, left),
+                       hn::And(bottom, right)}};
+  }
+
+  [[nodiscard]] HWY_INLINE Cells discrete_cells(Index lane) const {
+    Floats x;
+    Floats y;
+    hn::LoadInterleaved2(kFloats, array(kLocations) + 2 * lane, x, y);
+    const auto finite = hn::And(hn::IsFinite(x), hn::IsFinite(y));
+    const Floats width = hn::Load(kFloats, widths() + lane);
+    const Floats height = hn::Load(kFloats, heights() + lane);
+    const Floats column = nearest_pixel(hn::IfThenElseZero(finite, x), width);
+    const Floats row = nearest_pixel(hn::IfThenElseZero(finite, y), height);
+    const auto on_a_map = hn::And(within(column, width), within(row, height));  // It may be empty.
+    const auto never = hn::MaskFalse(kFloats);
+    return {.fraction_x = hn::Zero(kFloats),
+            .fraction_y = hn::Zero(kFloats),
+            .top_left = pixel_number(lane, column, row, width),
+            .width = hn::Zero(kInts),
+            .inside = {hn::And(finite, on_a_map), never, never, never}};
+  }
+
+  static HWY_INLINE Floats nearest_pixel(Floats location, Floats size) {
+    const Floats one = hn::Set(kFloats, 1.0F);
+    const Position position = position_of(hn::Clamp(location, hn::Zero(kFloats), one), size);
+    return hn::Min(hn::Add(position.pixel, one), hn::Sub(size, one));
+  }
+
+  static HWY_INLINE hn::Mask<FloatTag> within(Floats pixel, Floats size) {
+    return hn::And(hn::Ge(pixel, hn::Zero(kFloats)), hn::Lt(pixel, size));
+  }
+
+  [[nodiscard]] HWY_INLINE Ints pixel_number(Index lane, Floats column, Floats row,
+                                             Floats width) const {
+    const Ints in_level =
+        hn::MulAdd(hn::ConvertInRangeTo(kInts, row), hn::ConvertInRangeTo(kInts, width),
+                   hn::ConvertInRangeTo(kInts, column));
+    return hn::Add(hn::Load(kInts, first_pixels() + lane), in_level);
+  }
+
+  HWY_INLINE void store_pixels(Index lane, const Cells& cells) const {
+    const Ints one = hn::Set(kInts, 1);
+    const Ints below = hn::Add(cells.top_left, cells.width);
+    const std::array numbers{cells.top_left, hn::Add(cells.top_left, one), below,
+                             hn::Add(below, one)};
+    HWY_UNROLL(4)
+    for (int corner = 0; corner < kCorners; ++corner) {
+      hn::Store(hn::IfThenElse(hn::RebindMask(kInts, cells.inside[corner]), numbers[corner],
+                               hn::Set(kInts, kOutside)),
+                kInts, pixels(corner) + lane);
+    }
+  }
+
+  const Problem& problem_;
+  Index capacity_;
+  Scratch<float> floats_;
+  Scratch<std::int32_t> ints_;
+  Range points_{.begin = 0, .end = 0};
+  Index max_queries_ = 0;
+  Index queries_ = 0;
+  Index ahead_ = 0;  // Queries left in the sweep, this tile's included.
+};
+
+}  // namespace gatherops::deform::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,285 @@
+#pragma once
+
+// What the forward and backward kernels share. A row is one head of one query, and belongs to a
+// group of neighbouring lanes, each with 16 bytes of its channels. The group works in passes: every
+// lane locates a few of the row's points, once, and all of them then read those from shared memory.
+
+#include <bit>
+
+#include "cuda/table.h"
+#include "ops/deform_attn/call.h"
+
+namespace gatherops::deform {
+
+using namespace cuda;  // NOLINT(google-build-using-namespace)
+
+constexpr int kThreads = 128;
+constexpr int kPointsPerLane = 4;
+constexpr int kCorners = 4;
+
+/// A [B, Q, M, L, P, ...] or [B, Q, M, K, ...] tensor, seen as the former with P = K if need be.
+struct PointView {
+  PointView() = default;
+  PointView(const std::optional<TensorView>& tensor, bool has_xy) {
+    if (!tensor) return;
+    const View<6> whole = has_xy ? *tensor : with_unit_axis(*tensor);
+    const bool by_level = tensor->rank() == (has_xy ? 6 : 5);
+    view = whole;
+    if (!by_level)
+      view.strides = {whole.strides[1], whole.strides[2], whole.strides[3], 0,
+                      whole.strides[4], whole.strides[5]};
+    level_points = by_level ? static_cast<int>(tensor->shape()[4]) : 0;
+  }
+
+  static TensorView with_unit_axis(const TensorView& t) {
+    return {t.data(), t.dtype(), with_last(t.shape(), 1), with_last(t.strides(), 0), t.device()};
+  }
+
+  View<6> view;
+  int level_points = 0;
+};
+
+struct Sampling {
+  Sampling(Queue& queue, const Checked& checked)
+      : value(checked.value),
+        locations(checked.locations, true),
+        weights(checked.weights, false),
+        shapes(queue, checked.shapes),
+        starts(checked.starts ? Table(queue, *checked.starts) : Table()),
+        point_ends(queue, {checked.point_ends.data(), {std::ssize(checked.point_ends)}}),
+        pixels(checked.value.shape()[1]),
+        queries(checked.locations.shape()[1]),
+        heads(checked.value.shape()[2]),
+        channels(checked.value.shape()[3]),
+        rows(checked.value.shape()[0] * queries * heads),
+        levels(static_cast<int>(checked.point_ends.size())),
+        points(static_cast<int>(checked.points())),
+        discrete(checked.mode == SamplingMode::kDiscrete) {
+    const Index packs = ceil_div(channels * size_of(value.dtype), 16);
+    lane_bits = std::bit_width(static_cast<unsigned>(std::clamp<Index>(packs, 1, kWarp) - 1));
+  }
+
+  [[nodiscard]] constexpr int lanes() const { return 1 << lane_bits; }
+  [[nodiscard]] Index blocks() const { return ceil_div(rows, kThreads >> lane_bits); }
+
+  View<4> value;
+  PointView locations;
+  PointView weights;
+  Table shapes;
+  Table starts;
+  Table point_ends;
+  Index pixels;
+  Index queries;
+  Index heads;
+  Index channels;
+  Index rows;
+  int levels;
+  int points;
+  int lane_bits = 0;
+  bool discrete;
+};
+
+/// The calling lane's place. Lanes past the last row still take part in the warp's operations.
+struct Place {
+  GATHEROPS_DEVICE explicit Place(const Sampling& s) {
+    const Index row = (Index{block_index()} * kThreads + thread_index()) >> s.lane_bits;
+    active = row < s.rows;
+    const Index token = active ? row / s.heads : 0;
+    head = active ? row - token * s.heads : 0;
+    sample = token / s.queries;
+    query = token - sample * s.queries;
+    lane = thread_index() & (s.lanes() - 1);
+  }
+
+  [[nodiscard]] GATHEROPS_DEVICE Index offset(const PointView& tensor, int level, int point) const {
+    return tensor.view.offset(sample, query, head, level, point - level * tensor.level_points);
+  }
+
+  Index sample;
+  Index query;
+  Index head;
+  int lane;  ///< In the row's group.
+  bool active;
+};
+
+struct alignas(16) LevelEntry {
+  int height;  ///< Negative if the level does not lie within the value.
+  int width;
+  int first_pixel;
+  int point_end;
+};
+
+/// One point. A corner outside the map has pixel -1.
+template <class Real>
+struct Sample {
+  std::array<int, kCorners> pixels{-1, -1, -1, -1};
+  Real right = 0;  ///< How far the point lies towards its second column and row.
+  Real below = 0;
+  Real weight = 0;
+  int level = 0;
+  bool broken = false;  ///< Its level is, so its results are NaN.
+
+  [[nodiscard]] GATHEROPS_DEVICE Real share_x(int corner) const {
+    return corner % 2 == 0 ? 1 - right : right;
+  }
+  [[nodiscard]] GATHEROPS_DEVICE Real share_y(int corner) const {
+    return corner / 2 == 0 ? 1 - below : below;
+  }
+};
+
+/// Four values that move to and from shared memory together.
+template <class T>
+struct alignas(16) Corners {
+  std::array<T, kCorners> at;
+};
+
+template <class Real>
+struct SharedSamples {
+  static constexpr int kSlots = kPointsPerLane * kThreads;
+
+  static Index bytes(const Sampling& s) {
+    return sizeof(SharedSamples) + s.levels * sizeof(LevelEntry);
+  }
+  GATHEROPS_DEVICE LevelEntry* levels() { return reinterpret_cast<LevelEntry*>(this + 1); }
+
+  /// Of point i of a pass. Groups then read different banks.
+  GATHEROPS_DEVICE static int slot(const Sampling& s, int i) {
+    const int mask = s.lanes() - 1;
+    return (i >> s.lane_bits) * kThreads + (thread_index() & ~mask) + (i & mask);
+  }
+
+  std::array<Corners<int>, kSlots> pixels;
+  std::array<Corners<Real>, kSlots> factors;
+};
+
+/// Ends with a barrier.
+GATHEROPS_DEVICE void read_levels(const Sampling& s, LevelEntry* levels) {
+  for (int level = thread_index(); level < s.levels; level += kThreads) {
+    // Capped, so that no product or sum overflows.
+    const auto side = [&](int of, int axis) {
+      const Index size = s.shapes.at(of, axis);
+      return size < 0 ? Index{-1} : std::min(size, s.pixels + 1);
+    };
+    const auto area = [&](int of) {
+      const Index height = side(of, 0);
+      const Index width = side(of, 1);
+      return height < 0 || width < 0 ? s.pixels + 1 : std::min(height * width, s.pixels + 1);
+    };
+    Index first = s.starts.present() ? s.starts.at(level) : 0;
+    for (int earlier = 0; earlier < level && !s.starts.present(); ++earlier) first += area(earlier);
+    const bool must_fill = !s.starts.present() && level == s.levels - 1;
+    const Index room = s.pixels - area(level);
+    const bool fits = first >= 0 && (must_fill ? first == room : first <= room);
+    levels[level] = {.height = fits ? static_cast<int>(side(level, 0)) : -1,
+                     .width = static_cast<int>(side(level, 1)),
+                     .first_pixel = static_cast<int>(first),
+                     .point_end = static_cast<int>(s.point_ends.at(level))};
+  }
+  sync_block();
+}
+
+/// The first of the two pixels along an axis, and how far the point lies towards the second. In
+/// double, which is exact: a gradient jumps where the pixel changes.
+template <class Real>
+GATHEROPS_DEVICE int first_pixel(Real location, int size, bool discrete, Real& towards) {
+  const double scaled = static_cast<double>(location) * size;
+  if (discrete) return static_cast<int>(std::fmin(std::fmax(scaled + 0.5, 0.0), size - 1.0));
+  const double pixel = std::fmin(std::fmax(scaled - 0.5, -2.0), static_cast<double>(size));
+  const double first = std::floor(pixel);
+  towards = static_cast<Real>(pixel - first);
+  return static_cast<int>(first);
+}
+
+/// A point's location and weight.
+template <class Real>
+struct Point {
+  Real x = kNaN<Real>;
+  Real y = 0;
+  Real weight = 0;
+  int level = -1;  ///< If there is no such point.
+};
+
+template <class Real>
+GATHEROPS_DEVICE Point<Real> read_point(const Sampling& s, const Place& place,
+                                        const LevelEntry* levels, int point) {
+  if (!place.active || point >= s.points) return {};
+  int level = 0;
+  while (point >= levels[level].point_end) ++level;
+  const View<6>& xy = s.locations.view;
+  const Index at = place.offset(s.locations, level, point);
+  return {load_number<Real>(xy.data, xy.dtype, at),
+          load_number<Real>(xy.data, xy.dtype, at + xy.step()),
+          load_number<Real>(s.weights.view.data, s.weights.view.dtype,
+                            place.offset(s.weights, level, point)),
+          level};
+}
+
+template <class Real>
+GATHEROPS_DEVICE Sample<Real> locate(const Sampling& s, const LevelEntry* levels,
+                                     const Point<Real>& point) {
+  Sample<Real> sample;
+  if (point.level < 0) return sample;
+  const LevelEntry level = levels[point.level];
+  sample.level = point.level;
+  sample.weight = point.weight;
+  sample.broken = level.height < 0;
+  if (level.height <= 0 || level.width == 0 || !std::isfinite(point.x) || !std::isfinite(point.y)) {
+    return sample;
+  }
+  const int column = first_pixel(point.x, level.width, s.discrete, sample.right);
+  const int row = first_pixel(point.y, level.height, s.discrete, sample.below);
+  GATHEROPS_UNROLL
+  for (int corner = 0; corner < kCorners; ++corner) {
+    const int x = column + corner % 2;
+    const int y = row + corner / 2;
+    if (x >= 0 && x < level.width && y >= 0 && y < level.height && (corner == 0 || !s.discrete)) {
+      sample.pixels[corner] = level.first_pixel + y * level.width + x;
+    }
+  }
+  return sample;
+}
+
+/// Locates the pass that begins at point `first`, and returns this lane's part of it.
+template <class Real>
+GATHEROPS_DEVICE std::array<Sample<Real>, kPointsPerLane> share_pass(const Sampling& s,
+                                                                     const Place& place, int first,
+                                                                     SharedSamples<Real>& shared) {
+  std::array<Point<Real>, kPointsPerLane> points;
+  GATHEROPS_UNROLL
+  for (int i = 0; i < kPointsPerLane; ++i) {
+    points[i] = read_point<Real>(s, place, shared.levels(), first + i * s.lanes() + place.lane);
+  }
+  sync_warp();  // The last pass has been read.
+  std::array<Sample<Real>, kPointsPerLane> samples;
+  GATHEROPS_UNROLL
+  for (int i = 0; i < kPointsPerLane; ++i) {
+    const Sample<Real> sample = samples[i] = locate(s, shared.levels(), points[i]);
+    Corners<Real> factors;
+    GATHEROPS_UNROLL
+    for (int corner = 0; corner < kCorners; ++corner) {
+      const Real factor = sample.weight * sample.share_x(corner) * sample.share_y(corner);
+      factors.at[corner] = sample.pixels[corner] >= 0 ? factor : sample.broken ? kNaN<Real> : 0;
+    }
+    shared.pixels[i * kThreads + thread_index()] = {sample.pixels};
+    shared.factors[i * kThreads + thread_index()] = factors;
+  }
+  sync_warp();
+  return samples;
+}
+
+/// One lane's channels of a point's corners; zeros for a corner outside.
+template <bool kAligned, class T>
+GATHEROPS_DEVICE std::array<Words, kCorners> load_corners(const Sampling& s, const T* channels,
+                                                          Index count, const Corners<int>& pixels) {
+  std::array<Words, kCorners> packs{};
+  GATHEROPS_UNROLL
+  for (int corner = 0; corner < kCorners; ++corner) {
+    if (pixels.at[corner] >= 0 && count > 0) {
+      packs[corner] = load_pack<kAligned>(channels + pixels.at[corner] * s.value.strides[1],
+                                          s.value.step(), count);
+    }
+  }
+  return packs;
+}
+
+}  // namespace gatherops::deform

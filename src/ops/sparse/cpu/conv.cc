@@ -1,0 +1,202 @@
+// A task owns a block of target positions, and keeps their sums in cache. For each tap, a register
+// tile reads the source rows through pointers and multiplies them by packed weights: there is no
+// gather buffer, no atomic and no work on an absent neighbour. Every element is summed by tap and
+// then by channel, whichever block and tile it falls in.
+
+#include "simd/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/sparse/cpu/conv.cc"
+#include <hwy/foreach_target.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/parallel.h"
+#include "core/scratch.h"
+#include "ops/sparse/cpu/weights-inl.h"
+#include "ops/sparse/problem.h"
+#include "simd/gather-inl.h"
+#include "simd/gemm-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatherops::sparse::HWY_NAMESPACE {
+namespace {
+
+using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
+
+constexpr int kTallTile = 8;
+constexpr int kShortTile = 4;
+constexpr Index kBatchPairs = 240;  // A multiple of every tile's height.
+constexpr Index kPairsAhead = 36;
+constexpr Index kQueuedPairs = 8 * kBatchPairs;
+
+/// Pairs of one tap. Its last tile is filled up with pairs that add to a spare row.
+struct Batch {
+  const float* const* from;
+  float* const* to;
+  Index count;
+  Index tap;
+};
+
+/// One panel of a batch's products.
+struct Pass {
+  const float* weights;
+  Index depth;
+  Index column;
+  /// Rows are scattered, so each pass also prefetches a part of the rows that come later.
+  const float* const* ahead;
+  Range floats_ahead;
+};
+
+template <int kRows, int kVectors>
+HWY_INLINE void add_tile(const Batch& batch, const Pass& pass, Index first) {
+  for (Index at = pass.floats_ahead.begin; at < pass.floats_ahead.end; at += kLineFloats) {
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) __builtin_prefetch(pass.ahead[first + row] + at);
+  }
+  std::array<const float*, kRows> from;
+  HWY_UNROLL(8)
+  for (int row = 0; row < kRows; ++row) from[row] = batch.from[first + row];
+  Tile<kRows, kVectors> tile;
+  const float* weights = pass.weights;
+  const Index depth = pass.depth;
+  HWY_UNROLL(2)
+  for (Index k = 0; k < depth; ++k, weights += kVectors * kLanes) {
+    tile.add_outer_product([&](int row) { return from[row][k]; }, weights);
+  }
+  const Index column = pass.column;
+  float* const* const to = batch.to + first;
+  tile.for_each_row([&](int row, const auto& sums) HWY_ATTR { add_to(to[row] + column, sums); });
+}
+
+template <int kVectors>
+HWY_NOINLINE void add_panel(const Batch& batch, const Pass& pass) {
+  // A narrow panel needs more rows to hide the latency of a multiply-add.
+  constexpr int kRows = kVectors == kPanelVectors ? kTileRows : kTallTile;
+  Index first = 0;
+  for (; first + kShortTile < batch.count; first += kRows) {
+    add_tile<kRows, kVectors>(batch, pass, first);
+  }
+  if (first < batch.count) add_tile<kShortTile, kVectors>(batch, pass, first);
+}
+
+class Worker {
+ public:
+  Worker(const Context& context, const ConvProblem& problem, const PackedWeights& weights,
+         Index block)
+      : problem_(problem),
+        weights_(weights),
+        block_(block),
+        stride_(round_up(problem.targets.columns, kLanes)),
+        sources_(context, problem.sources, problem.pairs.source_rows, kBatchPairs, false),
+        sums_(context, (block + 2) * stride_),
+        // Prefetches read past the queue.
+        from_(context, kQueuedPairs + 2 * kBatchPairs, sums_.data()),
+        to_(context, kQueuedPairs) {
+    std::fill_n(bias(), 2 * stride_, 0.0F);
+    if (problem.bias) widen_rows(*problem.bias, 1, 0, bias(), 0);
+  }
+
+  void run(Index task) {
+    const Pairs& pairs = problem_.pairs;
+    const Range positions = nth_range(task, block_, pairs.num_targets);
+    for (Index row = 0; row < positions.size(); ++row) {
+      widen_row(bias(), stride_, &sums_[row * stride_]);
+    }
+    for (Index tap = 0; tap < pairs.taps; ++tap) {
+      const Range found = pairs.find(tap, positions);
+      for (Index first = found.begin; first < found.end; first += kBatchPairs) {
+        enqueue(tap, {first, std::min(first + kBatchPairs, found.end)}, positions.begin);
+        const bool full =
+            queued_pairs_ + kBatchPairs + kTallTile > kQueuedPairs || queued_ == batches_.size();
+        if (full || !sources_.in_place()) flush();
+      }
+    }
+    flush();
+    scatter_rows(sums_.data(), stride_, problem_.targets, pairs.target_rows + positions.begin,
+                 positions.size());
+  }
+
+ private:
+  [[nodiscard]] float* bias() const { return &sums_[block_ * stride_]; }
+  [[nodiscard]] float* spare_row() const { return bias() + stride_; }
+
+  /// Batches wait in a queue so that each can prefetch the rows of the next.
+  void enqueue(Index tap, Range range, Index first_position) {
+    const Index count = range.size();
+    const float** const from = &from_[queued_pairs_];
+    float** const to = &to_[queued_pairs_];
+    sources_.point_at(problem_.pairs.sources + range.begin, count, from);
+    const Row* const targets = problem_.pairs.targets + range.begin;
+    float* const sums = sums_.data();
+    const Index stride = stride_;
+    for (Index i = 0; i < count; ++i) to[i] = sums + (targets[i] - first_position) * stride;
+    std::fill_n(from + count, kShortTile, from[0]);
+    std::fill_n(to + count, kShortTile, spare_row());
+    batches_[queued_++] = {.from = from, .to = to, .count = count, .tap = tap};
+    queued_pairs_ += count + kShortTile;
+  }
+
+  void flush() {
+    const Index depth = problem_.sources.columns;
+    const Index share = round_up(ceil_div(depth, ceil_div(stride_, kPanelWidth)), kLineFloats);
+    for (const Batch& batch : std::span(batches_).first(queued_)) {
+      for (Index column = 0; column < stride_; column += kPanelWidth) {
+        const Pass pass{.weights = weights_.panel(batch.tap, column),
+                        .depth = depth,
+                        .column = column,
+                        .ahead = batch.from + (stride_ > kPanelWidth ? batch.count : kPairsAhead),
+                        .floats_ahead = nth_range(column / kPanelWidth, share, depth)};
+        with_constant<kPanelVectors>((stride_ - column) / kLanes, [&](auto vectors) HWY_ATTR {
+          add_panel<vectors()>(batch, pass);
+        });
+      }
+    }
+    queued_ = 0;
+    queued_pairs_ = 0;
+  }
+
+  const ConvProblem& problem_;
+  const PackedWeights& weights_;
+  Index block_;
+  Index stride_;
+  RowPointers sources_;
+  Scratch<float> sums_;  // A block, the bias and the spare row.
+  Scratch<const float*> from_;
+  Scratch<float*> to_;
+  std::array<Batch, 32> batches_{};
+  std::size_t queued_ = 0;
+  Index queued_pairs_ = 0;
+};
+
+/// Larger blocks fetch the weights less often, while the sums stay in the second-level cache.
+Index block_size(const ConvProblem& problem, int threads) {
+  const Index fitting = std::clamp<Index>(32768 / problem.targets.columns, 384, 1024);
+  const Index rows = problem.pairs.num_targets;
+  return ceil_div(rows, round_up(ceil_div(rows, fitting), threads));
+}
+
+void run(const Context& context, const ConvProblem& problem) {
+  const PackedWeights weights(context, problem.weight);
+  const int threads = useful_threads(
+      context, static_cast<double>(problem.pairs.count + problem.pairs.num_targets) *
+                   static_cast<double>(problem.sources.columns * problem.targets.columns));
+  const Index block = block_size(problem, threads);
+  run_workers<Worker>(context, threads, ceil_div(problem.pairs.num_targets, block), context,
+                      problem, weights, block);
+}
+
+}  // namespace
+}  // namespace gatherops::sparse::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gatherops::sparse {
+
+void cpu(CpuBackend backend, const Context& context, const ConvProblem& problem) {
+  GATHEROPS_DISPATCH(backend, run)(context, problem);
+}
+
+}  // namespace gatherops::sparse
+#endif

@@ -1,0 +1,228 @@
+// The gradients of the weight and the bias. Both sum over all rows, so they are cut into blocks
+// whose size depends on the shapes alone, and the blocks' sums are added in order.
+
+#include "simd/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/sparse/cpu/weight_gradient.cc"
+#include <hwy/foreach_target.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/parallel.h"
+#include "core/scratch.h"
+#include "ops/sparse/problem.h"
+#include "simd/gather-inl.h"
+#include "simd/gemm-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatherops::sparse::HWY_NAMESPACE {
+namespace {
+
+using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
+
+/// Adds rows 1 to `count` - 1 to row 0, as a tree, whose rounding error barely grows with `count`.
+void add_up(float* rows, Index count, Index stride, Index floats) {
+  for (Index gap = 1; gap < count; gap *= 2) {
+    for (Index row = 0; row + gap < count; row += 2 * gap) {
+      float* const to = rows + row * stride;
+      for (Index i = 0; i < floats; i += kLanes) {
+        store(hn::Add(load(to + i), load(to + gap * stride + i)), to + i);
+      }
+    }
+  }
+}
+
+/// One tap's sums over one block, as panels of [Cin, kPanelWidth].
+struct Partials {
+  Partials(const Context& context, const WeightGradientProblem& problem)
+      : size(problem.features.columns * round_up(problem.grad_output.columns, kPanelWidth)),
+        // For wide rows, larger blocks keep all the sums
+        // together smaller than the features.
+        block(std::max<Index>(4096,
+                              2 * problem.pairs.taps *
+                                  std::min(problem.features.columns, problem.grad_output.columns))),
+        blocks(ceil_div(problem.pairs.num_targets, block)),
+        floats(context, problem.pairs.taps * blocks * size) {}
+
+  [[nodiscard]] float* of(Index tap, Index index) const {
+    return &floats[(tap * blocks + index) * size];
+  }
+
+  Index size;
+  Index block;
+  Index blocks;
+  Scratch<float> floats;
+};
+
+constexpr Index kBatchPairs = 64;
+/// Tiles go down the columns of a batch. Wider rows than this crowd into a few cache sets where
+/// they lie, and give each copy enough work to repay it.
+constexpr Index kWidestInPlace = 32;
+
+/// One side's rows: those of a batch of pairs, and behind them those of the next batch.
+struct Operand {
+  Operand(const Context& context, const Rows& from, const Row* order, const Row* positions,
+          bool copy)
+      : source(context, from, order, kBatchPairs, copy), picks(positions), columns(from.columns) {
+    rows.fill(reinterpret_cast<const float*>(from.data));  // Prefetches read past the last pair.
+  }
+
+  /// Moves on to the batch that begins at `first`, among `pairs`.
+  void advance(Index first, Range pairs) {
+    const Index wanted = std::min((source.in_place() ? 2 : 1) * kBatchPairs, pairs.end - first);
+    const Index known =
+        source.in_place() && first > pairs.begin ? std::min(kBatchPairs, wanted) : 0;
+    std::copy_n(&rows[kBatchPairs], known, rows.begin());
+    source.point_at(picks + first + known, wanted - known, &rows[known]);
+  }
+
+  RowPointers source;
+  const Row* picks;
+  Index columns;
+  std::array<const float*, 2 * kBatchPairs> rows{};
+};
+
+struct Batch {
+  const Operand& features;
+  const Operand& incoming;
+  Index pairs;
+  /// Each tile prefetches one cache line of each of the next batch's rows, until none is left.
+  Index lines_left;
+};
+
+template <int kRows, int kVectors>
+HWY_INLINE void add_tile(Batch& batch, Index first_row, Index column, float* sums) {
+  const auto& features = batch.features.rows;
+  const auto& incoming = batch.incoming.rows;
+  const Index pairs = batch.pairs;
+  Tile<kRows, kVectors> tile;
+  const auto add_pair = [&](Index i) HWY_ATTR {
+    const float* const x = features[i] + first_row;
+    tile.add_outer_product([&](int row) { return x[row]; }, incoming[i] + column);
+  };
+  if (batch.lines_left > 0) {
+    const Index line = --batch.lines_left;
+    const Operand& operand = line % 2 == 0 ? batch.features : batch.incoming;
+    const Index at = std::min(line / 2 * kLineFloats, operand.columns - 1);
+    for (Index i = 0; i < pairs; ++i) {
+      __builtin_prefetch(operand.rows[kBatchPairs + i] + at);
+      add_pair(i);
+    }
+  } else {
+    for (Index i = 0; i < pairs; ++i) add_pair(i);
+  }
+  tile.for_each_row([&](int row, const auto& vectors)
+                        HWY_ATTR { add_to(sums + (first_row + row) * kPanelWidth, vectors); });
+}
+
+template <int kVectors>
+HWY_NOINLINE void add_panel(Batch& batch, Index column, float* sums) {
+  const Index rows = batch.features.columns;
+  Index row = 0;
+  // Eight rows go as two tiles of four, since a tile of two would wait on its own sums.
+  for (; row + kTileRows <= rows && rows - row != 8; row += kTileRows) {
+    add_tile<kTileRows, kVectors>(batch, row, column, sums);
+  }
+  for (; row + 4 <= rows; row += 4) add_tile<4, kVectors>(batch, row, column, sums);
+  for (; row < rows; ++row) add_tile<1, kVectors>(batch, row, column, sums);
+}
+
+class Worker {
+ public:
+  Worker(const Context& context, const WeightGradientProblem& problem, const Partials& partials)
+      : pairs_(problem.pairs),
+        partials_(partials),
+        features_(context, problem.features, pairs_.source_rows, pairs_.sources,
+                  problem.features.columns > kWidestInPlace),
+        // Tiles read these rows in whole vectors.
+        incoming_(context, problem.grad_output, pairs_.target_rows, pairs_.targets,
+                  problem.features.columns > kWidestInPlace ||
+                      problem.grad_output.columns % kLanes != 0) {}
+
+  void run(Index task) {
+    const Index tap = task % pairs_.taps;
+    const Index index = task / pairs_.taps;
+    float* const sums = partials_.of(tap, index);
+    std::fill_n(sums, partials_.size, 0.0F);
+    const Range found = pairs_.find(tap, nth_range(index, partials_.block, pairs_.num_targets));
+    const bool in_place = features_.source.in_place() && incoming_.source.in_place();
+    const Index lines = 2 * ceil_div(std::max(features_.columns, incoming_.columns), kLineFloats);
+    for (Index first = found.begin; first < found.end; first += kBatchPairs) {
+      features_.advance(first, found);
+      incoming_.advance(first, found);
+      const Index left = found.end - first;
+      Batch batch{.features = features_,
+                  .incoming = incoming_,
+                  .pairs = std::min(kBatchPairs, left),
+                  .lines_left = in_place && left > kBatchPairs ? lines : 0};
+      for (Index column = 0; column < incoming_.columns; column += kPanelWidth) {
+        with_constant<kPanelVectors>(
+            ceil_div(incoming_.columns - column, kLanes), [&](auto vectors) HWY_ATTR {
+              add_panel<vectors()>(batch, column, sums + column * features_.columns);
+            });
+      }
+    }
+  }
+
+ private:
+  const Pairs& pairs_;
+  const Partials& partials_;
+  Operand features_;
+  Operand incoming_;
+};
+
+void weight_gradient(const Context& context, const WeightGradientProblem& problem) {
+  const Index taps = problem.pairs.taps;
+  const Index rows = problem.features.columns;
+  const Index columns = problem.grad_output.columns;
+  const Partials partials(context, problem);
+  const int threads = useful_threads(
+      context, static_cast<double>(problem.pairs.count) * static_cast<double>(rows * columns));
+  run_workers<Worker>(context, threads, taps * partials.blocks, context, problem, partials);
+  parallel_for(context, threads, taps, [&](int, Index tap) HWY_ATTR {
+    float* const sums = partials.of(tap, 0);
+    add_up(sums, partials.blocks, partials.size, partials.size);
+    for (Index column = 0; column < columns; column += kPanelWidth) {
+      const Index width = std::min(kPanelWidth, columns - column);
+      narrow_rows(sums + column * rows, kPanelWidth,
+                  problem.gradient.token(tap).column_range(column, width), rows, 0);
+    }
+  });
+}
+
+void bias_gradient(const Context& context, const BiasGradientProblem& problem) {
+  constexpr Index kBlock = 128;
+  const Index stride = round_up(problem.gradient.columns, kLanes);
+  const Index blocks = ceil_div(problem.rows, kBlock);
+  const int threads = useful_threads(context, static_cast<double>(problem.rows * stride));
+  const Scratch<float> sums(context, blocks * stride);
+  const Scratch<float> staged(context, threads * kBlock * stride);
+  parallel_ranges(context, threads, problem.rows, kBlock, [&](int worker, Range range) HWY_ATTR {
+    float* const rows = &staged[worker * kBlock * stride];
+    widen_rows(problem.grad_output.from_row(range.begin), range.size(), 0, rows, stride);
+    add_up(rows, range.size(), stride, stride);
+    std::copy_n(rows, stride, &sums[range.begin / kBlock * stride]);
+  });
+  add_up(sums.data(), blocks, stride, stride);
+  narrow_rows(sums.data(), 0, problem.gradient, 1, 0);
+}
+
+}  // namespace
+}  // namespace gatherops::sparse::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gatherops::sparse {
+
+void cpu(CpuBackend backend, const Context& context, const WeightGradientProblem& problem) {
+  GATHEROPS_DISPATCH(backend, weight_gradient)(context, problem);
+}
+
+void cpu(CpuBackend backend, const Context& context, const BiasGradientProblem& problem) {
+  GATHEROPS_DISPATCH(backend, bias_gradient)(context, problem);
+}
+
+}  // namespace gatherops::sparse
+#endif

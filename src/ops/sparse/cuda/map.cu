@@ -1,0 +1,245 @@
+// Kernel maps, with the same contents as the CPU's. Each tap and position gets a flag for whether
+// it has a pair, and a scan of the flags places the pairs. All that the host needs, the sizes and
+// the coordinates' box, comes back in one read, so the keys are laid out on the device.
+
+#include <numeric>
+
+#include "core/views.h"
+#include "cuda/for_each.h"
+#include "cuda/sort.h"
+#include "ops/sparse/call.h"
+#include "ops/sparse/cuda/pairs.h"
+
+namespace gatherops::sparse {
+namespace {
+
+constexpr Key kNoKey = Key{1} << kMaxKeyBits;  // It sorts after all others.
+
+/// What the device finds out.
+struct Survey {
+  /// Of each column: the complement of its lowest value, and its highest. Both only grow.
+  std::array<std::array<long long, 2>, kMaxColumns> bounds;
+  KeyLayout layout;
+  bool usable;
+  Index outputs;
+  Index pairs;
+
+  [[nodiscard]] constexpr Extent extent(int column) const {
+    return {~bounds[column][0], bounds[column][1]};
+  }
+};
+
+/// What kernels see of a MapProblem, and of the work so far.
+struct Builder {
+  std::array<Axis, kMaxColumns> axes;
+  int columns;
+  bool submanifold;
+  bool transposed;
+  Index rows;
+  Index taps;
+  View<2> given;
+  View<2> coords;
+  Survey* survey;
+  Keyed sorted;   ///< The inputs' keys and rows.
+  Index* places;  ///< [taps, rows], and the total: at first flags, then their sums.
+
+  /// The key on the other side of the pair of a tap and position, or kNoKey if there is no pair.
+  /// For a submanifold map the position is the output's, and otherwise the input's.
+  [[nodiscard]] GATHEROPS_DEVICE Key partner(Index slot) const {
+    const Index position = slot % rows;
+    const Key key = sorted.keys[position];
+    if (!survey->usable || (!submanifold && position > 0 && sorted.keys[position - 1] == key))
+      return kNoKey;
+    const KeyLayout& layout = survey->layout;
+    Key other = key;
+    Index tap = slot / rows;
+    for (int column = columns - 1; column > 0; --column) {
+      const Axis& axis = axes[column];
+      const Index offset = tap % axis.kernel * axis.dilation;
+      tap /= axis.kernel;
+      const Index distance = submanifold ? offset - axis.padding : transposed ? offset : -offset;
+      other += layout.step(column, distance);
+      if (submanifold) continue;
+      const Index spacing = transposed ? 1 : axis.stride;
+      const Index at = layout.coordinate(key, column) + distance + (transposed ? 0 : axis.padding);
+      if (at < 0 || at % spacing != 0 || at / spacing >= axis.out_size) return kNoKey;
+    }
+    if (!submanifold) return other;
+    const Index found = first_at_least(sorted.keys, {0, rows}, other);
+    return found < rows && sorted.keys[found] == other ? other : kNoKey;
+  }
+};
+
+GATHEROPS_DEVICE void store_index(const View<2>& to, Index row, int column, Index value) {
+  if (to.dtype == DType::kInt32) {
+    *to.at<std::int32_t>(row, column) = static_cast<std::int32_t>(value);
+  } else {
+    *to.at<Index>(row, column) = value;
+  }
+}
+
+__global__ void copy_and_measure_kernel(const __grid_constant__ Builder b) {
+  const Index row = std::min(global_thread(), b.rows - 1);
+  for (int column = 0; column < b.columns; ++column) {
+    const long long value = b.given.index(row, column);
+    if (row == global_thread()) store_index(b.coords, row, column, value);
+    const std::array<long long, 2> bounds{max_of_lanes(~value), max_of_lanes(value)};
+    if (const int side = thread_index() % kWarp; side < 2) {
+      atomic_max(&b.survey->bounds[column][side], side == 0 ? bounds[0] : bounds[1]);
+    }
+  }
+}
+
+void sort_inputs(Queue& queue, Builder& builder) {
+  const Builder b = builder;
+  fill(b.survey, 0x80, sizeof(Survey), queue.context().stream);
+  queue.launch(copy_and_measure_kernel, threads_for(b.rows), b);
+  for_each(queue, b.rows > 0 ? 1 : 0, [=] __device__(Index) {
+    Survey& survey = *b.survey;
+    Box box;
+    survey.usable = true;
+    for (int column = 0; column < b.columns && survey.usable; ++column) {
+      const Extent extent = survey.extent(column);
+      survey.usable = extent.low >= 0 && extent.high < b.axes[column].in_size;
+      if (survey.usable)
+        box[column] = b.axes[column].fine_extent(extent, b.submanifold, b.transposed);
+    }
+    if (survey.usable) survey.layout = KeyLayout({box.data(), static_cast<std::size_t>(b.columns)});
+    survey.usable = survey.usable && survey.layout.bits() <= kMaxKeyBits;
+  });
+  const Keyed items{queue.scratch<Index>(b.rows), queue.scratch<Index>(b.rows)};
+  for_each(queue, b.rows, [=] __device__(Index row) {
+    Key key = 0;
+    for (int column = 0; column < b.columns && b.survey->usable; ++column) {
+      const Index at = b.coords.index(row, column);
+      key += b.survey->layout.part(column, b.transposed ? b.axes[column].origin(at) : at);
+    }
+    items.keys[row] = key;
+    items.values[row] = row;
+  });
+  builder.sorted = sort_by_key(queue, items, b.rows, kMaxKeyBits);
+}
+
+void place_pairs(Queue& queue, const Builder& b) {
+  const Index slots = b.taps * b.rows;
+  for_each(queue, slots + 1, [=] __device__(Index slot) {
+    b.places[slot] = slot < slots && b.partner(slot) != kNoKey ? 1 : 0;
+  });
+  exclusive_sum(queue, b.places, slots + 1);
+}
+
+/// The most pairs that one input can have: a stride lets through only some of an axis's taps.
+Index most_pairs_each(const MapProblem& problem) {
+  Index most = 1;
+  for (const Axis& axis : std::span(problem.axes).first(problem.columns)) {
+    most *= ceil_div(axis.kernel,
+                     problem.transposed ? 1 : axis.stride / std::gcd(axis.stride, axis.dilation));
+  }
+  return most;
+}
+
+/// The outputs' keys in order, in room for `most` of them.
+const Key* find_outputs(Queue& queue, const Builder& b, Index most) {
+  const Keyed reached{queue.scratch<Index>(most), queue.zeros<Index>(most)};
+  const Index slots = b.taps * b.rows;
+  for_each(queue, slots, [=] __device__(Index slot) {
+    if (b.places[slot + 1] > b.places[slot]) reached.keys[b.places[slot]] = b.partner(slot);
+    if (slot < most && slot >= b.places[slots]) reached.keys[slot] = kNoKey;
+  });
+  const Key* const sorted = sort_by_key(queue, reached, most, kMaxKeyBits + 1).keys;
+  auto* const numbers = queue.scratch<Index>(most + 1);
+  for_each(queue, most + 1, [=] __device__(Index i) {
+    numbers[i] = i < most && sorted[i] != kNoKey && (i == 0 || sorted[i] != sorted[i - 1]) ? 1 : 0;
+  });
+  exclusive_sum(queue, numbers, most + 1);
+  for_each(queue, most + 1, [=] __device__(Index i) {
+    if (i == most) {
+      b.survey->outputs = numbers[most];
+    } else if (numbers[i + 1] > numbers[i]) {
+      reached.keys[numbers[i]] = sorted[i];
+    }
+  });
+  return reached.keys;
+}
+
+Survey read_survey(const Queue& queue, const Builder& b) {
+  for_each(queue, 1, [=] __device__(Index) { b.survey->pairs = b.places[b.taps * b.rows]; });
+  Survey survey{};
+  copy_and_wait(&survey, b.survey, sizeof(survey), queue.context().stream);
+  return survey;
+}
+
+void write_pairs(const Queue& queue, const Builder& b, const Key* outputs, Index count,
+                 const FoundPairs& found) {
+  auto* const starts = data_of<Index>(found.tap_starts);
+  auto* const order = data_of<Row>(found.in_order);
+  auto* const ins = data_of<Row>(found.in_positions);
+  auto* const outs = data_of<Row>(found.out_positions);
+  for_each(queue, std::max(b.taps * b.rows, b.taps + 1), [=] __device__(Index slot) {
+    if (slot <= b.taps) starts[slot] = b.places[slot * b.rows];
+    if (slot < b.rows) order[slot] = static_cast<Row>(b.sorted.values[slot]);
+    if (slot >= b.taps * b.rows || b.places[slot + 1] == b.places[slot]) return;
+    const auto own = static_cast<Row>(slot % b.rows);
+    const auto other = static_cast<Row>(first_at_least(outputs, {0, count}, b.partner(slot)));
+    ins[b.places[slot]] = b.submanifold && slot / b.rows != b.taps / 2 ? other : own;
+    outs[b.places[slot]] = b.submanifold ? own : other;
+  });
+}
+
+void write_coords(const Queue& queue, const Builder& b, const Key* outputs, const Tensor& coords) {
+  const View<2> to = MutableTensorView(coords);
+  for_each(queue, element_count(coords.shape()), [=] __device__(Index i) {
+    const auto column = static_cast<int>(i % b.columns);
+    const Index at = b.survey->layout.coordinate(outputs[i / b.columns], column);
+    store_index(to, i / b.columns, column,
+                b.transposed ? at : (at + b.axes[column].padding) / b.axes[column].stride);
+  });
+}
+
+}  // namespace
+
+FoundPairs cuda_map(Queue& queue, const MapProblem& problem, const TensorView& coords,
+                    const std::function<void(const Box&)>& check_box) {
+  const Index rows = problem.rows();
+  const Index taps = element_count(problem.kernel_size);
+  Builder b{problem.axes,
+            problem.columns,
+            problem.submanifold,
+            problem.transposed,
+            rows,
+            taps,
+            coords,
+            MutableTensorView(problem.coords),
+            queue.scratch<Survey>(1),
+            {},
+            queue.scratch<Index>(taps * rows + 1)};
+  sort_inputs(queue, b);
+  place_pairs(queue, b);
+  const Key* const outputs =
+      b.submanifold ? b.sorted.keys : find_outputs(queue, b, rows * most_pairs_each(problem));
+
+  const Survey survey = read_survey(queue, b);
+  Box box;
+  for (int column = 0; column < b.columns; ++column) box[column] = survey.extent(column);
+  if (rows > 0) check_box(box);
+  const Index count = b.submanifold ? rows : survey.outputs;
+  check_output_count(count);
+
+  FoundPairs found{queue.result(DType::kInt64, {taps + 1}), queue.result(DType::kInt32, {rows}),
+                   queue.result(DType::kInt32, {survey.pairs}),
+                   queue.result(DType::kInt32, {survey.pairs}), std::nullopt};
+  write_pairs(queue, b, outputs, count, found);
+  if (!b.submanifold)
+    write_coords(queue, b, outputs,
+                 found.out_coords.emplace(queue.result(coords.dtype(), {count, b.columns})));
+  return found;
+}
+
+Tensor cuda_rows_in_order(const Queue& queue, Index rows) {
+  Tensor order = queue.result(DType::kInt32, {rows});
+  auto* const to = data_of<Row>(order);
+  for_each(queue, rows, [=] __device__(Index row) { to[row] = static_cast<Row>(row); });
+  return order;
+}
+
+}  // namespace gatherops::sparse

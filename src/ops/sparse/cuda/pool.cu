@@ -1,0 +1,122 @@
+// Pooling and its gradients. A warp owns a target row. Its lanes look for that row's pairs in a tap
+// each, and then take a channel each, so nothing is scattered and the order of a sum is fixed.
+
+#include "cuda/for_each.h"
+#include "ops/sparse/call.h"
+#include "ops/sparse/cuda/pairs.h"
+
+namespace gatherops::sparse {
+namespace {
+
+/// The pair that a maximum came from.
+struct Winner {
+  Row tap;
+  Row input;  ///< A position.
+};
+
+struct Arguments {
+  Pairs pairs;
+  View<2> sources;  ///< May be absent in the forward kernel, which then only counts.
+  View<2> targets;  ///< Likewise, for a run that is only for the next two.
+  Winner* winners;  ///< [output positions, channels]
+  Index* counts;    ///< [output positions]
+  Index channels;
+  bool maximum;
+};
+
+/// Calls `body(tap, pair, row, repeated)` for each pair that leads to a position, in order of tap.
+template <class Body>
+GATHEROPS_DEVICE void for_each_pair(const Pairs& pairs, Index position, const Body& body) {
+  for (Index first_tap = 0; first_tap < pairs.taps; first_tap += kWarp) {
+    const Index own_tap = first_tap + thread_index() % kWarp;
+    const Range all = own_tap < pairs.taps ? pairs_of_tap(pairs, own_tap) : Range{0, 0};
+    const Index begin = first_at_least(pairs.targets, all, position);
+    Index end = begin;
+    while (end < all.end && pairs.targets[end] == position) ++end;
+    for (unsigned lanes = ballot(end > begin); lanes != 0; lanes &= lanes - 1) {
+      const int lane = lowest_bit(lanes);
+      const Range found{shuffle(begin, lane), shuffle(end, lane)};
+      for (Index pair = found.begin; pair < found.end; ++pair) {
+        const Row row = source_row_of(pairs, pair);
+        const bool repeated = pair > found.begin && pairs.sources[pair] == pairs.sources[pair - 1];
+        if (row != kNoRow)
+          body(static_cast<Row>(first_tap + lane), pairs.sources[pair], row, repeated);
+      }
+    }
+  }
+}
+
+constexpr Index warps_in_a_row(const Arguments& a) { return ceil_div(a.channels, kWarp); }
+
+__global__ void pool_kernel(const __grid_constant__ Arguments a) {
+  const Index position = global_thread() / kWarp / warps_in_a_row(a);
+  const Index channel = global_thread() - position * warps_in_a_row(a) * kWarp;
+  if (position >= a.pairs.num_targets) return;
+  double result = 0;
+  Index count = 0;
+  Winner winner{-1, -1};
+  for_each_pair(a.pairs, position, [&](Row tap, Row input, Row row, bool /*repeated*/) {
+    const double value =
+        a.sources.present() && channel < a.channels ? a.sources.get<double>(row, channel) : 0;
+    if (!a.maximum) {
+      result += value;
+    } else if (count == 0 || !(value <= result || std::isnan(result))) {
+      result = value;
+      winner = {tap, input};
+    }
+    ++count;
+  });
+  if (channel >= a.channels) return;
+  if (a.winners != nullptr) a.winners[position * a.channels + channel] = winner;
+  if (a.counts != nullptr && channel == 0) a.counts[position] = count;
+  if (const Row row = target_row_at(a.pairs, position); a.targets.present() && row != kNoRow) {
+    a.targets.set(a.maximum || count == 0 ? result : result / static_cast<double>(count), row,
+                  channel);
+  }
+}
+
+__global__ void gradient_kernel(const __grid_constant__ Arguments a) {
+  const Index position = global_thread() / kWarp / warps_in_a_row(a);
+  const Index channel = global_thread() - position * warps_in_a_row(a) * kWarp;
+  if (position >= a.pairs.num_targets) return;
+  double total = 0;
+  for_each_pair(a.pairs, position, [&](Row tap, Row output, Row row, bool repeated) {
+    if (channel >= a.channels) return;
+    const auto incoming = a.sources.get<double>(row, channel);
+    if (!a.maximum) {
+      total += incoming / static_cast<double>(a.counts[output]);
+    } else if (const Winner winner = a.winners[output * a.channels + channel];
+               winner.tap == tap && winner.input == position && !repeated) {
+      total += incoming;
+    }
+  });
+  const Row row = target_row_at(a.pairs, position);
+  if (channel < a.channels && row != kNoRow) a.targets.set(total, row, channel);
+}
+
+void launch_rows(const Queue& queue, void (*kernel)(Arguments), const Arguments& a) {
+  queue.launch(kernel, threads_for(a.pairs.num_targets * warps_in_a_row(a) * kWarp), a);
+}
+
+}  // namespace
+
+void cuda_pool(Queue& queue, const Pairs& pairs, bool maximum, const TensorView& features,
+               const MutableTensorView& output) {
+  launch_rows(queue, pool_kernel,
+              {pairs, features, output, nullptr, nullptr, features.shape()[1], maximum});
+}
+
+void cuda_pool_gradient(Queue& queue, const Pairs& forward, const Pairs& backward,
+                        const std::optional<TensorView>& max_of, const TensorView& grad_output,
+                        const MutableTensorView& gradient) {
+  const Index channels = gradient.shape()[1];
+  const bool maximum = max_of.has_value();
+  Winner* const winners = maximum ? queue.scratch<Winner>(forward.num_targets * channels) : nullptr;
+  Index* const counts = maximum ? nullptr : queue.scratch<Index>(forward.num_targets);
+  launch_rows(queue, pool_kernel,
+              {forward, max_of, {}, winners, counts, maximum ? channels : 1, maximum});
+  launch_rows(queue, gradient_kernel,
+              {backward, grad_output, gradient, winners, counts, channels, maximum});
+}
+
+}  // namespace gatherops::sparse
