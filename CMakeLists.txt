@@ -34,7 +34,7 @@ function(gatherops_internal target)
   # Kernels fuse where they say so. Were the compiler to choose, two instantiations of one sum could
   # round differently, and results would depend on the thread count.
   target_compile_options(${target} PRIVATE -ffp-contract=off -Wall -Wextra -Wshadow -Wno-psabi
-                         $<$<BOOL:${GATHEROPS_WERROR}>:-Werror>)
+                         -Werror=switch $<$<BOOL:${GATHEROPS_WERROR}>:-Werror>)
 endfunction()
 
 # All but the CUDA back end, of which there are three: real, absent, and emulated for the tests.

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "core/dtype.h"
 #include "frontend/checker.h"
 #include "torch_context.h"
 #include "torch_factory.h"
@@ -15,15 +16,29 @@ namespace {
 nb::handle tensor_type;
 const DLPackExchangeAPI* exchange = nullptr;
 
+constexpr int dlpack_code(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16:
+    case DType::kFloat32:
+    case DType::kFloat64:
+      return kDLFloat;
+    case DType::kBFloat16:
+      return kDLBfloat;
+    case DType::kInt32:
+    case DType::kInt64:
+      return kDLInt;
+    case DType::kBool:
+      return kDLBool;
+  }
+  unsupported(dtype);
+}
+
 std::optional<DType> dtype_of(DLDataType type) {
-  if (type.lanes != 1) return std::nullopt;
-  if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
-  if (type.code == kDLFloat && type.bits == 16) return DType::kFloat16;
-  if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
-  if (type.code == kDLFloat && type.bits == 64) return DType::kFloat64;
-  if (type.code == kDLInt && type.bits == 32) return DType::kInt32;
-  if (type.code == kDLInt && type.bits == 64) return DType::kInt64;
-  if (type.code == kDLBool && type.bits == 8) return DType::kBool;
+  for (const DType dtype : kAllDTypes) {
+    if (type.code == dlpack_code(dtype) && type.bits == 8 * size_of(dtype) && type.lanes == 1) {
+      return dtype;
+    }
+  }
   return std::nullopt;
 }
 

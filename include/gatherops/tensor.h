@@ -26,9 +26,11 @@ enum class DType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt3
     case DType::kFloat32:
     case DType::kInt32:
       return 4;
-    default:
+    case DType::kFloat64:
+    case DType::kInt64:
       return 8;
   }
+  return 1;  // No operator takes it.
 }
 
 /// PyTorch's name for the dtype, such as "bfloat16".

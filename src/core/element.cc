@@ -11,46 +11,31 @@
 namespace gatherops {
 namespace {
 
-struct Format {
-  int fraction_bits;
-  int bias;
-};
-
-constexpr Format format_of(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return {.fraction_bits = 10, .bias = 15};
-    case DType::kBFloat16:
-      return {.fraction_bits = 7, .bias = 127};
-    case DType::kFloat32:
-      return {.fraction_bits = 23, .bias = 127};
-    default:
-      return {.fraction_bits = 52, .bias = 1023};
-  }
-}
-
 constexpr int kHalfSign = 0x8000;
 
-constexpr int infinity_bits(Format format) { return (2 * format.bias + 1) << format.fraction_bits; }
-
-/// Subnormals share the exponent of the smallest normal number.
-int exponent_of(Format format, double value) {
-  return value == 0 ? 1 - format.bias : std::max(std::ilogb(value), 1 - format.bias);
+constexpr int infinity_bits(const DTypeInfo& format) {
+  return (2 * format.exponent_bias + 1) << format.fraction_bits;
 }
 
-double decode_half(Format format, std::uint16_t bits) {
+/// Subnormals share the exponent of the smallest normal number.
+int exponent_of(const DTypeInfo& format, double value) {
+  return value == 0 ? 1 - format.exponent_bias
+                    : std::max(std::ilogb(value), 1 - format.exponent_bias);
+}
+
+double decode_half(const DTypeInfo& format, std::uint16_t bits) {
   const int magnitude = bits & ~kHalfSign;
   if (magnitude > infinity_bits(format)) return std::numeric_limits<double>::quiet_NaN();
   double result = std::numeric_limits<double>::infinity();
   if (magnitude < infinity_bits(format)) {
     const int biased = std::max(magnitude >> format.fraction_bits, 1);
     const int steps = magnitude - ((biased - 1) << format.fraction_bits);
-    result = std::ldexp(steps, biased - format.bias - format.fraction_bits);
+    result = std::ldexp(steps, biased - format.exponent_bias - format.fraction_bits);
   }
   return (bits & kHalfSign) != 0 ? -result : result;
 }
 
-std::uint16_t encode_half(Format format, double value) {
+std::uint16_t encode_half(const DTypeInfo& format, double value) {
   if (std::isnan(value)) return kHalfSign - 1;
   int magnitude = infinity_bits(format);
   if (std::isfinite(value)) {
@@ -58,7 +43,8 @@ std::uint16_t encode_half(Format format, double value) {
     const auto steps = static_cast<int>(
         std::nearbyint(std::ldexp(std::abs(value), format.fraction_bits - exponent)));
     // Adding lets a fraction that rounded up carry into the exponent.
-    magnitude = std::min(((exponent + format.bias - 1) << format.fraction_bits) + steps, magnitude);
+    magnitude = std::min(((exponent + format.exponent_bias - 1) << format.fraction_bits) + steps,
+                         magnitude);
   }
   return static_cast<std::uint16_t>(magnitude | (std::signbit(value) ? kHalfSign : 0));
 }
@@ -91,9 +77,9 @@ double load_element(DType dtype, const std::byte* address) {
       return static_cast<double>(read<std::int64_t>(address));
     case DType::kFloat16:
     case DType::kBFloat16:
-      return decode_half(format_of(dtype), read<std::uint16_t>(address));
+      return decode_half(info_of(dtype), read<std::uint16_t>(address));
   }
-  return 0;
+  unsupported(dtype);
 }
 
 void store_element(DType dtype, std::byte* address, double value) {
@@ -110,8 +96,9 @@ void store_element(DType dtype, std::byte* address, double value) {
       return write(address, static_cast<std::int64_t>(value));
     case DType::kFloat16:
     case DType::kBFloat16:
-      return write(address, encode_half(format_of(dtype), value));
+      return write(address, encode_half(info_of(dtype), value));
   }
+  unsupported(dtype);
 }
 
 Index load_index(const TensorView& tensor, Index offset) {
@@ -138,7 +125,7 @@ std::vector<double> load_numbers(const TensorView& tensor) {
 }
 
 double ulp_at(DType dtype, double value) {
-  const Format format = format_of(dtype);
+  const DTypeInfo format = info_of(dtype);
   return std::ldexp(1.0, exponent_of(format, value) - format.fraction_bits);
 }
 

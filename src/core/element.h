@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "core/dtype.h"
 #include "core/rows.h"
 #include "gatherops/tensor.h"
 
@@ -11,17 +12,6 @@
 // conversions, so each checks the other.
 
 namespace gatherops {
-
-constexpr bool is_index(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
-constexpr bool is_half(DType dtype) {
-  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
-}
-constexpr bool is_floating(DType dtype) {
-  return is_half(dtype) || dtype == DType::kFloat32 || dtype == DType::kFloat64;
-}
-
-/// What sums over a floating dtype are kept in.
-constexpr DType sum_dtype(DType dtype) { return is_half(dtype) ? DType::kFloat32 : dtype; }
 
 double load_element(DType dtype, const std::byte* address);
 

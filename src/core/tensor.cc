@@ -2,30 +2,13 @@
 
 #include <algorithm>
 
+#include "core/dtype.h"
 #include "core/text.h"
 #include "gatherops/error.h"
 
 namespace gatherops {
 
-std::string_view name_of(DType dtype) noexcept {
-  switch (dtype) {
-    case DType::kFloat32:
-      return "float32";
-    case DType::kFloat16:
-      return "float16";
-    case DType::kBFloat16:
-      return "bfloat16";
-    case DType::kFloat64:
-      return "float64";
-    case DType::kInt32:
-      return "int32";
-    case DType::kInt64:
-      return "int64";
-    case DType::kBool:
-      return "bool";
-  }
-  return "an unknown dtype";
-}
+std::string_view name_of(DType dtype) noexcept { return info_of(dtype).name; }
 
 Dims::Dims(std::span<const std::int64_t> values) : size_(static_cast<int>(values.size())) {
   if (values.size() > kMaxRank) {

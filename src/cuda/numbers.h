@@ -8,8 +8,8 @@
 #include <type_traits>
 
 #include "core/arithmetic.h"
+#include "core/dtype.h"
 #include "cuda/intrinsics.h"
-#include "gatherops/tensor.h"
 
 namespace gatherops::cuda {
 
@@ -35,10 +35,21 @@ constexpr T kInfinity = std::numeric_limits<T>::infinity();
 /// Calls `body(T{})` with the element type of a floating dtype.
 template <class Body>
 void with_element_type(DType dtype, const Body& body) {
-  if (dtype == DType::kFloat32) return body(float{});
-  if (dtype == DType::kFloat16) return body(Half{});
-  if (dtype == DType::kBFloat16) return body(BFloat16{});
-  body(double{});
+  switch (dtype) {
+    case DType::kFloat32:
+      return body(float{});
+    case DType::kFloat16:
+      return body(Half{});
+    case DType::kBFloat16:
+      return body(BFloat16{});
+    case DType::kFloat64:
+      return body(double{});
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kBool:
+      break;
+  }
+  unsupported(dtype);
 }
 
 template <class To, class From>
@@ -71,27 +82,48 @@ GATHEROPS_DEVICE T narrow(Sum<T> value) {
   }
 }
 
-/// For a dtype that is known only at run time. Bool reads as 0 or 1.
+/// For a dtype that is known only at run time. Bool reads as 0 or 1, and an index as NaN.
 template <class Real>
 GATHEROPS_DEVICE Real load_number(const void* data, DType dtype, Index offset) {
-  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[offset];
-  if (dtype == DType::kFloat16) return widen(static_cast<const Half*>(data)[offset]);
-  if (dtype == DType::kBFloat16) return widen(static_cast<const BFloat16*>(data)[offset]);
-  if (dtype == DType::kBool) return static_cast<const std::uint8_t*>(data)[offset] != 0 ? 1 : 0;
-  return static_cast<Real>(static_cast<const double*>(data)[offset]);
+  switch (dtype) {
+    case DType::kFloat32:
+      return static_cast<const float*>(data)[offset];
+    case DType::kFloat16:
+      return widen(static_cast<const Half*>(data)[offset]);
+    case DType::kBFloat16:
+      return widen(static_cast<const BFloat16*>(data)[offset]);
+    case DType::kFloat64:
+      return static_cast<Real>(static_cast<const double*>(data)[offset]);
+    case DType::kBool:
+      return static_cast<const std::uint8_t*>(data)[offset] != 0 ? 1 : 0;
+    case DType::kInt32:
+    case DType::kInt64:
+      break;
+  }
+  return kNaN<Real>;
 }
 
+/// To a floating dtype.
 template <class Real>
 GATHEROPS_DEVICE void store_number(void* data, DType dtype, Index offset, Real value) {
   const auto single = static_cast<float>(value);
-  if (dtype == DType::kFloat32) {
-    static_cast<float*>(data)[offset] = single;
-  } else if (dtype == DType::kFloat16) {
-    static_cast<Half*>(data)[offset] = narrow<Half>(single);
-  } else if (dtype == DType::kBFloat16) {
-    static_cast<BFloat16*>(data)[offset] = narrow<BFloat16>(single);
-  } else {
-    static_cast<double*>(data)[offset] = value;
+  switch (dtype) {
+    case DType::kFloat32:
+      static_cast<float*>(data)[offset] = single;
+      break;
+    case DType::kFloat16:
+      static_cast<Half*>(data)[offset] = narrow<Half>(single);
+      break;
+    case DType::kBFloat16:
+      static_cast<BFloat16*>(data)[offset] = narrow<BFloat16>(single);
+      break;
+    case DType::kFloat64:
+      static_cast<double*>(data)[offset] = value;
+      break;
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kBool:
+      break;
   }
 }
 

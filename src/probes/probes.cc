@@ -61,10 +61,18 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace gatherops::probes {
+namespace {
+
+/// The reference is scalar code for the baseline's instructions.
+CpuBackend vector_backend(const Context& context) {
+  const CpuBackend backend = Checker("probe").cpu_backend(context);
+  return backend == CpuBackend::kReference ? CpuBackend::kBaseline : backend;
+}
+
+}  // namespace
 
 Flops multiply_add(const Context& context, int threads, Index rounds) {
-  auto* const probe =
-      GATHEROPS_DISPATCH(Checker("probe").cpu_backend(context), multiply_add_on_one_thread);
+  auto* const probe = GATHEROPS_DISPATCH(vector_backend(context), multiply_add_on_one_thread);
   std::vector<Flops> results(threads);
   parallel_for(context, threads, threads, [&](int /*worker*/, Index task) {
     results[task] = probe(rounds, static_cast<float>(task));
@@ -78,7 +86,7 @@ Flops multiply_add(const Context& context, int threads, Index rounds) {
 }
 
 double read(const Context& context, int threads, std::span<const float> data) {
-  auto* const probe = GATHEROPS_DISPATCH(Checker("probe").cpu_backend(context), read_on_one_thread);
+  auto* const probe = GATHEROPS_DISPATCH(vector_backend(context), read_on_one_thread);
   std::vector<double> sums(threads);
   parallel_for(context, threads, threads, [&](int /*worker*/, Index task) {
     const std::size_t begin = data.size() * task / threads;

@@ -4,6 +4,8 @@
 // and GATHEROPS_DISPATCH picks among the copies. Highway is used as headers alone, so the wheel
 // needs no libhwy.
 
+#include <stdexcept>
+#include <string>
 #include <type_traits>
 
 #include "gatherops/context.h"
@@ -22,12 +24,28 @@
 
 namespace gatherops::simd {
 
+/// A null copy is one that this architecture does not have.
 template <class Function>
 Function* choose(CpuBackend backend, Function* baseline, std::type_identity_t<Function*> avx2,
                  std::type_identity_t<Function*> avx512) {
-  if (backend == CpuBackend::kAvx512 && avx512 != nullptr) return avx512;
-  if (backend == CpuBackend::kAvx2 && avx2 != nullptr) return avx2;
-  return baseline;
+  Function* copy = nullptr;
+  switch (backend) {
+    case CpuBackend::kBaseline:
+      copy = baseline;
+      break;
+    case CpuBackend::kAvx2:
+      copy = avx2;
+      break;
+    case CpuBackend::kAvx512:
+      copy = avx512;
+      break;
+    case CpuBackend::kAuto:
+    case CpuBackend::kReference:
+      break;
+  }
+  if (copy != nullptr) return copy;
+  throw std::logic_error("gatherops: no vector code was built for " +
+                         std::string(name_of(backend)));
 }
 
 }  // namespace gatherops::simd

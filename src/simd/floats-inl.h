@@ -15,7 +15,7 @@
 #include <hwy/highway.h>
 
 #include "core/arithmetic.h"
-#include "gatherops/tensor.h"
+#include "core/dtype.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatherops::simd::HWY_NAMESPACE {
@@ -100,13 +100,20 @@ HWY_INLINE void with_constant(Index count, const Body& body) {
 /// Calls `body(T{})` with the element type of float32, float16 or bfloat16.
 template <class Body>
 HWY_INLINE void with_element_type(DType dtype, const Body& body) {
-  if (dtype == DType::kFloat32) {
-    body(float{});
-  } else if (dtype == DType::kFloat16) {
-    body(hwy::float16_t{});
-  } else {
-    body(hwy::bfloat16_t{});
+  switch (dtype) {
+    case DType::kFloat32:
+      return body(float{});
+    case DType::kFloat16:
+      return body(hwy::float16_t{});
+    case DType::kBFloat16:
+      return body(hwy::bfloat16_t{});
+    case DType::kFloat64:
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kBool:
+      break;
   }
+  unsupported(dtype);
 }
 
 }  // namespace gatherops::simd::HWY_NAMESPACE

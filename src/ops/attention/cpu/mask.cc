@@ -6,6 +6,8 @@
 #include <cstring>
 #include <limits>
 
+#include "core/dtype.h"
+
 namespace gatherops::attend {
 namespace {
 
@@ -46,13 +48,17 @@ void for_each_bias(const Rows& row, Range keys, const Visit& visit) {
         const std::uint32_t special = (bits & 0x7C00) == 0x7C00 ? 0x7F800000 : 0;
         return std::bit_cast<float>(scaled | special | (bits & 0x8000) << 16);
       });
-    default:
+    case DType::kFloat64:
       return sweep(double{}, [](double bias) {
         // A finite bias must stay finite, or it would hide its key.
         constexpr double kMost = std::numeric_limits<float>::max();
         return static_cast<float>(std::isfinite(bias) ? std::clamp(bias, -kMost, kMost) : bias);
       });
+    case DType::kInt32:
+    case DType::kInt64:
+      break;
   }
+  unsupported(row.dtype);
 }
 
 }  // namespace
