@@ -8,8 +8,8 @@
 #include "gatherops/tensor.h"
 
 // Attention for inference, with no score matrix. B sequences, T packed tokens, H query heads, Hkv
-// KV heads, D channels of Q and K, Dv of V. Query head h reads KV head h / (H / Hkv). All calls
-// throw Error on bad arguments.
+// KV heads, D channels of Q and K, Dv of V. In grouped-query attention (GQA), query head h reads
+// KV head h / (H / Hkv). All calls throw Error on bad arguments.
 
 namespace gatherops {
 

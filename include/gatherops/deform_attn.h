@@ -13,7 +13,7 @@
 namespace gatherops {
 
 enum class SamplingMode : std::uint8_t {
-  /// Interpolates round pixel x * W - 0.5. A corner outside the map adds nothing.
+  /// Interpolates around pixel x * W - 0.5. A corner outside the map adds nothing.
   kBilinear,
   /// Reads pixel clamp(trunc(x * W + 0.5)). The location gradient is zero.
   kDiscrete,

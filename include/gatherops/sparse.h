@@ -10,6 +10,7 @@
 #include "gatherops/tensor.h"
 
 // Sparse convolution and pooling over rows of features at integer coordinates.
+// A site is a cell of the grid that has a row, and a tap is one position in the kernel's window.
 // N input rows, Nout output rows, C channels. Every function throws Error on bad arguments.
 
 namespace gatherops::sparse {
@@ -53,7 +54,7 @@ class KernelMap {
   [[nodiscard]] std::int64_t num_out() const;
   [[nodiscard]] std::int64_t num_pairs() const;
 
-  /// The same pairs and taps the other way round: back to the input rows, in their order.
+  /// The same pairs and taps the other way around: back to the input rows, in their order.
   [[nodiscard]] KernelMap inverse() const;
 
  private:

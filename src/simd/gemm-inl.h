@@ -30,7 +30,7 @@ struct Product {
   Index rows;
   Index depth;
   /// A factor for each column of C, whose old values are then added. Null overwrites C.
-  const float* keep = nullptr;
+  const float* rescale = nullptr;
 };
 
 /// The micro-kernel: sums that stay in registers, and start as zeros.
@@ -91,13 +91,13 @@ HWY_INLINE void multiply_tile(const Product& product, Index first_row) {
     tile.add_outer_product([&](int row) { return a[row * row_stride]; }, b);
   }
   float* const c = product.c + first_row * kPanelWidth;
-  const float* const keep = product.keep;
+  const float* const rescale = product.rescale;
   tile.for_each_row([&](int row, const auto& sums) HWY_ATTR {
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
       float* const to = c + row * kPanelWidth + v * kLanes;
       Floats sum = sums[v];
-      if (keep != nullptr) sum = hn::MulAdd(load(keep + v * kLanes), load(to), sum);
+      if (rescale != nullptr) sum = hn::MulAdd(load(rescale + v * kLanes), load(to), sum);
       hn::Store(sum, kFloats, to);
     }
   });

@@ -100,21 +100,21 @@ void merge_attention(const Context& context, const TensorView& out_a, const Tens
   const auto merge_row = [&](Index row) {
     const double log_a = attend::lse_of_part(load_element(lse.dtype(), element_at(lse_a, row)));
     const double log_b = attend::lse_of_part(load_element(lse.dtype(), element_at(lse_b, row)));
-    double log_total = log_a == attend::kNoKeys ? log_b : log_a;
-    if (log_total == attend::kNoKeys) {
+    double merged_lse_value = log_a == attend::kNoKeys ? log_b : log_a;
+    if (merged_lse_value == attend::kNoKeys) {
       for (Index c = 0; c < to.columns(); ++c) set(to.token(row), 0, c, 0);
     } else if (log_a == attend::kNoKeys || log_b == attend::kNoKeys) {
       copy_columns((log_b == attend::kNoKeys ? a : b).token(row), to.token(row), 0,
                    {.begin = 0, .end = to.columns()});
     } else {
-      const double most = std::max(log_a, log_b);
-      const double share_a = std::exp(log_a - most);
-      const double share_b = std::exp(log_b - most);
-      const double total = share_a + share_b;
-      blend(a.token(row), share_a / total, b.token(row), share_b / total, to.token(row));
-      log_total = most + std::log(total);
+      const double lse_max = std::max(log_a, log_b);
+      const double share_a = std::exp(log_a - lse_max);
+      const double share_b = std::exp(log_b - lse_max);
+      const double sum = share_a + share_b;
+      blend(a.token(row), share_a / sum, b.token(row), share_b / sum, to.token(row));
+      merged_lse_value = lse_max + std::log(sum);
     }
-    store_element(lse.dtype(), element_at(lse, row), log_total);
+    store_element(lse.dtype(), element_at(lse, row), merged_lse_value);
   };
 
   constexpr Index kRowsPerTask = 64;

@@ -12,7 +12,7 @@
 namespace gatherops::attend {
 namespace {
 
-constexpr double kHidden = -std::numeric_limits<double>::infinity();
+constexpr double kMasked = -std::numeric_limits<double>::infinity();
 
 class Reference {
  public:
@@ -35,8 +35,8 @@ class Reference {
     double bias = 0;
     if (problem_.mask) {
       bias = get(at_query(*problem_.mask, sequence, query, head), 0, key);
-      if (problem_.mask->dtype() == DType::kBool) bias = bias != 0 ? 0 : kHidden;
-      if (bias == kHidden) return kHidden;
+      if (problem_.mask->dtype() == DType::kBool) bias = bias != 0 ? 0 : kMasked;
+      if (bias == kMasked) return kMasked;
     }
     const Rows k = problem_.from_key(problem_.k, sequence, key, head / problem_.group());
     double result = 0;
@@ -56,31 +56,31 @@ class Reference {
     for (Index c = 0; c < problem_.channels; ++c) query_[c] = get(q, 0, c);
 
     const Range keys = problem_.keys_seen(sequence, {.begin = query, .end = query + 1});
-    const double sink = problem_.sinks.empty() ? kHidden : problem_.sinks[head];
-    double most = sink;
+    const double sink = problem_.sinks.empty() ? kMasked : problem_.sinks[head];
+    double row_max = sink;
     for (Index i = 0; i < keys.size(); ++i) {
       scores_[i] = score(b, query, head, keys.begin + i);
-      most = std::max(most, scores_[i]);
+      row_max = std::max(row_max, scores_[i]);
     }
-    if (most == kHidden) most = 0;
+    if (row_max == kMasked) row_max = 0;
 
-    double total = std::exp(sink - most);
+    double row_sum = std::exp(sink - row_max);
     std::fill_n(sums_.data(), problem_.value_channels, 0.0);
     for (Index i = 0; i < keys.size(); ++i) {
-      if (scores_[i] == kHidden) continue;
-      const double weight = std::exp(scores_[i] - most);
+      if (scores_[i] == kMasked) continue;
+      const double weight = std::exp(scores_[i] - row_max);
       const Rows v =
           problem_.from_key(problem_.v, sequence, keys.begin + i, head / problem_.group());
-      total += weight;
+      row_sum += weight;
       for (Index c = 0; c < problem_.value_channels; ++c) sums_[c] += weight * get(v, 0, c);
     }
 
     const MutableRows output = at_query(problem_.output, sequence, query, head);
     for (Index c = 0; c < problem_.value_channels; ++c) {
-      set(output, 0, c, total == 0 ? 0 : sums_[c] / total);
+      set(output, 0, c, row_sum == 0 ? 0 : sums_[c] / row_sum);
     }
     if (problem_.lse)
-      set(at_query(*problem_.lse, sequence, query, head), 0, 0, most + std::log(total));
+      set(at_query(*problem_.lse, sequence, query, head), 0, 0, row_max + std::log(row_sum));
   }
 
   const Problem& problem_;

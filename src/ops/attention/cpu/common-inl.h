@@ -19,7 +19,7 @@ namespace gatherops::attend::HWY_NAMESPACE {
 
 using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
-constexpr float kHidden = -std::numeric_limits<float>::infinity();
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 /// One query of one head.
 struct Row {
@@ -109,7 +109,7 @@ HWY_INLINE RowInTile<float> place_row(const Problem& problem, Index sequence_num
                   : static_cast<float>(problem.slopes[sequence_number * problem.heads + row.head])};
 }
 
-/// Softcap, ALiBi, mask and window. Hiding selects, so that a hidden NaN stays hidden.
+/// Softcap, ALiBi, mask and window. Masking selects, so that a masked NaN goes no further.
 class ScoreRules {
  public:
   explicit ScoreRules(const Problem& problem)
@@ -128,13 +128,13 @@ class ScoreRules {
                       hn::Set(kFloats, softcap_));
     }
     if (alibi_) score = hn::NegMulAdd(row.slope, hn::AbsDiff(row.position, key), score);
-    const Floats hidden = hn::Set(kFloats, kHidden);
+    const Floats masked = hn::Set(kFloats, kMasked);
     auto seen = hn::And(hn::Ge(key, row.first_seen), hn::Lt(key, row.end_seen));
     if (bias != nullptr) {
       score = hn::Add(score, load(bias));
-      seen = hn::AndNot(hn::Eq(load(bias), hidden), seen);
+      seen = hn::AndNot(hn::Eq(load(bias), masked), seen);
     }
-    return hn::IfThenElse(seen, score, hidden);
+    return hn::IfThenElse(seen, score, masked);
   }
 
  private:
@@ -143,9 +143,9 @@ class ScoreRules {
   bool alibi_;
 };
 
-/// What to subtract from scores whose largest is `most`: never -inf, which would give NaN.
-HWY_INLINE Floats softmax_origin(Floats most) {
-  return hn::IfThenZeroElse(hn::Eq(most, hn::Set(kFloats, kHidden)), most);
+/// What to subtract from scores whose largest is `row_max`: never -inf, which would give NaN.
+HWY_INLINE Floats softmax_origin(Floats row_max) {
+  return hn::IfThenZeroElse(hn::Eq(row_max, hn::Set(kFloats, kMasked)), row_max);
 }
 
 }  // namespace gatherops::attend::HWY_NAMESPACE

@@ -97,10 +97,10 @@ class DecodeKernel {
         rows_(context, most_rows),
         queries_(context, most_rows * query_stride_),
         sums_(context, most_rows * results.stride()),
-        most_(context, most_rows),
-        totals_(context, most_rows * kLanes),
+        row_max_(context, most_rows),
+        row_sums_(context, most_rows * kLanes),
         scores_(context, most_rows * kDecodeKeys, 0.0F),
-        keep_(context, most_rows) {}
+        rescale_(context, most_rows) {}
 
   void run(const Task& task) {
     task_ = &task;
@@ -112,8 +112,8 @@ class DecodeKernel {
       to_pair_order(problem_.k.dtype(), &queries_[r * query_stride_], problem_.channels);
     }
     std::fill_n(sums_.data(), rows * results_.stride(), 0.0F);
-    std::fill_n(most_.data(), rows, kHidden);
-    std::fill_n(totals_.data(), rows * kLanes, 0.0F);
+    std::fill_n(row_max_.data(), rows, kMasked);
+    std::fill_n(row_sums_.data(), rows * kLanes, 0.0F);
 
     const Range seen_by_all = intersect(
         problem_.keys_seen(sequence, {.begin = 0, .end = 1}),
@@ -128,7 +128,7 @@ class DecodeKernel {
       // Each step takes all the heads, so that none waits for the one before it.
       score();
       if (!plain) adjust(rows, tile, mask.changes_some);
-      weigh(rows);
+      softmax_step(rows);
       add();
       while (!ahead_.k.done() || !ahead_.v.done()) ahead_.keep_pace<1>();
     }
@@ -136,8 +136,8 @@ class DecodeKernel {
     for (Index r = 0; r < rows; ++r) {
       from_pair_order(problem_.v.dtype(), &sums_[r * results_.stride()], problem_.value_channels);
       results_.deliver(task, rows_[r],
-                       {.most = most_[r],
-                        .total = hn::ReduceSum(kFloats, load(&totals_[r * kLanes])),
+                       {.row_max = row_max_[r],
+                        .row_sum = hn::ReduceSum(kFloats, load(&row_sums_[r * kLanes])),
                         .sums = &sums_[r * results_.stride()]});
     }
   }
@@ -186,31 +186,31 @@ class DecodeKernel {
     }
   }
 
-  /// One step of the online softmax: turns scores into weights, and fills keep_.
-  HWY_NOINLINE void weigh(Index rows) {
+  /// One step of the online softmax: turns scores into weights, and fills rescale_.
+  HWY_NOINLINE void softmax_step(Index rows) {
     for (Index r = 0; r < rows; ++r) {
       float* const scores = &scores_[r * kDecodeKeys];
-      float* const totals = &totals_[r * kLanes];
-      const Floats before = hn::Set(kFloats, most_[r]);
-      Floats most = before;
+      float* const row_sums = &row_sums_[r * kLanes];
+      const Floats before = hn::Set(kFloats, row_max_[r]);
+      Floats row_max = before;
       for (Index key = 0; key < kDecodeKeys; key += kLanes)
-        most = hn::Max(most, load(scores + key));
-      Floats keep = hn::Set(kFloats, 1.0F);
+        row_max = hn::Max(row_max, load(scores + key));
+      Floats rescale = hn::Set(kFloats, 1.0F);
       // After the first few tiles the largest score seldom rises.
-      if (!hn::AllTrue(kFloats, hn::Eq(most, before))) {
-        most = hn::MaxOfLanes(kFloats, most);
-        most_[r] = hn::GetLane(most);
-        keep = exp_of_nonpositive(hn::Sub(before, softmax_origin(most)));
+      if (!hn::AllTrue(kFloats, hn::Eq(row_max, before))) {
+        row_max = hn::MaxOfLanes(kFloats, row_max);
+        row_max_[r] = hn::GetLane(row_max);
+        rescale = exp_of_nonpositive(hn::Sub(before, softmax_origin(row_max)));
       }
-      const Floats origin = softmax_origin(most);
-      Floats total = hn::Zero(kFloats);
+      const Floats origin = softmax_origin(row_max);
+      Floats tile_sum = hn::Zero(kFloats);
       for (Index key = 0; key < kDecodeKeys; key += kLanes) {
         const Floats weight = exp_of_nonpositive(hn::Sub(load(scores + key), origin));
         store(weight, scores + key);
-        total = hn::Add(total, weight);
+        tile_sum = hn::Add(tile_sum, weight);
       }
-      store(hn::MulAdd(load(totals), keep, total), totals);
-      keep_[r] = hn::GetLane(keep);
+      store(hn::MulAdd(load(row_sums), rescale, tile_sum), row_sums);
+      rescale_[r] = hn::GetLane(rescale);
     }
   }
 
@@ -220,7 +220,7 @@ class DecodeKernel {
                       [&]<class T, class Count>(T, Count, Index r, const KeyRows& values) HWY_ATTR {
                         add_values<T, Count::value>(values, problem_.value_channels,
                                                     {.weights = &scores_[r * kDecodeKeys],
-                                                     .keep = &keep_[r],
+                                                     .rescale = &rescale_[r],
                                                      .sums = &sums_[r * stride],
                                                      .sums_stride = stride},
                                                     ahead_);
@@ -238,10 +238,10 @@ class DecodeKernel {
   Scratch<Row> rows_;
   Scratch<float> queries_;  // [rows, query_stride_]
   Scratch<float> sums_;     // [rows, padded Dv]
-  Scratch<float> most_;
-  Scratch<float> totals_;  // [rows, kLanes], summed over lanes at the end.
-  Scratch<float> scores_;  // [rows, kDecodeKeys]
-  Scratch<float> keep_;
+  Scratch<float> row_max_;
+  Scratch<float> row_sums_;  // [rows, kLanes], summed over lanes at the end.
+  Scratch<float> scores_;    // [rows, kDecodeKeys]
+  Scratch<float> rescale_;
 };
 
 }  // namespace gatherops::attend::HWY_NAMESPACE

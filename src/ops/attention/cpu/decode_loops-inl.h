@@ -146,7 +146,7 @@ HWY_NOINLINE void score_keys(const KeyRows& keys, const float* queries, Index qu
 /// Some rows' weights for a tile, [rows, kDecodeKeys], and the sums that they add to.
 struct Weighted {
   const float* weights;
-  const float* keep;  ///< Each row's sums are first multiplied by this.
+  const float* rescale;  ///< Each row's sums are first multiplied by this.
   float* sums;
   Index sums_stride;
 };
@@ -177,11 +177,11 @@ HWY_INLINE void add_block(const KeyRows& values, const Block block, const Weight
   }
   HWY_UNROLL(4)
   for (int r = 0; r < kRows; ++r) {
-    const Floats keep = hn::Set(kFloats, rows.keep[r]);
+    const Floats rescale = hn::Set(kFloats, rows.rescale[r]);
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
       float* const sum = rows.sums + r * rows.sums_stride + block.first + v * kLanes;
-      store(hn::MulAdd(keep, load(sum), fresh[r][v]), sum);
+      store(hn::MulAdd(rescale, load(sum), fresh[r][v]), sum);
     }
   }
 }

@@ -11,7 +11,7 @@
 namespace gatherops::attend {
 namespace {
 
-constexpr float kHidden = -std::numeric_limits<float>::infinity();
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 /// Calls `visit(i, bias)` for each key, in loops that the compiler can vectorise when the row is
 /// contiguous.
@@ -33,7 +33,7 @@ void for_each_bias(const Rows& row, Range keys, const Visit& visit) {
   switch (row.dtype) {
     case DType::kBool:
       return sweep(std::uint8_t{}, [](std::uint8_t keep) {
-        return std::bit_cast<float>(keep != 0 ? 0U : std::bit_cast<std::uint32_t>(kHidden));
+        return std::bit_cast<float>(keep != 0 ? 0U : std::bit_cast<std::uint32_t>(kMasked));
       });
     case DType::kFloat32:
       return sweep(float{}, [](float bias) { return bias; });
@@ -50,7 +50,7 @@ void for_each_bias(const Rows& row, Range keys, const Visit& visit) {
       });
     case DType::kFloat64:
       return sweep(double{}, [](double bias) {
-        // A finite bias must stay finite, or it would hide its key.
+        // A finite bias must stay finite, or it would mask its key.
         constexpr double kMost = std::numeric_limits<float>::max();
         return static_cast<float>(std::isfinite(bias) ? std::clamp(bias, -kMost, kMost) : bias);
       });
@@ -77,7 +77,7 @@ MaskEffect effect_of(const Rows& mask_row, Range keys) {
   int kept = 0;
   int changed = 0;
   for_each_bias(mask_row, keys, [&](Index /*i*/, float bias) {
-    kept |= static_cast<int>(bias != kHidden);
+    kept |= static_cast<int>(bias != kMasked);
     changed |= static_cast<int>(bias != 0);
   });
   return {.keeps_some = kept != 0, .changes_some = changed != 0};

@@ -17,7 +17,7 @@ struct MaskEffect {
 
 MaskEffect effect_of(const Rows& mask_row, Range keys);
 
-/// Writes what to add to each key's score: -inf hides it.
+/// Writes what to add to each key's score: -inf masks it.
 void read_bias(const Rows& mask_row, Range keys, float* bias);
 
 }  // namespace gatherops::attend

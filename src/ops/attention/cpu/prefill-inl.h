@@ -20,24 +20,25 @@ HWY_BEFORE_NAMESPACE();
 namespace gatherops::attend::HWY_NAMESPACE {
 
 /// One step of the online softmax. Turns `scores`, [keys, kPanelWidth], into weights, updates each
-/// row's `most` and `total`, and writes the factor for its earlier sums to `keep`.
+/// row's `row_max` and `row_sum`, and writes the factor for its earlier sums to `rescale`.
 template <int kVectors>
-HWY_NOINLINE void softmax_step(float* scores, Index keys, float* most, float* total, float* keep) {
+HWY_NOINLINE void softmax_step(float* scores, Index keys, float* row_max, float* row_sum,
+                               float* rescale) {
   std::array<Floats, kVectors> origins;
   std::array<Floats, kVectors> sums;
   float* const end = scores + keys * kPanelWidth;
   HWY_UNROLL(4)
-  for (int v = 0; v < kVectors; ++v) origins[v] = load(most + v * kLanes);
+  for (int v = 0; v < kVectors; ++v) origins[v] = load(row_max + v * kLanes);
   for (const float* key = scores; key != end; key += kPanelWidth) {
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) origins[v] = hn::Max(origins[v], load(key + v * kLanes));
   }
   HWY_UNROLL(4)
   for (int v = 0; v < kVectors; ++v) {
-    const Floats before = load(most + v * kLanes);
-    store(origins[v], most + v * kLanes);
+    const Floats before = load(row_max + v * kLanes);
+    store(origins[v], row_max + v * kLanes);
     origins[v] = softmax_origin(origins[v]);
-    store(exp_of_nonpositive(hn::Sub(before, origins[v])), keep + v * kLanes);
+    store(exp_of_nonpositive(hn::Sub(before, origins[v])), rescale + v * kLanes);
     sums[v] = hn::Zero(kFloats);
   }
   for (float* key = scores; key != end; key += kPanelWidth) {
@@ -50,8 +51,8 @@ HWY_NOINLINE void softmax_step(float* scores, Index keys, float* most, float* to
   }
   HWY_UNROLL(4)
   for (int v = 0; v < kVectors; ++v) {
-    store(hn::MulAdd(load(total + v * kLanes), load(keep + v * kLanes), sums[v]),
-          total + v * kLanes);
+    store(hn::MulAdd(load(row_sum + v * kLanes), load(rescale + v * kLanes), sums[v]),
+          row_sum + v * kLanes);
   }
 }
 
@@ -69,8 +70,8 @@ class PrefillKernel {
         rows_(context, capacity_),
         queries_(context, capacity_ * query_stride_),
         sums_(context, capacity_ * results.stride()),
-        most_(context, capacity_),
-        total_(context, capacity_),
+        row_max_(context, capacity_),
+        row_sum_(context, capacity_),
         k_tile_(context, kTileKeys * tile_stride_),
         v_tile_(context, kTileKeys * tile_stride_),
         scores_(context, kTileKeys * kPanelWidth),
@@ -125,8 +126,8 @@ class PrefillKernel {
     list_rows(problem_, *task_, rows_.data());
     // Spare lanes repeat the last row, and are dropped at the end.
     std::fill(rows_.data() + rows, rows_.data() + padded, rows_[rows - 1]);
-    std::fill_n(most_.data(), padded, kHidden);
-    std::fill_n(total_.data(), padded, 0.0F);
+    std::fill_n(row_max_.data(), padded, kMasked);
+    std::fill_n(row_sum_.data(), padded, 0.0F);
     std::fill_n(sums_.data(), padded * results_.stride(), 0.0F);
     for (Index first = 0; first < rows; first += kLanes) {
       for (Index i = 0; i < kLanes; ++i) {
@@ -176,10 +177,10 @@ class PrefillKernel {
         adjust(panel.begin + v * kLanes, keys, masked, &scores_[v * kLanes]);
     }
 
-    std::array<float, kPanelWidth> keep;
+    std::array<float, kPanelWidth> rescale;
     with_constant<kPanelVectors>(vectors, [&](auto count) HWY_ATTR {
-      softmax_step<count()>(scores_.data(), keys.size(), &most_[panel.begin], &total_[panel.begin],
-                            keep.data());
+      softmax_step<count()>(scores_.data(), keys.size(), &row_max_[panel.begin],
+                            &row_sum_[panel.begin], rescale.data());
     });
     multiply({.a = &v_tile_[offset],
               .a_row_stride = 1,
@@ -188,7 +189,7 @@ class PrefillKernel {
               .c = &sums_[lane_of(panel.begin, results_.stride())],
               .rows = problem_.value_channels,
               .depth = keys.size(),
-              .keep = keep.data()},
+              .rescale = rescale.data()},
              vectors);
   }
 
@@ -233,8 +234,8 @@ class PrefillKernel {
       }
       for (Index row = first; row < end; ++row) {
         results_.deliver(*task_, rows_[row],
-                         {.most = most_[row],
-                          .total = total_[row],
+                         {.row_max = row_max_[row],
+                          .row_sum = row_sum_[row],
                           .sums = &staging_[(row - first) * tile_stride_]});
       }
     }
@@ -251,8 +252,8 @@ class PrefillKernel {
   Scratch<Row> rows_;
   Scratch<float> queries_;  // [panels, query_stride_, kPanelWidth]
   Scratch<float> sums_;     // [panels, padded Dv, kPanelWidth]
-  Scratch<float> most_;
-  Scratch<float> total_;
+  Scratch<float> row_max_;
+  Scratch<float> row_sum_;
   Scratch<float> k_tile_;   // [kTileKeys, tile_stride_]
   Scratch<float> v_tile_;   // Likewise.
   Scratch<float> scores_;   // [kTileKeys, kPanelWidth]

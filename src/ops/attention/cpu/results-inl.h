@@ -19,9 +19,9 @@ namespace gatherops::attend::HWY_NAMESPACE {
 
 /// Attention over some keys, before the division. Two states can be merged.
 struct SoftmaxState {
-  float most;   ///< The largest score.
-  float total;  ///< The sum of e^(score - most).
-  float* sums;  ///< [Dv, padded to whole vectors]: V, weighted likewise.
+  float row_max;  ///< The largest score.
+  float row_sum;  ///< The sum of e^(score - row_max).
+  float* sums;    ///< [Dv, padded to whole vectors]: V, weighted likewise.
 };
 
 class Results {
@@ -39,7 +39,8 @@ class Results {
   void deliver(const Task& task, Row row, const SoftmaxState& state) const {
     if (task.first_partial < 0) return finish(problem_.sequences[task.sequence], row, state);
     const Index slot = task.first_partial + row.query * problem_.heads + row.head;
-    states_[slot] = {.most = state.most, .total = state.total, .sums = &sums_[slot * stride_]};
+    states_[slot] = {
+        .row_max = state.row_max, .row_sum = state.row_sum, .sums = &sums_[slot * stride_]};
     std::copy_n(state.sums, stride_, states_[slot].sums);
   }
 
@@ -49,13 +50,13 @@ class Results {
     const Index part_stride = sequence.queries * problem_.heads;
     for (Index query = 0; query < sequence.queries; ++query) {
       const SoftmaxState* parts = &states_[split.first_partial + query * problem_.heads + head];
-      SoftmaxState all{.most = kHidden, .total = 0, .sums = parts->sums};
+      SoftmaxState all{.row_max = kMasked, .row_sum = 0, .sums = parts->sums};
       for (Index i = 0; i < split.parts; ++i)
-        all.most = std::max(all.most, parts[i * part_stride].most);
+        all.row_max = std::max(all.row_max, parts[i * part_stride].row_max);
       for (Index i = 0; i < split.parts; ++i) {
         const SoftmaxState& part = parts[i * part_stride];
-        const float weight = part.most == kHidden ? 0 : std::exp(part.most - all.most);
-        all.total += weight * part.total;
+        const float weight = part.row_max == kMasked ? 0 : std::exp(part.row_max - all.row_max);
+        all.row_sum += weight * part.row_sum;
         for (Index c = 0; c < stride_; c += kLanes) {
           const Floats before = i == 0 ? hn::Zero(kFloats) : load(all.sums + c);
           store(hn::MulAdd(hn::Set(kFloats, weight), load(part.sums + c), before), all.sums + c);
@@ -67,20 +68,21 @@ class Results {
 
  private:
   void finish(const Sequence& sequence, Row row, const SoftmaxState& state) const {
-    double most = state.most;
-    double total = state.total;
+    double row_max = state.row_max;
+    double row_sum = state.row_sum;
     double share = 1;  // Of the keys, against the sink.
-    if (!problem_.sinks.empty() && problem_.sinks[row.head] != kHidden) {
-      most = std::max(most, problem_.sinks[row.head]);
-      share = std::exp(state.most - most);
-      total = total * share + std::exp(problem_.sinks[row.head] - most);
+    if (!problem_.sinks.empty() && problem_.sinks[row.head] != kMasked) {
+      row_max = std::max(row_max, problem_.sinks[row.head]);
+      share = std::exp(state.row_max - row_max);
+      row_sum = row_sum * share + std::exp(problem_.sinks[row.head] - row_max);
     }
-    const Floats factor = hn::Set(kFloats, total == 0 ? 0 : static_cast<float>(share / total));
+    const Floats factor = hn::Set(kFloats, row_sum == 0 ? 0 : static_cast<float>(share / row_sum));
     for (Index c = 0; c < stride_; c += kLanes)
       store(hn::Mul(load(state.sums + c), factor), state.sums + c);
     narrow_rows(state.sums, 0, at_query(problem_.output, sequence, row.query, row.head), 1, 0);
     if (problem_.lse) {
-      set(at_query(*problem_.lse, sequence, row.query, row.head), 0, 0, most + std::log(total));
+      set(at_query(*problem_.lse, sequence, row.query, row.head), 0, 0,
+          row_max + std::log(row_sum));
     }
   }
 

@@ -82,10 +82,10 @@ __global__ void __launch_bounds__(kThreads, 1) plain_kernel(const __grid_constan
   sync_block();
 
   Outputs outputs{};
-  std::array<Real, kWarpRows> sums{};  // Of this lane's keys.
-  std::array<Real, kWarpRows> most;
+  std::array<Real, kWarpRows> row_sum{};  // Of this lane's keys.
+  std::array<Real, kWarpRows> row_max;
   GATHEROPS_UNROLL
-  for (Real& value : most) value = -kInfinity<Real>;
+  for (Real& value : row_max) value = -kInfinity<Real>;
   for (int start = work.key_begin / kKeys * kKeys; start < work.key_end; start += kKeys) {
     const int key = start + lane;
     if (thread_index() < kKeys)
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, 1) plain_kernel(const __grid_constan
     sync_block();
     const std::array<Real, kWarpRows> dots = dot_products(a, shared);
     if (work.first_row + first_row < work.rows) {
-      std::array<Real, kWarpRows> keep;
+      std::array<Real, kWarpRows> rescale;
       GATHEROPS_UNROLL
       for (int r = 0; r < kWarpRows; ++r) {
         const QueryRow row(a, work, first_row + r);
@@ -102,12 +102,12 @@ __global__ void __launch_bounds__(kThreads, 1) plain_kernel(const __grid_constan
         const Real score =
             seen ? adjust_score(a, work, row, key, dots[r] * static_cast<Real>(a.scale))
                  : -kInfinity<Real>;
-        const Real top = std::fmax(most[r], max_of_lanes(score));
-        const Real base = top == -kInfinity<Real> ? 0 : top;
-        keep[r] = std::exp(most[r] - base);
-        most[r] = top;
-        const Real weight = shared.weights[first_row + r][lane] = std::exp(score - base);
-        sums[r] = sums[r] * keep[r] + weight;
+        const Real new_max = std::fmax(row_max[r], max_of_lanes(score));
+        const Real origin = new_max == -kInfinity<Real> ? 0 : new_max;
+        rescale[r] = std::exp(row_max[r] - origin);
+        row_max[r] = new_max;
+        const Real weight = shared.weights[first_row + r][lane] = std::exp(score - origin);
+        row_sum[r] = row_sum[r] * rescale[r] + weight;
       }
       sync_warp();
       Outputs parts{};
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, 1) plain_kernel(const __grid_constan
       for (int r = 0; r < kWarpRows; ++r) {
         GATHEROPS_UNROLL
         for (int j = 0; j < kLaneChannels; ++j)
-          outputs[r][j] = outputs[r][j] * keep[r] + parts[r][j];
+          outputs[r][j] = outputs[r][j] * rescale[r] + parts[r][j];
       }
     }
     sync_block();
@@ -137,10 +137,11 @@ __global__ void __launch_bounds__(kThreads, 1) plain_kernel(const __grid_constan
   for (int r = 0; r < kWarpRows; ++r) {
     const QueryRow row(a, work, first_row + r);
     if (!row.exists) continue;
-    const Real sum = sum_of_lanes(shared.broken ? kNaN<Real> : sums[r]);
+    const Real sum = sum_of_lanes(shared.broken ? kNaN<Real> : row_sum[r]);
     Real* const part = work.splits > 1 ? part_of<Real>(a, work, row, work.split) : nullptr;
-    const Real factor = part != nullptr ? 1 : finish_row(a, work, row, most[r], sum, channel == 0);
-    if (part != nullptr && channel < 2) part[channel] = channel == 0 ? most[r] : sum;
+    const Real factor =
+        part != nullptr ? 1 : finish_row(a, work, row, row_max[r], sum, channel == 0);
+    if (part != nullptr && channel < 2) part[channel] = channel == 0 ? row_max[r] : sum;
     GATHEROPS_UNROLL
     for (int j = 0; j < kLaneChannels; ++j) {
       const int c = channel + j * kWarp;

@@ -30,27 +30,27 @@ __global__ void merge_kernel(const __grid_constant__ Arguments args) {
 
   const Words a = load_pack<kAligned>(channels_of(0), args.outs[0].step(), count);
   const Words b = load_pack<kAligned>(channels_of(1), args.outs[1].step(), count);
-  const Real log_a = lse_of_part(*lse_of(0));
-  const Real log_b = lse_of_part(*lse_of(1));
-  Words merged = log_b == -kInfinity<Real> ? a : b;
-  Real log_total = log_a == -kInfinity<Real> ? log_b : log_a;
-  if (log_total == -kInfinity<Real>) merged = {};
-  if (log_a != -kInfinity<Real> && log_b != -kInfinity<Real>) {
-    const Real most = std::fmax(log_a, log_b);
-    const Real share_a = std::exp(log_a - most);
-    const Real share_b = std::exp(log_b - most);
-    const Real total = share_a + share_b;
+  const Real lse_a = lse_of_part(*lse_of(0));
+  const Real lse_b = lse_of_part(*lse_of(1));
+  Words merged = lse_b == -kInfinity<Real> ? a : b;
+  Real lse = lse_a == -kInfinity<Real> ? lse_b : lse_a;
+  if (lse == -kInfinity<Real>) merged = {};
+  if (lse_a != -kInfinity<Real> && lse_b != -kInfinity<Real>) {
+    const Real lse_max = std::fmax(lse_a, lse_b);
+    const Real share_a = std::exp(lse_a - lse_max);
+    const Real share_b = std::exp(lse_b - lse_max);
+    const Real sum = share_a + share_b;
     Values<T> values = unpack<T>(a);
     const Values<T> others = unpack<T>(b);
     GATHEROPS_UNROLL
     for (int i = 0; i < kPack<T>; ++i) {
-      values[i] = std::fma(share_b / total, others[i], share_a / total * values[i]);
+      values[i] = std::fma(share_b / sum, others[i], share_a / sum * values[i]);
     }
     merged = pack<T>(values);
-    log_total = most + std::log(total);
+    lse = lse_max + std::log(sum);
   }
   store_pack<kAligned>(channels_of(2), args.outs[2].step(), count, merged);
-  if (channel == 0) *lse_of(2) = log_total;
+  if (channel == 0) *lse_of(2) = lse;
 }
 
 }  // namespace

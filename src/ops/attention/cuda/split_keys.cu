@@ -11,7 +11,7 @@ namespace {
 
 /// A warp joins one row. Each lane weighs one part, and then sums its own channels.
 template <class Real>
-__global__ void join_kernel(const __grid_constant__ KernelArguments a) {
+__global__ void combine_kernel(const __grid_constant__ KernelArguments a) {
   static_assert(kMaxSplits == kWarp);
   const int rows = a.split_queries * a.group;
   const Index warp = global_thread() / kWarp;
@@ -24,10 +24,10 @@ __global__ void join_kernel(const __grid_constant__ KernelArguments a) {
   const QueryRow row(a, work, static_cast<int>(warp % rows));
 
   const Real* const own = part_of<Real>(a, work, row, lane < work.splits ? lane : 0);
-  const Real most = max_of_lanes(own[0]);
+  const Real row_max = max_of_lanes(own[0]);
   const Real share =
-      lane < work.splits ? std::exp(own[0] - (most == -kInfinity<Real> ? 0 : most)) : 0;
-  const Real factor = finish_row(a, work, row, most, sum_of_lanes(share * own[1]), lane == 0);
+      lane < work.splits ? std::exp(own[0] - (row_max == -kInfinity<Real> ? 0 : row_max)) : 0;
+  const Real factor = finish_row(a, work, row, row_max, sum_of_lanes(share * own[1]), lane == 0);
   Real* const shares = reinterpret_cast<Real*>(shared_memory()) + (thread_index() - lane);
   shares[lane] = share;
   sync_warp();
@@ -123,7 +123,8 @@ void cuda_attend(Queue& queue, const Checked& checked) {
   if (a.splits == 1) return;
   Grid grid = threads_for(a.batch * heads * a.split_queries * kWarp);
   grid.shared_bytes = kPlainThreads * real_size;
-  queue.launch(a.q.dtype == DType::kFloat64 ? join_kernel<double> : join_kernel<float>, grid, a);
+  queue.launch(a.q.dtype == DType::kFloat64 ? combine_kernel<double> : combine_kernel<float>, grid,
+               a);
 }
 
 }  // namespace gatherops::attend

@@ -53,7 +53,7 @@ struct KernelArguments {
   int split_queries;  ///< A sequence with at most this many is split.
   int splits;         ///< No sequence has more.
   bool parts_by_key;  ///< Packed keys bound the number of all parts together.
-  /// [parts, split_queries, heads, 2 + value_channels]: the maximum, the sum, and unscaled outputs.
+  /// [parts, split_queries, heads, 2 + value_channels]: row_max, row_sum and unscaled outputs.
   void* parts;
 };
 
@@ -232,7 +232,7 @@ struct QueryRow {
 };
 
 /// Applies the softcap, ALiBi and mask to a scaled score. A key that is not the sequence's reads
-/// nothing, and its result is for the caller to hide.
+/// nothing, and its result is for the caller to mask.
 template <class Real>
 GATHEROPS_DEVICE Real adjust_score(const KernelArguments& a, const Work& work, const QueryRow& row,
                                    int key, Real score) {
@@ -251,15 +251,15 @@ GATHEROPS_DEVICE Real adjust_score(const KernelArguments& a, const Work& work, c
 /// Writes a row's LSE if `writes_lse`, and returns what to multiply its unscaled outputs by.
 template <class Real>
 GATHEROPS_DEVICE Real finish_row(const KernelArguments& a, const Work& work, const QueryRow& row,
-                                 Real most, Real sum, bool writes_lse) {
+                                 Real row_max, Real row_sum, bool writes_lse) {
   const Real sink = a.sinks.present() ? a.sinks.get<Real>(row.head) : -kInfinity<Real>;
-  Real top = std::fmax(most, sink);
-  if (top == -kInfinity<Real>) top = 0;
-  const Real share = std::exp(most - top);
-  const Real total = sum * share + std::exp(sink - top);
+  Real origin = std::fmax(row_max, sink);
+  if (origin == -kInfinity<Real>) origin = 0;
+  const Real share = std::exp(row_max - origin);
+  const Real denominator = row_sum * share + std::exp(sink - origin);
   if (writes_lse && a.lse.present())
-    *a.lse.at<Real>(work.sample, row.token, row.head) = top + std::log(total);
-  return total == 0 ? 0 : share / total;
+    *a.lse.at<Real>(work.sample, row.token, row.head) = origin + std::log(denominator);
+  return denominator == 0 ? 0 : share / denominator;
 }
 
 template <class Real>
