@@ -7,10 +7,6 @@ namespace gatherops::cuda {
 GATHEROPS_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
 GATHEROPS_DEVICE int warp_index() { return thread_index() / kWarp; }
 
-/// Where element `i` of this lane's four lies in a 16 x 8 tile of sums.
-GATHEROPS_DEVICE int sum_row(int i) { return lane_index() / 4 + i / 2 * 8; }
-GATHEROPS_DEVICE int sum_column(int i) { return lane_index() % 4 * 2 + i % 2; }
-
 /// A matrix in shared memory. Each row's packs are permuted, so that the same pack of eight
 /// neighbouring rows falls in different banks.
 template <class T, int kRows, int kColumns>

@@ -4,7 +4,7 @@
 
 #include <numbers>
 
-#include "cuda/shared_tile.h"
+#include "cuda/register_tile.h"
 #include "ops/attention/cuda/work.h"
 
 namespace gatherops::attend {
@@ -46,16 +46,28 @@ struct Shared {
   bool broken;
 };
 
-template <class S, int kColumns>
-using Fragments = std::array<std::array<std::array<float, 4>, kColumns / 8>, S::kRowTiles>;
-
-/// For each of a lane's rows: [row tile][upper or lower half].
+/// A warp's rows of the scores, and of the outputs.
 template <class S>
-using PerRow = std::array<std::array<float, 2>, S::kRowTiles>;
+using Scores = RegisterTile<float, 16 * S::kRowTiles, S::kKeys>;
+template <class S>
+using Outputs = RegisterTile<float, 16 * S::kRowTiles, S::kHead>;
 
 template <class S>
-GATHEROPS_DEVICE int first_row_of(int row_tile) {
-  return (warp_index() * S::kRowTiles + row_tile) * 16;
+struct SoftmaxState {
+  Scores<S>::RowVector row_max;
+  Scores<S>::RowVector row_sum;  ///< Of this lane's keys.
+  Outputs<S> outputs;
+};
+
+template <class S>
+GATHEROPS_DEVICE int first_row_of_warp() {
+  return warp_index() * S::kRowTiles * 16;
+}
+
+/// The block's row that is this lane's row `i`.
+template <class S>
+GATHEROPS_DEVICE int block_row(int i) {
+  return first_row_of_warp<S>() + Scores<S>::row_of(i);
 }
 
 template <class S>
@@ -101,177 +113,100 @@ GATHEROPS_DEVICE void start_keys(const KernelArguments& a, Shared<S>& shared, in
   });
 }
 
-template <class S>
-GATHEROPS_DEVICE Fragments<S, S::kKeys> score(const Shared<S>& shared, int stage) {
-  Fragments<S, S::kKeys> scores{};
-  GATHEROPS_UNROLL
-  for (int c = 0; c < S::kHead; c += 16) {
-    std::array<Words, S::kRowTiles> q;
-    GATHEROPS_UNROLL
-    for (int m = 0; m < S::kRowTiles; ++m)
-      q[m] = shared.q.template load_block<false>(first_row_of<S>(m), c);
-    GATHEROPS_UNROLL
-    for (int n = 0; n < S::kKeys / 16; ++n) {
-      const Words k = shared.k[stage].template load_block<false>(16 * n, c);
-      GATHEROPS_UNROLL
-      for (int m = 0; m < S::kRowTiles; ++m) {
-        mma<typename S::T>(scores[m][2 * n], q[m], k[0], k[2]);
-        mma<typename S::T>(scores[m][2 * n + 1], q[m], k[1], k[3]);
-      }
-    }
-  }
-  return scores;
-}
-
 /// Scales the scores and applies the rarer options. Unrolled, this would be most of the kernel. An
 /// index that varies would move the scores to local memory, so they are rotated past it instead.
 template <class S>
 GATHEROPS_DEVICE void adjust(const KernelArguments& a, const Work& work, int first_key,
-                             Fragments<S, S::kKeys>& scores) {
-  constexpr int kTiles = S::kKeys / 8;
+                             Scores<S>& scores) {
+  constexpr int kLastPair = Scores<S>::kLaneColumns - 2;
   GATHEROPS_UNROLL
-  for (int r = 0; r < 2 * S::kRowTiles; ++r) {
-    auto& tiles = scores[r / 2];
-    const int i = r % 2 * 2;
-    const QueryRow row(a, work, first_row_of<S>(r / 2) + sum_row(i));
+  for (int i = 0; i < Scores<S>::kLaneRows; ++i) {
+    const QueryRow row(a, work, block_row<S>(i));
     GATHEROPS_NO_UNROLL
-    for (int key = first_key + sum_column(0); key < first_key + S::kKeys; key += 8) {
+    for (int key = first_key + Scores<S>::column_of(0); key < first_key + S::kKeys; key += 8) {
       GATHEROPS_UNROLL
       for (int j = 0; j < 2; ++j) {
         const float adjusted =
-            adjust_score(a, work, row, key + j, tiles[0][i + j] * static_cast<float>(a.scale));
+            adjust_score(a, work, row, key + j, scores(i, j) * static_cast<float>(a.scale));
         GATHEROPS_UNROLL
-        for (int n = 0; n + 1 < kTiles; ++n) tiles[n][i + j] = tiles[n + 1][i + j];
-        tiles[kTiles - 1][i + j] = adjusted;
+        for (int n = j; n < kLastPair; n += 2) scores(i, n) = scores(i, n + 2);
+        scores(i, kLastPair + j) = adjusted;
       }
     }
   }
 }
 
+/// Masks the keys outside each row's window, and outside the block's share.
 template <class S>
-GATHEROPS_DEVICE void hide_unseen(const Shared<S>& shared, int first_key,
-                                  Fragments<S, S::kKeys>& scores) {
-  const int own_key = first_key + sum_column(0);
+GATHEROPS_DEVICE void mask_edges(const Shared<S>& shared, int first_key, Scores<S>& scores) {
+  const int own_key = first_key + Scores<S>::column_of(0);
   GATHEROPS_UNROLL
-  for (int r = 0; r < 2 * S::kRowTiles; ++r) {
-    const int i = r % 2 * 2;
-    const int query = shared.queries[first_row_of<S>(r / 2) + sum_row(i)] + shared.first_query;
+  for (int i = 0; i < Scores<S>::kLaneRows; ++i) {
+    const int query = shared.queries[block_row<S>(i)] + shared.first_query;
     const int begin = std::max(shared.work.key_begin, query + shared.work.first_seen) - own_key;
     const int end = std::min(shared.work.key_end, query + shared.work.end_seen) - own_key;
     GATHEROPS_UNROLL
-    for (int j = 0; j < S::kKeys / 4; ++j) {
-      const int column = j / 2 * 8 + j % 2;
-      if (column < begin || column >= end) scores[r / 2][j / 2][i + j % 2] = -kInfinity<float>;
+    for (int j = 0; j < Scores<S>::kLaneColumns; ++j) {
+      const int column = Scores<S>::column_step(j);
+      if (column < begin || column >= end) scores(i, j) = -kInfinity<float>;
     }
   }
 }
 
 /// The online softmax: turns scores into weights, and rescales what is summed so far.
 template <class S>
-GATHEROPS_DEVICE void weigh(float to_exponent, Fragments<S, S::kKeys>& scores, PerRow<S>& most,
-                            PerRow<S>& sums, Fragments<S, S::kHead>& outputs) {
+GATHEROPS_DEVICE void softmax_step(float to_exponent, Scores<S>& scores, SoftmaxState<S>& state) {
+  const auto new_max = row_max(scores, state.row_max);
+  auto origin = new_max;
+  auto rescale = new_max;
   GATHEROPS_UNROLL
-  for (int r = 0; r < 2 * S::kRowTiles; ++r) {
-    const int m = r / 2;
-    const int i = r % 2 * 2;
-    float top = most[m][r % 2];
-    GATHEROPS_UNROLL
-    for (const auto& tile : scores[m]) top = std::fmax(top, std::fmax(tile[i], tile[i + 1]));
-    top = max_of_lanes(top, 4);
-    const float base = top == -kInfinity<float> ? 0 : top;
-    const float keep = fast_exp2((most[m][r % 2] - base) * to_exponent);
-    most[m][r % 2] = top;
-    float sum = 0;
-    GATHEROPS_UNROLL
-    for (auto& tile : scores[m]) {
-      tile[i] = fast_exp2((tile[i] - base) * to_exponent);
-      tile[i + 1] = fast_exp2((tile[i + 1] - base) * to_exponent);
-      sum += tile[i] + tile[i + 1];
-    }
-    sums[m][r % 2] = sums[m][r % 2] * keep + sum;
-    GATHEROPS_UNROLL
-    for (auto& tile : outputs[m]) {
-      tile[i] *= keep;
-      tile[i + 1] *= keep;
-    }
+  for (int i = 0; i < Scores<S>::kLaneRows; ++i) {
+    if (origin[i] == -kInfinity<float>) origin[i] = 0;
+    rescale[i] = fast_exp2((state.row_max[i] - origin[i]) * to_exponent);
   }
-}
-
-template <class S>
-using Weights = std::array<std::array<Words, S::kRowTiles>, S::kKeys / 16>;
-
-/// Two tiles of sums lie in the lanes just as one left operand does.
-template <class S>
-GATHEROPS_DEVICE Weights<S> narrow_weights(const Fragments<S, S::kKeys>& wide) {
-  using T = S::T;
-  Weights<S> weights;
+  state.row_max = new_max;
+  exp2(scores, origin, to_exponent);
+  const auto tile_sum = row_sum(scores);
   GATHEROPS_UNROLL
-  for (int k = 0; k < S::kKeys / 16; ++k) {
-    GATHEROPS_UNROLL
-    for (int m = 0; m < S::kRowTiles; ++m) {
-      const auto& left = wide[m][2 * k];
-      const auto& right = wide[m][2 * k + 1];
-      weights[k][m] = {narrow_pair<T>(left[0], left[1]), narrow_pair<T>(left[2], left[3]),
-                       narrow_pair<T>(right[0], right[1]), narrow_pair<T>(right[2], right[3])};
-    }
+  for (int i = 0; i < Scores<S>::kLaneRows; ++i) {
+    state.row_sum[i] = state.row_sum[i] * rescale[i] + tile_sum[i];
   }
-  return weights;
-}
-
-template <class S>
-GATHEROPS_DEVICE void add_values(const Shared<S>& shared, int stage, const Weights<S>& weights,
-                                 Fragments<S, S::kHead>& outputs) {
-  using T = S::T;
-  GATHEROPS_UNROLL
-  for (int k = 0; k < S::kKeys / 16; ++k) {
-    GATHEROPS_UNROLL
-    for (int n = 0; n < S::kHead / 16; ++n) {
-      const Words v = shared.v[stage].template load_block<true>(16 * k, 16 * n);
-      GATHEROPS_UNROLL
-      for (int m = 0; m < S::kRowTiles; ++m) {
-        mma<T>(outputs[m][2 * n], weights[k][m], v[0], v[1]);
-        mma<T>(outputs[m][2 * n + 1], weights[k][m], v[2], v[3]);
-      }
-    }
-  }
+  scale_rows(state.outputs, rescale);
 }
 
 template <class S>
 GATHEROPS_DEVICE void write_rows(const KernelArguments& a, const Shared<S>& shared, float unit,
-                                 const PerRow<S>& most, const PerRow<S>& sums,
-                                 const Fragments<S, S::kHead>& outputs) {
+                                 const SoftmaxState<S>& state) {
   using T = S::T;
   const Work& work = shared.work;
   GATHEROPS_UNROLL
-  for (int r = 0; r < 2 * S::kRowTiles; ++r) {
-    const int m = r / 2;
-    const int i = r % 2 * 2;
-    const float sum = sum_of_lanes(shared.broken ? kNaN<float> : sums[m][r % 2], 4);
-    const float top = most[m][r % 2] * unit;
-    const QueryRow row(a, work, first_row_of<S>(m) + sum_row(i));
+  for (int i = 0; i < Outputs<S>::kLaneRows; ++i) {
+    const float sum = sum_of_quad(shared.broken ? kNaN<float> : state.row_sum[i]);
+    const float scaled_max = state.row_max[i] * unit;
+    const QueryRow row(a, work, block_row<S>(i));
     if (!row.exists) continue;
-    const bool leads = sum_column(0) == 0;
+    const bool leads = Outputs<S>::column_of(0) == 0;
     if (S::kSplit && work.splits > 1) {
       auto* const part = part_of<float>(a, work, row, work.split);
       if (leads) {
-        part[0] = top;
+        part[0] = scaled_max;
         part[1] = sum;
       }
       GATHEROPS_UNROLL
-      for (int j = 0; j < S::kHead / 4; ++j) {
-        const int c = j / 2 * 8 + sum_column(j % 2);
-        if (c < a.value_channels) part[2 + c] = outputs[m][j / 2][i + j % 2];
+      for (int j = 0; j < Outputs<S>::kLaneColumns; ++j) {
+        const int c = Outputs<S>::column_of(j);
+        if (c < a.value_channels) part[2 + c] = state.outputs(i, j);
       }
       continue;
     }
-    const float factor = finish_row(a, work, row, top, sum, leads);
+    const float factor = finish_row(a, work, row, scaled_max, sum, leads);
     auto* const to =
         reinterpret_cast<std::uint32_t*>(a.output.at<T>(work.sample, row.token, row.head));
     GATHEROPS_UNROLL
-    for (int n = 0; n < S::kHead / 8; ++n) {
-      if (8 * n >= a.value_channels) continue;
-      to[4 * n + lane_index() % 4] =
-          narrow_pair<T>(outputs[m][n][i] * factor, outputs[m][n][i + 1] * factor);
+    for (int j = 0; j < Outputs<S>::kLaneColumns; j += 2) {
+      if (Outputs<S>::column_step(j) >= a.value_channels) continue;
+      to[2 * j + lane_index() % 4] =
+          narrow_pair<T>(state.outputs(i, j) * factor, state.outputs(i, j + 1) * factor);
     }
   }
 }
@@ -303,11 +238,9 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 
   const bool is_plain = S::kOnlyPlain || has_plain_scores(a);
   const float unit = is_plain ? static_cast<float>(a.scale) : 1;
-  Fragments<S, S::kHead> outputs{};
-  PerRow<S> sums{};  // Of this lane's keys.
-  PerRow<S> most;
+  SoftmaxState<S> state{};
   GATHEROPS_UNROLL
-  for (auto& halves : most) halves = {-kInfinity<float>, -kInfinity<float>};
+  for (float& largest : state.row_max) largest = -kInfinity<float>;
 
   GATHEROPS_NO_UNROLL
   for (int first = begin, stage = 0; first < work.key_end; first += S::kKeys, stage ^= 1) {
@@ -316,24 +249,25 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     if (first + S::kKeys < work.key_end) start_keys(a, shared, stage ^ 1);
     close_copy_group();
 
-    Fragments<S, S::kKeys> scores = score(shared, stage);
+    Scores<S> scores{};
+    add_product_transposed(scores, shared.q, first_row_of_warp<S>(), shared.k[stage]);
     if (!is_plain) adjust<S>(a, work, first, scores);
     if (first < shared.clear_begin || first + S::kKeys > shared.clear_end)
-      hide_unseen(shared, first, scores);
-    weigh<S>(unit * std::numbers::log2e_v<float>, scores, most, sums, outputs);
-    const Weights<S> weights = narrow_weights<S>(scores);
+      mask_edges(shared, first, scores);
+    softmax_step<S>(unit * std::numbers::log2e_v<float>, scores, state);
+    const auto weights = to_operand<typename S::T>(scores);
 
     // Registers are free only now, and the last product hides the page table's latency.
     const int thread = thread_index_again();
     const int later = first + 2 * S::kKeys + thread;
     const Index sample = thread < S::kKeys ? sample_of_key(a, work, later) : 0;
-    add_values(shared, stage, weights, outputs);
+    add_product(state.outputs, weights, shared.v[stage]);
     if (thread < S::kKeys)
       shared.places[stage][thread] = place_of_key(a, work, later, sample, shared.broken);
   }
   finish_copies<0>();
   sync_block();
-  write_rows(a, shared, unit, most, sums, outputs);
+  write_rows(a, shared, unit, state);
 }
 
 template <class S>

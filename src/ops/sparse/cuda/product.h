@@ -4,7 +4,7 @@
 // 16-bit data, and otherwise by multiply-adds on sums that lie in the lanes in the same way.
 
 #include "core/views.h"
-#include "cuda/shared_tile.h"
+#include "cuda/register_tile.h"
 #include "ops/sparse/cuda/pairs.h"
 
 namespace gatherops::sparse {
@@ -16,9 +16,8 @@ constexpr int kStages = 3;
 template <class T>
 constexpr int kDepth = 4 * kPack<T>;
 
-/// A warp's 32 rows, as tiles of 16 x 8.
 template <class T, int kColumns>
-using WarpSums = std::array<std::array<std::array<Sum<T>, 4>, kColumns / 8>, 2>;
+using WarpSums = RegisterTile<Sum<T>, 32, kColumns>;
 
 /// Adds one step. `b` is [depth, columns], and `a` is [rows, depth] or with kTransposed the
 /// reverse. The step is summed by itself first: tensor cores truncate, which a long sum would show.
@@ -37,49 +36,34 @@ GATHEROPS_DEVICE void add_step(WarpSums<T, kColumns>& sums, const A& a, int row,
                                     : a.template load_block<false>(first, k);
         left[m] = kTransposed ? Words{w[0], w[2], w[1], w[3]} : w;
       }
-      GATHEROPS_UNROLL
-      for (int n = 0; n < kColumns / 16; ++n) {
-        const Words right = b.template load_block<true>(k, column + 16 * n);
-        GATHEROPS_UNROLL
-        for (int m = 0; m < 2; ++m) {
-          mma<T>(step[m][2 * n], left[m], right[0], right[1]);
-          mma<T>(step[m][2 * n + 1], left[m], right[2], right[3]);
-        }
-      }
+      add_block_product<T>(step, left, b, k, column);
     }
   } else {
     GATHEROPS_NO_UNROLL
     for (int k = 0; k < kDepth<T>; ++k) {
       std::array<T, 4> left;
       GATHEROPS_UNROLL
-      for (int r = 0; r < 4; ++r) {
-        const int at = row + r / 2 * 16 + sum_row(r % 2 * 2);
-        left[r] = kTransposed ? a.at(k, at) : a.at(at, k);
+      for (int i = 0; i < 4; ++i) {
+        const int at = row + step.row_of(i);
+        left[i] = kTransposed ? a.at(k, at) : a.at(at, k);
       }
       GATHEROPS_UNROLL
       for (int j = 0; j < kColumns / 4; ++j) {
-        const T right = b.at(k, column + j / 2 * 8 + sum_column(j % 2));
+        const T right = b.at(k, column + step.column_of(j));
         GATHEROPS_UNROLL
-        for (int r = 0; r < 4; ++r) step[r / 2][j / 2][r % 2 * 2 + j % 2] += left[r] * right;
+        for (int i = 0; i < 4; ++i) step(i, j) += left[i] * right;
       }
     }
   }
-  GATHEROPS_UNROLL
-  for (int i = 0; i < kColumns; ++i) sums[i % 2][i / 8][i / 2 % 4] += step[i % 2][i / 8][i / 2 % 4];
+  sums += step;
 }
 
 /// Calls `body(row, column, first, second)` for each two neighbouring sums of this lane.
 template <class Sums, class Body>
 GATHEROPS_DEVICE void for_each_two(const Sums& sums, const Body& body) {
-  GATHEROPS_UNROLL
-  for (int r = 0; r < 4; ++r) {
-    const int i = r % 2 * 2;
-    GATHEROPS_UNROLL
-    for (int n = 0; n < static_cast<int>(sums[0].size()); ++n) {
-      body(r / 2 * 16 + sum_row(i), 8 * n + sum_column(0), sums[r / 2][n][i],
-           sums[r / 2][n][i + 1]);
-    }
-  }
+  Sums::for_each([&](int i, int j) {
+    if (j % 2 == 0) body(Sums::row_of(i), Sums::column_of(j), sums(i, j), sums(i, j + 1));
+  });
 }
 
 /// Calls `load(stage)` for each step, a few steps before `use(stage)`. Ends with a barrier.
