@@ -15,6 +15,10 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The public headers make their own declarations visible.
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 if(GATHEROPS_SANITIZE)
   add_compile_options(-fsanitize=${GATHEROPS_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
@@ -37,101 +41,59 @@ function(gatherops_internal target)
                          -Werror=switch $<$<BOOL:${GATHEROPS_WERROR}>:-Werror>)
 endfunction()
 
-# All but the CUDA back end, of which there are three: real, absent, and emulated for the tests.
-add_library(gatherops_host OBJECT
-  src/frontend/checker.cc
-  src/core/element.cc
-  src/core/new_tensor.cc
-  src/frontend/overlap.cc
-  src/core/parallel.cc
-  src/core/scratch.cc
-  src/core/tensor.cc
-  src/core/thread_pool.cc
-  src/cuda/queue.cc
-  src/simd/backends.cc
-  src/ops/attention/attention.cc
-  src/ops/attention/cpu/attention.cc
-  src/ops/attention/cpu/mask.cc
-  src/ops/attention/cpu/plan.cc
-  src/ops/attention/merge_attention.cc
-  src/ops/attention/reference.cc
-  src/ops/attention/sequences.cc
-  src/ops/attention/write_kv_cache.cc
-  src/ops/deform_attn/cpu/forward.cc
-  src/ops/deform_attn/cpu/plan.cc
-  src/ops/deform_attn/cpu/point_gradients.cc
-  src/ops/deform_attn/cpu/value_gradient.cc
-  src/ops/deform_attn/deform_attn.cc
-  src/ops/deform_attn/reference.cc
-  src/ops/rope/cpu/rope.cc
-  src/ops/rope/reference.cc
-  src/ops/rope/rope.cc
-  src/ops/rope/rope_table.cc
-  src/ops/sparse/conv.cc
-  src/ops/sparse/cpu/conv.cc
-  src/ops/sparse/cpu/map.cc
-  src/ops/sparse/cpu/pool.cc
-  src/ops/sparse/cpu/sites.cc
-  src/ops/sparse/cpu/voxels.cc
-  src/ops/sparse/cpu/weight_gradient.cc
-  src/ops/sparse/from_pairs.cc
-  src/ops/sparse/kernel_map.cc
-  src/ops/sparse/map_checks.cc
-  src/ops/sparse/map_data.cc
-  src/ops/sparse/pool.cc
-  src/ops/sparse/reference.cc
-  src/ops/sparse/reference_map.cc
-  src/ops/sparse/reference_voxels.cc
-  src/ops/sparse/voxelize.cc)
-gatherops_internal(gatherops_host)
+file(GLOB host_sources CONFIGURE_DEPENDS
+     src/core/*.cc src/frontend/*.cc src/simd/*.cc src/ops/*/*.cc src/ops/*/cpu/*.cc)
+file(GLOB gatherops_cuda_choosers CONFIGURE_DEPENDS src/ops/*/cuda/*.cc)
+file(GLOB gatherops_cuda_kernels CONFIGURE_DEPENDS src/ops/*/cuda/*.cu)
 
-set(gatherops_kernels
-  src/ops/attention/cuda/split_keys.cu
-  src/ops/attention/cuda/flash_sm80.cu
-  src/ops/attention/cuda/merge.cu
-  src/ops/attention/cuda/attention_simt.cu
-  src/ops/attention/cuda/write_kv_cache.cu
-  src/ops/deform_attn/cuda/backward.cu
-  src/ops/deform_attn/cuda/forward.cu
-  src/ops/rope/cuda/rope.cu
-  src/ops/sparse/cuda/conv.cu
-  src/ops/sparse/cuda/from_pairs.cu
-  src/ops/sparse/cuda/map.cu
-  src/ops/sparse/cuda/pool.cu
-  src/ops/sparse/cuda/voxels.cu
-  src/ops/sparse/cuda/weight_gradient.cu)
+# All but the CUDA back end, of which there are three: real, absent, and emulated for the tests.
+add_library(gatherops_host OBJECT ${host_sources} src/cuda/queue.cc)
+gatherops_internal(gatherops_host)
+set(objects $<TARGET_OBJECTS:gatherops_host> $<TARGET_OBJECTS:gatherops_device>)
+
 if(gatherops_has_cuda)
   add_library(gatherops_cuda_runtime OBJECT src/cuda/runtime.cc)
   gatherops_internal(gatherops_cuda_runtime)
   target_link_libraries(gatherops_cuda_runtime PRIVATE CUDA::toolkit)
-  add_library(gatherops $<TARGET_OBJECTS:gatherops_host> $<TARGET_OBJECTS:gatherops_cuda_runtime>
-                        src/cuda/probe.cu src/cuda/sort.cu ${gatherops_kernels})
-  target_include_directories(gatherops PRIVATE src)
-  target_compile_options(gatherops PRIVATE --expt-relaxed-constexpr --extended-lambda
+  add_library(gatherops_device OBJECT ${gatherops_cuda_choosers})
+  add_library(gatherops_cuda OBJECT src/cuda/probe.cu src/cuda/sort.cu ${gatherops_cuda_kernels})
+  target_include_directories(gatherops_cuda PRIVATE src include)
+  target_compile_options(gatherops_cuda PRIVATE --expt-relaxed-constexpr --extended-lambda
     $<$<BOOL:${GATHEROPS_WERROR}>:-Werror=all-warnings -Xptxas=-warn-spills>)
-  target_link_libraries(gatherops PRIVATE CUDA::cudart_static)
+  list(APPEND objects $<TARGET_OBJECTS:gatherops_cuda_runtime> $<TARGET_OBJECTS:gatherops_cuda>)
 else()
+  add_library(gatherops_device OBJECT ${gatherops_cuda_choosers} src/cuda/absent.cc)
   # A semicolon would split the definition.
   string(REPLACE ";" "\\073" why_no_cuda "${gatherops_why_no_cuda}")
-  add_library(gatherops $<TARGET_OBJECTS:gatherops_host> src/cuda/absent.cc)
-  target_compile_definitions(gatherops PRIVATE "GATHEROPS_WHY_NO_CUDA=\"${why_no_cuda}\"")
-  gatherops_internal(gatherops)
+  target_compile_definitions(gatherops_device PRIVATE "GATHEROPS_WHY_NO_CUDA=\"${why_no_cuda}\"")
 endif()
+gatherops_internal(gatherops_device)
+
+# Links the objects above into `target`; further arguments go to add_library.
+function(gatherops_add_library target)
+  add_library(${target} ${ARGN} ${objects})
+  target_link_libraries(${target} PRIVATE Threads::Threads)
+  if(gatherops_has_cuda)
+    target_link_libraries(${target} PRIVATE CUDA::cudart_static)
+  endif()
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    target_link_options(${target} PRIVATE
+                        "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+  endif()
+endfunction()
+
+gatherops_add_library(gatherops)
 add_library(gatherops::gatherops ALIAS gatherops)
 target_compile_features(gatherops PUBLIC cxx_std_20)
 target_include_directories(gatherops PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
-target_link_libraries(gatherops PRIVATE Threads::Threads)
 include(cmake/Install.cmake)
 
 if(GATHEROPS_PYTHON OR GATHEROPS_TESTS)
+  # For programs that call private functions, which a shared gatherops does not export.
+  gatherops_add_library(gatherops_static STATIC EXCLUDE_FROM_ALL)
   # Shared by the C++ tests and `python -m gatherops check`.
-  add_library(gatherops_conformance STATIC
-    src/conformance/attention_cases.cc
-    src/conformance/deform_attn_cases.cc
-    src/conformance/guarded_tensor.cc
-    src/conformance/harness.cc
-    src/conformance/rope_cases.cc
-    src/conformance/sparse_cases.cc)
+  file(GLOB conformance_sources CONFIGURE_DEPENDS src/conformance/*.cc)
+  add_library(gatherops_conformance STATIC ${conformance_sources})
   gatherops_internal(gatherops_conformance)
 endif()
 

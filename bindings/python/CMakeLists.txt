@@ -15,7 +15,7 @@ nanobind_add_module(_C NB_SUPPRESS_WARNINGS NOMINSIZE
   "${PROJECT_SOURCE_DIR}/src/probes/probes.cc")
 gatherops_internal(_C)
 target_include_directories(_C SYSTEM PRIVATE ${dlpack_headers})
-target_link_libraries(_C PRIVATE gatherops_conformance gatherops ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE gatherops_conformance gatherops_static ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Another copy of the C++ library in the process must not replace ours.
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)

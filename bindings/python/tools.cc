@@ -1,11 +1,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -15,7 +17,8 @@
 #include "bindings.h"
 #include "conformance/harness.h"
 #include "cuda/runtime.h"
-#include "frontend/checker.h"
+#include "frontend/dispatcher.h"
+#include "frontend/kernel_list.h"
 #include "probes/probes.h"
 #include "simd/backends.h"
 #include "tensors.h"
@@ -48,6 +51,27 @@ void bind_backends(nb::module_& module) {
 #endif
 }
 
+void bind_kernels(nb::module_& module) {
+  module.def("kernels", [](std::string_view backend, bool with_card) {
+    const auto card = with_card ? std::optional(cuda::capabilities(0)) : std::nullopt;
+    nb::list list;
+    for (const KernelInfo& kernel : list_kernels(simd::backend_named(backend, "kernels"), card)) {
+      list.append(nb::make_tuple(kernel.name, kernel.call,
+                                 kernel.device == DeviceType::kCuda ? "cuda" : "cpu",
+                                 kernel.on_by_default, kernel.can_run));
+    }
+    return list;
+  });
+  module.def("preferred_kernels", default_preferred_kernels);
+  module.def("kernels_named", kernels_named);
+  module.def("force_kernels", force_kernels);
+  module.def("kernels_of", [](const nb::callable& call) {
+    const KernelLog log;
+    call();
+    return std::pair(log.chosen, log.applicable);
+  });
+}
+
 void bind_conformance(nb::module_& module) {
   module.def("conformance_suites", [] {
     std::vector<std::pair<std::string_view, int>> suites;
@@ -60,10 +84,11 @@ void bind_conformance(nb::module_& module) {
         on_gpu && nb::cast<bool>(nb::module_::import_("torch.cuda").attr("is_available")());
     const Context host = torch_has_gpu ? context_on(0) : Context{};
     const nb::gil_scoped_release unlocked;
-    std::vector<std::tuple<std::string_view, double, std::string>> verdicts;
+    std::vector<std::tuple<std::string_view, double, std::string, std::set<std::string_view>>>
+        verdicts;
     const conformance::Case test = conformance::all_suites().at(suite).make_case(index);
     for (const auto& verdict : on_gpu ? std::vector{run_case_on_gpu(test, host)} : run_case(test)) {
-      verdicts.emplace_back(verdict.backend, verdict.worst_error, verdict.failure);
+      verdicts.emplace_back(verdict.backend, verdict.worst_error, verdict.failure, verdict.kernels);
     }
     return verdicts;
   });
@@ -92,6 +117,7 @@ void bind_probes(nb::module_& module) {
 
 void bind_tools(nb::module_& module) {
   bind_backends(module);
+  bind_kernels(module);
   bind_conformance(module);
   bind_probes(module);
 }

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -21,6 +22,7 @@ std::int32_t (*torch_get_num_threads)(std::uint32_t* count) = nullptr;
 
 std::atomic<bool> forked{false};
 std::atomic<CpuBackend> forced_backend{CpuBackend::kAuto};
+std::atomic<const char*> forced_kernels{""};
 
 class TorchExecutor final : public Executor {
  public:
@@ -73,9 +75,15 @@ void connect_threads(const nb::module_& torch) {
 Context torch_context() {
   // Never destroyed: a daemon thread may be inside a call at exit.
   static auto* const executor = new TorchExecutor();
-  return {.executor = executor, .cpu_backend = forced_backend};
+  return {.executor = executor, .cpu_backend = forced_backend, .kernels = forced_kernels.load()};
 }
 
 void force_cpu_backend(CpuBackend backend) { forced_backend = backend; }
+
+void force_kernels(const std::string& names) {
+  // Kept for ever, as a call on another thread may still be reading the last.
+  static auto* const lists = new std::set<std::string>();
+  forced_kernels = lists->insert(names).first->c_str();
+}
 
 }  // namespace gatherops::python

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "bindings.h"
 #include "gatherops/context.h"
 
@@ -13,5 +15,8 @@ Context torch_context();
 
 /// Makes every later call use this back end, so that one process can test them all.
 void force_cpu_backend(CpuBackend backend);
+
+/// Likewise for Context::kernels. Needs the GIL.
+void force_kernels(const std::string& names);
 
 }  // namespace gatherops::python

@@ -11,6 +11,7 @@
 // KV heads, D channels of Q and K, Dv of V. In grouped-query attention (GQA), query head h reads
 // KV head h / (H / Hkv). All calls throw Error on bad arguments.
 
+#pragma GCC visibility push(default)
 namespace gatherops {
 
 /// A query at position p sees keys p - left to p + right. An absent side has no limit.
@@ -82,3 +83,4 @@ void merge_attention(const Context& context, const TensorView& out_a, const Tens
                      const MutableTensorView& lse);
 
 }  // namespace gatherops
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 
 #include "gatherops/tensor.h"
 
+#pragma GCC visibility push(default)
 namespace gatherops {
 
 /// Where a call's CPU work runs. Implement it to share your application's thread pool.
@@ -79,6 +80,10 @@ struct Context {
   /// On a GPU, waits for the stream, reads the indices back and throws on a bad one, as
   /// GATHEROPS_CHECK=1 does. Otherwise a bad read gives NaN rows, and a bad write is skipped.
   bool check_indices = false;
+  /// Kernels to prefer wherever they apply, as "name,name", the first name first. If it is empty,
+  /// those of GATHEROPS_KERNELS. An unknown name is an Error that lists the known ones.
+  std::string_view kernels{};
 };
 
 }  // namespace gatherops
+#pragma GCC visibility pop

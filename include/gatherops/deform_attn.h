@@ -10,6 +10,7 @@
 // Multi-scale deformable attention (Zhu et al., Deformable DETR, ICLR 2021).
 // B batch, S pixels of all levels, M heads, D channels, Q queries, L levels, P points a level.
 
+#pragma GCC visibility push(default)
 namespace gatherops {
 
 enum class SamplingMode : std::uint8_t {
@@ -56,3 +57,4 @@ void deform_attn_backward(const Context& context, const TensorView& value,
                           const DeformAttnOptions& options = {});
 
 }  // namespace gatherops
+#pragma GCC visibility pop

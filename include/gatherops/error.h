@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace gatherops {
 
 /// A call's arguments break a rule. Thrown before anything is written; the message names the
@@ -24,3 +25,4 @@ class Error : public std::invalid_argument {
 };
 
 }  // namespace gatherops
+#pragma GCC visibility pop

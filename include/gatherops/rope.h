@@ -8,6 +8,7 @@
 // Rotary position embedding (Su et al., RoFormer, 2021). R is the rotary dimension: even, and at
 // most the head size. Channels past R keep their bits. All calls throw Error on bad arguments.
 
+#pragma GCC visibility push(default)
 namespace gatherops {
 
 struct RopeTableOptions {
@@ -54,3 +55,4 @@ void apply_rope(const Context& context, const Rotation& q, const std::optional<R
                 const TensorView& cos, const TensorView& sin, const RopeOptions& options = {});
 
 }  // namespace gatherops
+#pragma GCC visibility pop

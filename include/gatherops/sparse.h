@@ -14,6 +14,11 @@
 // N input rows, Nout output rows, C channels. Every function throws Error on bad arguments.
 
 namespace gatherops::sparse {
+struct MapData;
+}  // namespace gatherops::sparse
+
+#pragma GCC visibility push(default)
+namespace gatherops::sparse {
 
 /// Each Dims holds one value for all spatial axes, or one for each.
 struct KernelMapOptions {
@@ -32,8 +37,6 @@ struct PairOptions {
   std::int64_t num_out = 0;
   Dims kernel_size{};  ///< The weight's leading axes: 1 to 4 sizes.
 };
-
-struct MapData;
 
 /// The pairs (input row, output row) of each tap. It never changes, serves any number of layers
 /// and threads, and is cheap to copy.
@@ -135,3 +138,4 @@ struct Voxels {
                               const VoxelizeOptions& options);
 
 }  // namespace gatherops::sparse
+#pragma GCC visibility pop

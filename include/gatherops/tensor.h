@@ -11,6 +11,7 @@
 #include <type_traits>
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace gatherops {
 
 enum class DType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kInt64, kBool };
@@ -151,3 +152,4 @@ class Tensor : public MutableTensorView {
 };
 
 }  // namespace gatherops
+#pragma GCC visibility pop

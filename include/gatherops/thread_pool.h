@@ -4,6 +4,7 @@
 
 #include "gatherops/context.h"
 
+#pragma GCC visibility push(default)
 namespace gatherops {
 
 /// A small pool for programs that have none. Threads start at first use, and again after `fork`.
@@ -31,3 +32,4 @@ class ThreadPool final : public Executor {
 };
 
 }  // namespace gatherops
+#pragma GCC visibility pop

@@ -12,13 +12,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     parser = argparse.ArgumentParser(prog="python -m gatherops")
     commands = parser.add_subparsers(required=True, dest="command")
-    info = commands.add_parser("info", help="show what is built and what is chosen")
+    info = commands.add_parser("info", help="show what is built and chosen, and list the kernels")
     info.set_defaults(run=lambda _: _info.run())
-    _check.configure(commands.add_parser("check", help="test every back end against the reference"))
+    _check.configure(commands.add_parser("check", help="test every kernel against the reference"))
     bench.configure(commands.add_parser("bench", help="time gatherops beside installed peers"))
     options = parser.parse_args(arguments)
     try:
         _C.current_backend()
+        _C.preferred_kernels()
     except ValueError as error:
         parser.error(str(error))
     return int(options.run(options))

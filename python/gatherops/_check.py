@@ -3,11 +3,11 @@
 import argparse
 import itertools
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 
-from gatherops import _C
+from gatherops import _C, _kernels
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,15 +26,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=lambda options: run(options.device, options.every))
 
 
-def _run_case(suite: int, index: int, on_gpu: bool) -> list[tuple[str, float, str]]:
+def _run_case(suite: int, index: int, on_gpu: bool) -> list[tuple[str, float, str, set[str]]]:
     # On torch's default stream, a launch on the wrong one would go unnoticed.
     with torch.cuda.stream(torch.cuda.Stream() if on_gpu and torch.cuda.is_available() else None):
         return _C.run_conformance_case(suite, index, on_gpu)
 
 
+def _report_kernels(devices: list[str], runs: Counter[str]) -> list[str]:
+    """Print how often each kernel ran, and return those that can run here and never did."""
+    missed = []
+    for kernel in _kernels.listed(_C.available_backends()[0]):
+        if kernel.device not in devices:
+            continue
+        outcome = f"checked {runs[kernel.name]} times" if kernel.can_run else "cannot run here"
+        print(f"{kernel.name:<33} {outcome}")
+        if kernel.can_run and not runs[kernel.name]:
+            missed.append(kernel.name)
+    return missed
+
+
 def run(device: str | None = None, every: int = 1) -> int:
-    """Print a line for each operator and back end, and return 1 if any case failed."""
+    """Print a line for each suite, back end and kernel, and return 1 if anything failed."""
     failures: list[str] = []
+    runs: Counter[str] = Counter()
     total = 0
     refusal = _C.cuda_refusal()
     if device == "cuda" and refusal:
@@ -46,8 +60,9 @@ def run(device: str | None = None, every: int = 1) -> int:
         cases = len(indices)
         verdicts = defaultdict(list)
         for index, chosen in itertools.product(indices, devices):
-            for backend, error, failure in _run_case(suite, index, chosen == "cuda"):
+            for backend, error, failure, kernels in _run_case(suite, index, chosen == "cuda"):
                 verdicts[backend].append((error, failure))
+                runs.update(kernels)
         for backend, results in verdicts.items():
             failed = [failure for _, failure in results if failure]
             worst = max(error for error, _ in results)
@@ -55,7 +70,11 @@ def run(device: str | None = None, every: int = 1) -> int:
             print(f"{name:<22} {backend:<10} {cases - len(failed)}/{cases} {outcome}", flush=True)
             failures += [f"{name}: {failure}" for failure in failed]
             total += cases
+    missed = _report_kernels(devices, runs)
     for failure in failures:
         print(failure)
+    if missed:
+        print(f"no case reached {', '.join(missed)}")
     print(f"{total - len(failures)} passed, {len(failures)} failed")
-    return 1 if failures else 0
+    # A sample of the cases need not reach every kernel.
+    return 1 if failures or (missed and every == 1) else 0

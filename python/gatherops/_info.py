@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import gatherops
-from gatherops import _C
+from gatherops import _C, _kernels
 
 
 def _processor() -> str:
@@ -41,11 +41,24 @@ def describe() -> dict[str, str]:
         "back end": _C.current_backend(),
         "available": ", ".join(_C.available_backends()),
         "cuda": _cuda(),
+        "preferred": ", ".join(_C.preferred_kernels()) or "none",
     }
 
 
+def _remarks(kernel: _kernels.Kernel) -> str:
+    remarks = {
+        "preferred": kernel.name in _C.preferred_kernels(),
+        "off by default": not kernel.on_by_default,
+        "cannot run here": not kernel.can_run,
+    }
+    return ", ".join(remark for remark, holds in remarks.items() if holds)
+
+
 def run() -> int:
-    """Print the description."""
+    """Print the description, and each call's kernels in the order in which they are tried."""
     for name, value in describe().items():
         print(f"{name:<10} {value}")
+    print(f"\n{'kernel':<28} {'call':<21} device")
+    for kernel in _kernels.listed(_C.current_backend()):
+        print(f"{kernel.name:<28} {kernel.call:<21} {kernel.device:<6} {_remarks(kernel)}".rstrip())
     return 0

@@ -12,6 +12,7 @@
 #include "core/parallel.h"
 #include "core/text.h"
 #include "cuda/queue.h"
+#include "frontend/dispatcher.h"
 #include "gatherops/thread_pool.h"
 
 namespace gatherops::conformance {
@@ -86,11 +87,14 @@ Tensors widen(const Case& test, const Tensors& narrow) {
   return wide;
 }
 
-Tensors run(const Case& test, Tensors tensors, CpuBackend backend, Executor& executor) {
+Tensors run(const Case& test, Tensors tensors, CpuBackend backend, std::string_view kernel,
+            Executor& executor) {
   std::vector<MutableTensorView> views;
   for (GuardedTensor& tensor : tensors) views.push_back(tensor.view());
   PoisoningAllocator allocator;
-  test.call({.executor = &executor, .allocator = &allocator, .cpu_backend = backend}, views);
+  test.call(
+      {.executor = &executor, .allocator = &allocator, .cpu_backend = backend, .kernels = kernel},
+      views);
   require(allocator.outstanding() == 0, "scratch memory was not returned");
   return tensors;
 }
@@ -140,9 +144,9 @@ double check_results(const Case& test, const Tensors& fresh, const Tensors& actu
 }
 
 Verdict check_backend(const Case& test, const Tensors& fresh, const Tensors& expected,
-                      CpuBackend backend) {
+                      CpuBackend backend, std::string_view kernel) {
   ThreadPool one_thread(1);
-  const Tensors actual = run(test, fresh, backend, one_thread);
+  const Tensors actual = run(test, fresh, backend, kernel, one_thread);
   Verdict verdict{.backend = name_of(backend),
                   .worst_error = check_results(test, fresh, actual, expected, false),
                   .split = true};
@@ -152,7 +156,7 @@ Verdict check_backend(const Case& test, const Tensors& fresh, const Tensors& exp
   BackwardsExecutor backwards;
   for (Executor* executor : std::array<Executor*, 2>{&three_threads, &backwards}) {
     SplitWatcher watcher(*executor);
-    const Tensors again = run(test, fresh, backend, watcher);
+    const Tensors again = run(test, fresh, backend, kernel, watcher);
     verdict.split &= watcher.split();
     for (std::size_t i = 0; i < actual.size(); ++i) {
       require(again[i].same_bytes(actual[i]), test.operands[i].name, " has other bits on ",
@@ -185,17 +189,52 @@ Tensors run_on_gpu(const Case& test, Tensors tensors, const Context& context) {
 
 Tensors run_reference(const Case& test, const Tensors& fresh) {
   ThreadPool one_thread(1);
-  return run(test, widen(test, fresh), CpuBackend::kReference, one_thread);
+  return run(test, widen(test, fresh), CpuBackend::kReference, {}, one_thread);
 }
 
-template <class Check>
-Verdict judge(const Case& test, std::string_view backend, const Check& check) {
-  try {
-    return check();
-  } catch (const std::exception& error) {
-    return {.backend = backend,
-            .failure = concat(test.description, " on ", backend, ": ", error.what())};
+Verdict check_gpu(const Case& test, const Tensors& fresh, const Tensors& expected,
+                  const Context& host, const std::function<void(int run)>& before,
+                  std::string_view kernel) {
+  std::array<Tensors, 3> runs;
+  for (int run = 0; run < std::ssize(runs); ++run) {
+    if (before) before(run);
+    Context context = run == 0 ? Context{} : host;
+    context.deterministic = run < 2;
+    context.check_indices = run == 1;
+    context.kernels = kernel;
+    runs[run] = run_on_gpu(test, fresh, context);
   }
+  const double worst = std::max(check_results(test, fresh, runs[0], expected, true),
+                                check_results(test, fresh, runs[2], expected, true));
+  for (std::size_t i = 0; i < fresh.size(); ++i) {
+    require(runs[1][i].same_bytes(runs[0][i]), test.operands[i].name,
+            " has other bits on a second run");
+  }
+  return {.backend = "cuda", .worst_error = worst};
+}
+
+/// Calls `check(kernel)` with no name, and then with that of each kernel that applied but did not
+/// run, unless it is among `done`.
+template <class Check>
+Verdict judge(const Case& test, std::string_view backend, const std::set<std::string_view>& done,
+              const Check& check) {
+  const KernelLog log;
+  Verdict verdict{.backend = backend};
+  std::string_view forced;
+  try {
+    verdict = check(forced);
+    for (const std::string_view kernel : std::set(log.applicable)) {
+      if (log.chosen.contains(kernel) || done.contains(kernel)) continue;
+      forced = kernel;
+      verdict.worst_error = std::max(verdict.worst_error, check(forced).worst_error);
+      require(log.chosen.contains(forced), "the kernel did not run");
+    }
+  } catch (const std::exception& error) {
+    verdict.failure = concat(test.description, " on ", backend, forced.empty() ? "" : " with ",
+                             forced, ": ", error.what());
+  }
+  verdict.kernels = log.chosen;
+  return verdict;
 }
 
 }  // namespace
@@ -203,10 +242,17 @@ Verdict judge(const Case& test, std::string_view backend, const Check& check) {
 std::vector<Verdict> run_case(const Case& test) {
   const Tensors fresh = lay_out(test);
   const Tensors expected = run_reference(test, fresh);
+  const auto verdict_of = [&](CpuBackend backend, const std::set<std::string_view>& done) {
+    return judge(test, name_of(backend), done, [&](std::string_view kernel) {
+      return check_backend(test, fresh, expected, backend, kernel);
+    });
+  };
+  // Scalar kernels are the same code on every back end.
+  const Verdict scalar = verdict_of(CpuBackend::kReference, {});
   std::vector<Verdict> verdicts;
   for (const CpuBackend backend : available_cpu_backends()) {
-    verdicts.push_back(judge(test, name_of(backend),
-                             [&] { return check_backend(test, fresh, expected, backend); }));
+    verdicts.push_back(backend == CpuBackend::kReference ? scalar
+                                                         : verdict_of(backend, scalar.kernels));
   }
   return verdicts;
 }
@@ -215,22 +261,8 @@ Verdict run_case_on_gpu(const Case& test, const Context& host,
                         const std::function<void(int run)>& before) {
   const Tensors fresh = lay_out(test);
   const Tensors expected = run_reference(test, fresh);
-  return judge(test, "cuda", [&] {
-    std::array<Tensors, 3> runs;
-    for (int run = 0; run < std::ssize(runs); ++run) {
-      if (before) before(run);
-      Context context = run == 0 ? Context{} : host;
-      context.deterministic = run < 2;
-      context.check_indices = run == 1;
-      runs[run] = run_on_gpu(test, fresh, context);
-    }
-    const double worst = std::max(check_results(test, fresh, runs[0], expected, true),
-                                  check_results(test, fresh, runs[2], expected, true));
-    for (std::size_t i = 0; i < fresh.size(); ++i) {
-      require(runs[1][i].same_bytes(runs[0][i]), test.operands[i].name,
-              " has other bits on a second run");
-    }
-    return Verdict{.backend = "cuda", .worst_error = worst};
+  return judge(test, "cuda", {}, [&](std::string_view kernel) {
+    return check_gpu(test, fresh, expected, host, before, kernel);
   });
 }
 

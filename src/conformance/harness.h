@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -58,21 +59,27 @@ Suite sparse_conv_suite();
 Suite sparse_pool_suite();
 Suite voxelize_suite();
 
+struct Operator {
+  std::string_view name;  ///< Its folder in src/ops.
+  std::vector<Suite> suites;
+};
+
+inline std::vector<Operator> all_operators() {
+  return {
+      {"deform_attn", {deform_attn_suite(), deform_attn_backward_suite()}},
+      {"attention",
+       {attention_suite(), varlen_attention_suite(), paged_attention_suite(),
+        merge_attention_suite(), write_kv_cache_suite(), aligned_attention_suite()}},
+      {"rope", {rope_suite(), rope_table_suite()}},
+      {"sparse", {kernel_map_suite(), sparse_conv_suite(), sparse_pool_suite(), voxelize_suite()}}};
+}
+
 inline std::vector<Suite> all_suites() {
-  return {deform_attn_suite(),
-          deform_attn_backward_suite(),
-          attention_suite(),
-          varlen_attention_suite(),
-          paged_attention_suite(),
-          merge_attention_suite(),
-          write_kv_cache_suite(),
-          aligned_attention_suite(),
-          rope_suite(),
-          rope_table_suite(),
-          kernel_map_suite(),
-          sparse_conv_suite(),
-          sparse_pool_suite(),
-          voxelize_suite()};
+  std::vector<Suite> suites;
+  for (const Operator& op : all_operators()) {
+    suites.insert(suites.end(), op.suites.begin(), op.suites.end());
+  }
+  return suites;
 }
 
 struct Verdict {
@@ -83,13 +90,14 @@ struct Verdict {
   std::string failure{};
   /// Whether both runs on several threads shared their work out. Some cases have too little.
   bool split = false;
+  /// Those that ran: the defaults, and then in turn each other kernel that takes the case.
+  std::set<std::string_view> kernels{};
 };
 
-/// One verdict for each CPU back end that this machine runs. To pass, a back end must
+/// One verdict for each CPU back end that this machine runs. To pass, each of its kernels must
 /// - match the reference run on float64 copies, within one ulp plus 2^-20 of the output's scale;
 /// - leave inputs and guard bytes alone;
-/// - give the same bits on one thread and split finely over several, from scratch that starts as
-/// NaN;
+/// - give the same bits on one thread and split finely over several, with NaN in its scratch;
 /// - return all of its scratch memory.
 std::vector<Verdict> run_case(const Case& test);
 

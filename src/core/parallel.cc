@@ -48,10 +48,12 @@ FineSplitting::~FineSplitting() { --fine_splittings; }
 
 Index task_size(Index usual) { return fine_splittings > 0 ? std::min(usual, kTinyTask) : usual; }
 
-int useful_threads(const Context& context, double work) {
+int available_threads(const Context& context) {
+  return std::max(executor_of(context).num_threads(), 1);
+}
+
+int useful_threads(int available, double work) {
   const double least = fine_splittings > 0 ? 1 : kMinWorkPerThread;
-  if (work < 2 * least) return 1;
-  const int available = std::max(executor_of(context).num_threads(), 1);
   return static_cast<int>(std::clamp<double>(work / least, 1, available));
 }
 

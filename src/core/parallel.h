@@ -9,8 +9,14 @@
 
 namespace gatherops {
 
+int available_threads(const Context& context);
+
 /// How many threads to give `work`, counted in multiply-adds. Small calls stay on one.
-int useful_threads(const Context& context, double work);
+int useful_threads(int available, double work);
+
+inline int useful_threads(const Context& context, double work) {
+  return useful_threads(available_threads(context), work);
+}
 
 /// How many items to give a task, where results do not depend on it. Ask on the calling thread.
 Index task_size(Index usual);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cctype>
 #include <ostream>
 #include <sstream>
 #include <string>
@@ -18,6 +19,14 @@ inline std::ostream& operator<<(std::ostream& out, const Dims& dims) {
   out << '[';
   for (int axis = 0; axis < dims.size(); ++axis) out << (axis > 0 ? ", " : "") << dims[axis];
   return out << ']';
+}
+
+inline std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  return lower;
 }
 
 /// Joins anything printable; g++ 12 has no <format>.

@@ -45,6 +45,23 @@ class BasicTokenRows {
   BasicHeadRows<Byte> first_;
 };
 
+/// A matrix or a vector as Rows, with the column offsets that those point to.
+template <class Byte>
+class BasicTensorRows : public BasicRows<Byte> {
+ public:
+  explicit BasicTensorRows(const BasicTokenRows<Byte>::View& view)
+      : BasicRows<Byte>{}, layout_(view, view.rank() - 1) {
+    BasicRows<Byte>::operator=(layout_.token(0));
+  }
+  BasicTensorRows(const BasicTensorRows&) = delete;
+  BasicTensorRows& operator=(const BasicTensorRows&) = delete;
+
+ private:
+  BasicTokenRows<Byte> layout_;
+};
+
+using TensorRows = BasicTensorRows<const std::byte>;
+using MutableTensorRows = BasicTensorRows<std::byte>;
 using TokenRows = BasicTokenRows<const std::byte>;
 using MutableTokenRows = BasicTokenRows<std::byte>;
 

@@ -82,7 +82,7 @@ GATHEROPS_DEVICE T narrow(Sum<T> value) {
   }
 }
 
-/// For a dtype that is known only at run time. Bool reads as 0 or 1, and an index as NaN.
+/// For a floating dtype that is known only at run time; or bool, which reads as 0 or 1.
 template <class Real>
 GATHEROPS_DEVICE Real load_number(const void* data, DType dtype, Index offset) {
   switch (dtype) {
@@ -100,7 +100,7 @@ GATHEROPS_DEVICE Real load_number(const void* data, DType dtype, Index offset) {
     case DType::kInt64:
       break;
   }
-  return kNaN<Real>;
+  __builtin_unreachable();
 }
 
 /// To a floating dtype.
@@ -123,7 +123,7 @@ GATHEROPS_DEVICE void store_number(void* data, DType dtype, Index offset, Real v
     case DType::kInt32:
     case DType::kInt64:
     case DType::kBool:
-      break;
+      __builtin_unreachable();
   }
 }
 

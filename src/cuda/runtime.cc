@@ -47,12 +47,15 @@ int current_device() {
   return device;
 }
 
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "asking about the card");
+  return value;
+}
+
 /// Some virtual GPUs have none.
 bool has_memory_pools(int device) {
-  int supported = 0;
-  check(cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, device),
-        "asking about memory pools");
-  return supported != 0;
+  return attribute(cudaDevAttrMemoryPoolsSupported, device) != 0;
 }
 
 bool is_capturing_here(void* stream) {
@@ -124,6 +127,19 @@ std::optional<std::string> refusal(int device) {
   }
   if (remembered) works[device] = true;
   return std::nullopt;
+}
+
+Capabilities capabilities(int device) {
+  // Every call asks.
+  static std::array<std::atomic<Capabilities>, 128> known;
+  const bool remembered = device >= 0 && device < std::ssize(known);
+  Capabilities card = remembered ? known[device].load() : Capabilities{};
+  if (card.architecture != 0) return card;
+  card = {.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+                          attribute(cudaDevAttrComputeCapabilityMinor, device),
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
+  if (remembered) known[device] = card;
+  return card;
 }
 
 bool is_capturing(int device, void* stream) {

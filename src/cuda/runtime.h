@@ -22,6 +22,15 @@ class OutOfMemory : public std::bad_alloc {
 std::string architectures();
 /// Why kernels cannot run on a device, and what to do about it.
 std::optional<std::string> refusal(int device);
+
+struct Capabilities {
+  int architecture;  ///< 90 for sm_90.
+  int shared_bytes;  ///< The most that one block may have.
+};
+
+/// Of a device that is not refused.
+Capabilities capabilities(int device);
+
 /// Whether a CUDA graph is capturing the stream.
 bool is_capturing(int device, void* stream);
 

@@ -73,18 +73,6 @@ struct View {
   DType dtype = DType::kFloat32;
 };
 
-/// Whether the last axis can be read in whole, aligned packs.
-inline bool has_aligned_packs(const TensorView& view) {
-  const Index pack = 16 / size_of(view.dtype());
-  const int last = view.rank() - 1;
-  bool aligned = reinterpret_cast<std::uintptr_t>(view.data()) % 16 == 0 &&
-                 view.strides()[last] == 1 && view.shape()[last] % pack == 0;
-  for (int axis = 0; axis < last; ++axis) {
-    aligned &= view.shape()[axis] == 1 || view.strides()[axis] % pack == 0;
-  }
-  return aligned;
-}
-
 /// The leading axes that kCount tensors share, merged wherever all of them allow.
 template <int kCount>
 class LeadingAxes {

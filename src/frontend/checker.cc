@@ -21,6 +21,11 @@ bool fits(std::optional<Index> count) { return count && *count <= kMaxElements; 
 
 }  // namespace
 
+bool is_switched_on(const char* variable) {
+  const char* const setting = std::getenv(variable);
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
 void Checker::sound_view(const Argument& argument) const {
   const auto& [name, view] = argument;
   if (view.strides().size() != view.rank()) {
@@ -167,10 +172,7 @@ void Checker::table(const Argument& argument) {
 }
 
 bool Checker::reads_indices(const Context& context) const {
-  static const bool always = [] {
-    const char* const setting = std::getenv("GATHEROPS_CHECK");
-    return setting != nullptr && std::string_view(setting) == "1";
-  }();
+  static const bool always = is_switched_on("GATHEROPS_CHECK");
   // A captured call cannot wait. The variable covers a whole program, which must still run.
   return !on_gpu() || context.check_indices ||
          (always && !cuda::is_capturing(device().index, context.stream));

@@ -18,6 +18,9 @@ struct Argument {
   const TensorView& view;
 };
 
+/// Whether an environment variable is "1".
+bool is_switched_on(const char* variable);
+
 /// Checks one call's arguments. Messages read "<op>: <argument> must <rule>, got <value>".
 class Checker {
  public:
@@ -32,6 +35,7 @@ class Checker {
   /// An input that may also be on the CPU beside GPU tensors.
   void table(const Argument& argument);
 
+  [[nodiscard]] std::string_view op() const { return op_; }
   [[nodiscard]] Device device() const { return count_ > 0 ? first().view.device() : Device{}; }
   [[nodiscard]] bool on_gpu() const { return device().type == DeviceType::kCuda; }
   /// Whether the values of indices are to be checked: on a GPU, only if the context asks.

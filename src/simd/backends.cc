@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cstdlib>
 
 #include "core/text.h"
@@ -72,10 +71,7 @@ std::string simd::available_names() {
 }
 
 CpuBackend simd::backend_named(std::string_view name, std::string_view source) {
-  std::string lower(name);
-  for (char& letter : lower) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
+  std::string lower = lower_case(name);
   if (lower == "baseline") return CpuBackend::kBaseline;
   if (lower == "avx3") lower = "avx512";  // Highway's name for it.
   for (const CpuBackend backend : available_cpu_backends()) {

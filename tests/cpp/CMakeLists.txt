@@ -4,6 +4,7 @@ gatherops_find_googletest()
 add_executable(gatherops_tests EXCLUDE_FROM_ALL
   attention_test.cc
   checker_test.cc
+  chooser_test.cc
   concurrency_test.cc
   conformance_test.cc
   context_test.cc
@@ -17,18 +18,22 @@ target_link_libraries(gatherops_tests PRIVATE gatherops_conformance GTest::gtest
 
 # The emulator switches stacks in x86-64 assembly.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  list(TRANSFORM gatherops_kernels PREPEND "${PROJECT_SOURCE_DIR}/")
   set(emulator emulator/fiber.cc emulator/matrices.cc emulator/runtime.cc emulator/scheduler.cc)
-  target_sources(gatherops_tests PRIVATE ${gatherops_kernels} ${emulator} emulator/sort.cc
+  target_sources(gatherops_tests PRIVATE ${gatherops_cuda_kernels} ${emulator} emulator/sort.cc
                  cuda_conformance_test.cc cuda_guards_test.cc emulator_test.cc)
-  set_source_files_properties(${gatherops_kernels} PROPERTIES LANGUAGE CXX
+  set_source_files_properties(${gatherops_cuda_kernels} PROPERTIES LANGUAGE CXX
                               COMPILE_OPTIONS "-O1;-fno-strict-aliasing")
   set_source_files_properties(${emulator} PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
   # Its headers come first, and so replace those of the same name in src/cuda.
   target_include_directories(gatherops_tests BEFORE PRIVATE emulator)
   target_link_libraries(gatherops_tests PRIVATE gatherops_host Threads::Threads)
+  if(gatherops_has_cuda)
+    target_link_libraries(gatherops_tests PRIVATE gatherops_device)
+  else()
+    target_sources(gatherops_tests PRIVATE ${gatherops_cuda_choosers})
+  endif()
 else()
-  target_link_libraries(gatherops_tests PRIVATE gatherops)
+  target_link_libraries(gatherops_tests PRIVATE gatherops_static)
 endif()
 
 if(gatherops_has_cuda)
@@ -54,7 +59,7 @@ endif()
 # A program of its own, as it replaces operator new.
 add_executable(gatherops_fuzz EXCLUDE_FROM_ALL fuzz/arguments.cc fuzz/calls.cc fuzz/main.cc)
 gatherops_internal(gatherops_fuzz)
-target_link_libraries(gatherops_fuzz PRIVATE gatherops)
+target_link_libraries(gatherops_fuzz PRIVATE gatherops_static)
 add_dependencies(gatherops_tests gatherops_fuzz)
 if(GATHEROPS_SANITIZE MATCHES "fuzzer")
   target_compile_definitions(gatherops_fuzz PRIVATE GATHEROPS_LIBFUZZER)
@@ -68,6 +73,16 @@ gtest_discover_tests(gatherops_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 6
                      PROPERTIES TIMEOUT 900)
 
 if(NOT CMAKE_CROSSCOMPILING AND NOT GATHEROPS_SANITIZE)
+  gatherops_add_library(gatherops_shared SHARED EXCLUDE_FROM_ALL)
+  add_executable(gatherops_shared_example EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/cpp/deform_attn.cc")
+  gatherops_internal(gatherops_shared_example)
+  target_link_libraries(gatherops_shared_example PRIVATE gatherops_shared)
+  add_dependencies(gatherops_tests gatherops_shared_example)
+  add_test(NAME SharedLibrary.RunsTheExample COMMAND gatherops_shared_example)
+  add_test(NAME SharedLibrary.ExportsThePublicApiAlone
+    COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}" "-DLIBRARY=$<TARGET_FILE:gatherops_shared>"
+            "-DHEADERS=${PROJECT_SOURCE_DIR}/include/gatherops"
+            -P "${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake")
   add_test(NAME InstalledPackage.BuildsTheExampleAndTheSnippets
     COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
             "-DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp" "-DDOCS=${PROJECT_SOURCE_DIR}/docs"

@@ -7,10 +7,14 @@
 #include <array>
 #include <vector>
 
+#include "conformance/harness.h"
+#include "conformance/random.h"
 #include "core/arithmetic.h"
 #include "expect_error.h"
+#include "frontend/dispatcher.h"
 #include "gatherops/rope.h"
 #include "meter.h"
+#include "ops/attention/cpu/choose.h"
 
 namespace gatherops {
 namespace {
@@ -39,6 +43,38 @@ TEST(Attention, ScratchDoesNotGrowWithTheSequence) {
   const std::size_t peak = attend(32'768, 32'768, 1).peak;
   EXPECT_GT(peak, 0);
   EXPECT_LT(peak, 1'000'000);
+}
+
+// The front end asks for one dtype, so this goes past it.
+TEST(Attention, CpuKernelsKeepTheTypesOfQTheCacheAndTheOutputApart) {
+  conformance::Random random(0);
+  const Dims queries{1, 3, 2, 72};
+  const Dims keys{1, 40, 1, 72};
+  const auto call = [](const Context& context, std::span<const MutableTensorView> views) {
+    const Checker check("attention");
+    Dispatcher(check, context)
+        .run(gatherops::attend::kCpuAttention, {2,
+                                                1,
+                                                72,
+                                                72,
+                                                HeadRows(views[0]),
+                                                HeadRows(views[1]),
+                                                HeadRows(views[2]),
+                                                MutableHeadRows(views[3]),
+                                                {},
+                                                {},
+                                                {{.queries = 3, .keys = 40}}});
+  };
+  const conformance::Case mixed{"mixed types",
+                                {{"q", DType::kFloat32, queries, {}, random.reals(queries, -1, 1)},
+                                 {"k", DType::kBFloat16, keys, {}, random.reals(keys, -1, 1)},
+                                 {"v", DType::kBFloat16, keys, {}, random.reals(keys, -1, 1)},
+                                 {"output", DType::kFloat16, queries}},
+                                call};
+  const std::vector<conformance::Verdict> verdicts = run_case(mixed);
+  for (const conformance::Verdict& verdict : verdicts) EXPECT_EQ(verdict.failure, "");
+  EXPECT_EQ(verdicts[0].kernels,
+            (std::set<std::string_view>{"attention_decode", "attention_prefill"}));
 }
 
 TEST(Attention, ThePagedCallMustBeToldWhetherItIsCausal) {

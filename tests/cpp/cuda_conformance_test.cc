@@ -6,21 +6,29 @@
 
 #include "conformance/harness.h"
 #include "emulator.h"
+#include "reached_kernels.h"
 
 namespace gatherops::conformance {
 namespace {
 
-class EmulatedCuda : public testing::TestWithParam<Suite> {};
+class EmulatedCuda : public testing::TestWithParam<Operator> {};
 
-TEST_P(EmulatedCuda, MatchesTheReferenceInEveryThreadOrder) {
-  for (int index = 0; index < GetParam().cases; ++index) {
-    const auto in_turn = [](int run) { emulator::set_order(static_cast<emulator::Order>(run)); };
-    EXPECT_EQ(run_case_on_gpu(GetParam().make_case(index), {}, in_turn).failure, "");
+TEST_P(EmulatedCuda, EveryKernelMatchesTheReferenceInEveryThreadOrder) {
+  const auto in_turn = [](int run) { emulator::set_order(static_cast<emulator::Order>(run)); };
+  std::set<std::string_view> reached;
+  for (const Suite& suite : GetParam().suites) {
+    for (int index = 0; index < suite.cases; ++index) {
+      Verdict verdict = run_case_on_gpu(suite.make_case(index), {}, in_turn);
+      EXPECT_EQ(verdict.failure, "") << suite.name;
+      reached.merge(verdict.kernels);
+    }
   }
+  const auto kernels = list_kernels(CpuBackend::kReference, cuda::capabilities(0));
+  EXPECT_EQ(unreached(kernels, GetParam().name, DeviceType::kCuda, reached), decltype(reached){});
 }
 
-INSTANTIATE_TEST_SUITE_P(Operators, EmulatedCuda, testing::ValuesIn(all_suites()),
-                         [](const auto& suite) { return std::string(suite.param.name); });
+INSTANTIATE_TEST_SUITE_P(Operators, EmulatedCuda, testing::ValuesIn(all_operators()),
+                         [](const auto& op) { return std::string(op.param.name); });
 
 }  // namespace
 }  // namespace gatherops::conformance

@@ -77,6 +77,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   if (attribute == cudaDevAttrComputeCapabilityMajor) *value = machine.architecture / 10;
   if (attribute == cudaDevAttrComputeCapabilityMinor) *value = machine.architecture % 10;
   if (attribute == cudaDevAttrMemoryPoolsSupported) *value = static_cast<int>(machine.has_pools);
+  if (attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin) *value = 99 << 10;
   return machine.start;
 }
 cudaError_t cudaGetDevice(int* device) {
@@ -143,6 +144,15 @@ class CudaRuntime : public testing::Test {
     return refusal(++device).value_or("none");
   }
 };
+
+TEST_F(CudaRuntime, EachCardHasItsOwnCapabilities) {
+  machine.architecture = 86;
+  EXPECT_EQ(capabilities(0).architecture, 86);
+  machine.architecture = 120;
+  EXPECT_EQ(capabilities(1).architecture, 120);
+  EXPECT_EQ(capabilities(0).architecture, 86);
+  EXPECT_EQ(capabilities(0).shared_bytes, 99 << 10);
+}
 
 TEST_F(CudaRuntime, ARefusalGivesTheCauseAndTheRemedy) {
   EXPECT_EQ(refusal_on({}), "none");

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from gatherops import _C, _info
+from gatherops import _C, _info, _kernels
 from gatherops._bench import (
     attention,
     chart,
@@ -65,6 +65,17 @@ def _scan(text: str) -> Path:
     return Path(text)
 
 
+def _kernel_names(text: str) -> list[str]:
+    if text == "all":
+        # The references take minutes on these cases.
+        kernels = _kernels.listed(_C.available_backends()[0])
+        return [kernel.name for kernel in kernels if not kernel.name.endswith("_reference")]
+    try:
+        return _C.kernels_named(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("it ")) from None
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the benchmark's options."""
     add = parser.add_argument
@@ -73,6 +84,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="print the cases' names and stop")
     add("--all", action="store_true", help="also run the slow cases that match")
     add("--peers", nargs="*", metavar="NAME", help="time only these columns, or 'all' of them")
+    add(
+        "--kernels",
+        nargs="+",
+        default=[],
+        type=_kernel_names,
+        metavar="NAME",
+        help="also time these kernels, or 'all' but the references, wherever they apply",
+    )
     add("--rounds", type=_positive, default=7, help="turns for each contender (default 7)")
     add("--threads", type=_positive, help="threads for every contender (default: torch's)")
     add("--memory", action="store_true", help="also measure peak extra memory")
@@ -125,7 +144,10 @@ def _run(options: argparse.Namespace) -> int:
     keeps_memory = measure.keep_freed_memory()
     _progress("", "measuring the machine")
     before = measure_limits(options.rounds)
-    settings = harness.Settings(options.rounds, options.peers, options.memory, options.device)
+    kernels = list(dict.fromkeys(itertools.chain(*options.kernels)))
+    settings = harness.Settings(
+        options.rounds, options.peers, options.memory, options.device, kernels
+    )
     results = [
         harness.run_case(case, settings, partial(_progress, f"[{n}/{len(cases)}] {case.name}: "))
         for n, case in enumerate(cases, start=1)
@@ -144,7 +166,7 @@ def _run(options: argparse.Namespace) -> int:
         f"{where}\n"
         f"{'cuBLAS' if on_gpu else 'FMA'} peak {limits.flops_per_second / 1e9:.0f} GFLOP/s, "
         f"read bandwidth {limits.bytes_per_second / 1e9:.1f} GB/s\n"
-        "floor: the share of our time that these limits demand. Other columns: multiples of ours.\n"
+        "roofline: our speed as a percent of these limits. Other columns: multiples of our time.\n"
     )
     for _, group in itertools.groupby(results, key=lambda result: result.name.partition("/")[0]):
         of_one_operator = list(group)
@@ -155,6 +177,12 @@ def _run(options: argparse.Namespace) -> int:
     remarks = report.remarks(results)
     remarks += [
         f"no chosen case has a peer {name}" for name in options.peers or [] if name not in met
+    ]
+    remarks += [
+        f"{name} applies to no chosen case"
+        for names in options.kernels
+        for name in names
+        if len(names) == 1 and name not in met
     ]
     if not keeps_memory:
         remarks.append("this C library's malloc could not be tuned: times include page faults")

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gatherops import _kernels
 from gatherops._bench import gpu_measure, measure
-from gatherops._bench.case import Call, Case, Contender, on_one_thread
+from gatherops._bench.case import TOLERANCES, Call, Case, Contender, on_one_thread
 
 OURS = "gatherops"
 
@@ -31,18 +32,27 @@ class Result:
 
 @dataclass(frozen=True)
 class Settings:
-    """How to run. `only` names the contenders to time; None takes the default ones."""
+    """How to run. `only` names the contenders to time; None takes the default ones.
+
+    Each of `kernels` is a contender too, in the cases that it applies to.
+    """
 
     rounds: int
     only: Collection[str] | None
     memory: bool
     device: str = "cpu"
+    kernels: Sequence[str] = ()
 
     def wants(self, contender: Contender) -> bool:
         """Whether to run this contender."""
         if self.only is None:
             return contender.by_default
         return contender.name in self.only or "all" in self.only
+
+
+def _tolerance(results: Sequence[Tensor]) -> float:
+    names = {str(tensor.dtype).removeprefix("torch.") for tensor in results}
+    return max(TOLERANCES.get(name, TOLERANCES["float32"]) for name in names)
 
 
 def _disagreement(actual: Sequence[Tensor], ours: Sequence[Tensor], tolerance: float) -> str | None:
@@ -53,6 +63,20 @@ def _disagreement(actual: Sequence[Tensor], ours: Sequence[Tensor], tolerance: f
         if not error <= tolerance:
             return f"result {index} is off by {error:.1e} of its largest element"
     return None
+
+
+def _named_kernels(case: Case, work: Work, names: Sequence[str], tolerance: float) -> list[Contender]:
+    applicable = _kernels.chosen_and_applicable(work.ours)[1] if names else set()
+
+    def prepare(name: str) -> Call:
+        # On inputs of its own, as ours may have worked in place.
+        return partial(_kernels.preferring, name, case.build().ours)
+
+    return [
+        Contender(name, partial(prepare, name), tolerance=tolerance, ours=True)
+        for name in names
+        if name in applicable
+    ]
 
 
 def run_case(case: Case, settings: Settings, progress: Callable[[str], None]) -> Result:
@@ -66,7 +90,9 @@ def run_case(case: Case, settings: Settings, progress: Callable[[str], None]) ->
     alone = Contender(
         "1 thread", lambda: partial(on_one_thread, work.ours), tolerance=None, by_default=False
     )
-    for contender in filter(settings.wants, (*work.contenders, alone)):
+    contenders = list(filter(settings.wants, (*work.contenders, alone)))
+    contenders += _named_kernels(case, work, settings.kernels, _tolerance(ours))
+    for contender in contenders:
         if missing := [name for name in contender.requires if not importlib.util.find_spec(name)]:
             result.skipped[contender.name] = f"{' and '.join(missing)} not installed"
             continue

@@ -27,13 +27,13 @@ def _others(results: Sequence[Result]) -> list[str]:
 
 
 def times(results: Sequence[Result]) -> str:
-    """Our time, the floor as a share of it, and every other time as a multiple of it."""
+    """Our time, its percent of roofline, and every other time as a multiple of it."""
     others = _others(results)
-    rows = [["case", "ms", "floor", *others]]
+    rows = [["case", "ms", "roofline", *others]]
     for result in results:
         ours = result.seconds[OURS]
-        floor = f"{result.floor_seconds / ours:.0%}" if result.floor_seconds else "-"
-        figures = [f"{ours * 1e3:.4g}" if ours < 1 else f"{ours * 1e3:.0f}", floor]
+        roofline = f"{result.floor_seconds / ours:.0%}" if result.floor_seconds else "-"
+        figures = [f"{ours * 1e3:.4g}" if ours < 1 else f"{ours * 1e3:.0f}", roofline]
         rows.append([result.name, *figures, *(_ratio(result.seconds, name) for name in others)])
     return _table(rows)
 

@@ -4,15 +4,26 @@
 #include <limits>
 #include <optional>
 
-#include "cuda/queue.h"
+#include "core/arithmetic.h"
 #include "gatherops/attention.h"
 
-// Arguments whose shapes are checked. Indices on the device have not been read.
+// Arguments whose shapes are checked, on any device. Their indices have not been read.
 
 namespace gatherops::attend {
 
-/// Kernels count a sequence's keys, and a call's rows of queries, in 32 bits.
+/// Window sides are at most this, so that their sums with positions cannot overflow.
+constexpr Index kFar = Index{1} << 60;
+/// The largest length or q_offset.
+constexpr Index kFarthest = Index{1} << 58;
+/// CUDA kernels count a sequence's keys, and a call's rows of queries, in 32 bits.
 constexpr Index kMaxCudaCount = Index{1} << 29;
+
+/// A kernel takes each tensor's type from here, and says in its chooser which mixtures it supports.
+struct DTypes {
+  DType q;
+  DType cache;  ///< Of K and V.
+  DType output;
+};
 
 /// The three calls differ in which tables they have.
 struct Tables {
@@ -25,7 +36,7 @@ struct Tables {
 
 /// Tensors are [samples, tokens, heads, columns], with one sample if sequences are packed. When
 /// paged, a block is a sample.
-struct Checked {
+struct Call {
   TensorView q;
   TensorView k;
   TensorView v;
@@ -43,6 +54,8 @@ struct Checked {
   double scale = 1;
   std::optional<double> softcap{};
 
+  [[nodiscard]] DTypes dtypes() const { return {q.dtype(), k.dtype(), output.dtype()}; }
+
   /// No sequence has more.
   [[nodiscard]] Index most_keys() const {
     if (!tables.block_table) return k.shape()[1];
@@ -51,7 +64,7 @@ struct Checked {
   }
 };
 
-struct CacheWrite {
+struct CacheWriteCall {
   std::array<TensorView, 2> tokens;  ///< K and V.
   std::array<MutableTensorView, 2> caches;
   TensorView slots;
@@ -63,13 +76,11 @@ constexpr Real lse_of_part(Real lse) {
   return lse == std::numeric_limits<Real>::infinity() ? -lse : lse;
 }
 
-struct Merge {
-  std::array<TensorView, 3> outs;  ///< The two parts, and the result.
-  std::array<TensorView, 3> lses;
+struct MergeCall {
+  std::array<TensorView, 2> outs;
+  std::array<TensorView, 2> lses;
+  MutableTensorView out;
+  MutableTensorView lse;
 };
-
-void cuda_attend(cuda::Queue& queue, const Checked& checked);
-void cuda_write(cuda::Queue& queue, const CacheWrite& write);
-void cuda_merge(cuda::Queue& queue, const Merge& merge);
 
 }  // namespace gatherops::attend

@@ -5,14 +5,9 @@
 
 #include "core/arithmetic.h"
 #include "core/head_rows.h"
-#include "gatherops/context.h"
+#include "ops/attention/call.h"
 
 namespace gatherops::attend {
-
-/// Window sides are at most this, so that their sums with positions cannot overflow.
-constexpr Index kFar = Index{1} << 60;
-/// The largest length or q_offset.
-constexpr Index kFarthest = Index{1} << 58;
 
 /// The three calls differ only in how they fill these in.
 struct Sequence {
@@ -24,7 +19,8 @@ struct Sequence {
   Index q_offset = 0;
 };
 
-/// Checked arguments: all that a kernel sees. Tensors are [samples, tokens, heads, columns].
+/// A Call as the host reads it, with its tables checked. Tensors are [samples, tokens, heads,
+/// columns].
 struct Problem {
   Index heads;
   Index kv_heads;
@@ -49,6 +45,8 @@ struct Problem {
   std::vector<double> slopes{};  ///< [B, H], or empty.
   std::vector<double> sinks{};   ///< [H], or empty.
 
+  [[nodiscard]] DTypes dtypes() const { return {q.dtype(), k.dtype(), output.dtype()}; }
+  /// How many query heads share a KV head.
   [[nodiscard]] Index group() const { return heads / kv_heads; }
 
   /// The keys that any of a run of queries can see, masks apart.
@@ -78,9 +76,8 @@ BasicRows<Byte> at_query(const BasicHeadRows<Byte>& tensor, const Sequence& sequ
   return tensor.from(sequence.sample, sequence.first_query + query, head);
 }
 
-void reference(const Context& context, const Problem& problem);
-
-/// Needs float32 or 16-bit data, and at least one channel of each kind.
-void cpu(CpuBackend backend, const Context& context, const Problem& problem);
+struct CacheWriteProblem : CacheWriteCall {
+  std::vector<Index> checked_slots;
+};
 
 }  // namespace gatherops::attend

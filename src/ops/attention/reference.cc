@@ -4,9 +4,11 @@
 #include <cmath>
 #include <limits>
 
+#include "core/config.h"
 #include "core/element.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
+#include "ops/attention/merge_rows.h"
 #include "ops/attention/problem.h"
 
 namespace gatherops::attend {
@@ -91,7 +93,7 @@ class Reference {
 
 }  // namespace
 
-void reference(const Context& context, const Problem& problem) {
+void attention_reference(const Context& context, const Problem& problem, const Config& /*config*/) {
   Index most_keys = 0;
   double work = 0;
   for (const Sequence& sequence : problem.sequences) {
@@ -103,6 +105,16 @@ void reference(const Context& context, const Problem& problem) {
   run_workers<Reference>(context, useful_threads(context, work),
                          std::ssize(problem.sequences) * problem.heads, context, problem,
                          most_keys);
+}
+
+void merge_reference(const Context& context, const MergeCall& call, const Config& /*config*/) {
+  merge_rows(
+      context, call,
+      [](const Rows& a, double weight_a, const Rows& b, double weight_b, const MutableRows& out) {
+        for (Index c = 0; c < out.columns; ++c) {
+          set(out, 0, c, weight_a * get(a, 0, c) + weight_b * get(b, 0, c));
+        }
+      });
 }
 
 }  // namespace gatherops::attend

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/element.h"
+#include "cuda/queue.h"
 
 namespace gatherops::attend {
 namespace {
@@ -108,17 +109,17 @@ void read_pages(const Checker& check, const TensorView& block_table, Index block
 
 }  // namespace
 
-void read_sequences(const Checker& check, const Context& context, const Checked& checked,
+void read_sequences(const Checker& check, const Context& context, const Call& call,
                     Problem& problem) {
   const auto read = [&](const std::optional<TensorView>& table) {
     return table ? std::optional(cuda::on_host(context, *table)) : std::nullopt;
   };
-  const Tables& tables = checked.tables;
-  const Index tokens = checked.q.shape()[1];
-  const Dims& keys = checked.k.shape();
+  const Tables& tables = call.tables;
+  const Index tokens = call.q.shape()[1];
+  const Dims& keys = call.k.shape();
   std::vector<Sequence>& sequences = problem.sequences;
-  sequences = checked.dense ? dense_sequences(checked.batch, tokens, keys[1])
-                            : packed_queries(check, read(tables.cu_seqlens_q), tokens);
+  sequences = call.dense ? dense_sequences(call.batch, tokens, keys[1])
+                         : packed_queries(check, read(tables.cu_seqlens_q), tokens);
   if (const auto offsets = read(tables.cu_seqlens_k))
     read_packed_keys(check, *offsets, keys[1], sequences);
   const auto block_table = read(tables.block_table);
@@ -126,7 +127,7 @@ void read_sequences(const Checker& check, const Context& context, const Checked&
     problem.page_size = keys[1];
     read_kv_lens(check, *lengths, block_table->shape()[1], problem.page_size, sequences);
   }
-  read_q_offsets(check, checked.q_offset, read(tables.q_offsets), sequences);
+  read_q_offsets(check, call.q_offset, read(tables.q_offsets), sequences);
   if (block_table) read_pages(check, *block_table, keys[0], problem);
 }
 

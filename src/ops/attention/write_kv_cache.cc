@@ -1,16 +1,15 @@
-// Only copies, so one version serves every CPU back end.
+// The front end of write_kv_cache.
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "core/element.h"
-#include "core/head_rows.h"
-#include "core/parallel.h"
 #include "core/views.h"
-#include "frontend/checker.h"
+#include "frontend/dispatcher.h"
 #include "gatherops/attention.h"
-#include "ops/attention/call.h"
+#include "ops/attention/cpu/choose.h"
+#include "ops/attention/cuda/choose.h"
 
 namespace gatherops {
 namespace {
@@ -62,28 +61,12 @@ void write_kv_cache(const Context& context, const TensorView& k, const TensorVie
   std::vector<Index> places;
   if (check.reads_indices(context)) places = load_indices(cuda::on_host(context, slots));
   check_slots(check, places, k_cache.shape()[0] * page);
+  Dispatcher dispatcher(check, context);
 
   if (k.empty() && v.empty()) return;
-  if (check.on_gpu()) {
-    cuda::Queue queue(context, check.device());
-    return attend::cuda_write(queue, {{k, v}, {k_cache, v_cache}, slots});
-  }
-
-  const std::pair keys{HeadRows(as_one_sample(k)), MutableHeadRows(k_cache)};
-  const std::pair values{HeadRows(as_one_sample(v)), MutableHeadRows(v_cache)};
-  const auto elements = static_cast<double>(element_count(k.shape()) + element_count(v.shape()));
-  parallel_for(context, useful_threads(context, elements), tokens,
-               [&](int /*worker*/, Index token) {
-                 const Index slot = places[token];
-                 if (slot < 0) return;
-                 for (const auto* pair : {&keys, &values}) {
-                   for (Index head = 0; head < heads; ++head) {
-                     const Rows from = pair->first.from(0, token, head);
-                     copy_columns(from, pair->second.from(slot / page, slot % page, head), 0,
-                                  {.begin = 0, .end = from.columns});
-                   }
-                 }
-               });
+  const attend::CacheWriteCall call{{k, v}, {k_cache, v_cache}, slots};
+  if (check.on_gpu()) return dispatcher.run(attend::kCudaCacheWrite, call);
+  dispatcher.run(attend::kCpuCacheWrite, {call, std::move(places)});
 }
 
 }  // namespace gatherops

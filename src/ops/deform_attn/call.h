@@ -3,17 +3,18 @@
 #include <optional>
 #include <vector>
 
-#include "cuda/queue.h"
+#include "core/arithmetic.h"
 #include "gatherops/deform_attn.h"
 
 namespace gatherops::deform {
 
-/// Each block holds the level table in shared memory, and pixels and points are counted in 32 bits.
+/// Each CUDA block holds the level table in shared memory, and pixels and points are counted in 32
+/// bits.
 constexpr Index kMaxCudaLevels = 512;
 constexpr Index kMaxCudaCount = Index{1} << 30;
 
-/// Arguments whose shapes are checked. Level tables on the device have not been read.
-struct Checked {
+/// Arguments whose shapes are checked, on any device. The level tables have not been read.
+struct Call {
   TensorView value;
   TensorView shapes;
   std::optional<TensorView> starts;
@@ -25,8 +26,14 @@ struct Checked {
   [[nodiscard]] Index points() const { return point_ends.empty() ? 0 : point_ends.back(); }
 };
 
-void cuda_forward(cuda::Queue& queue, const Checked& checked, const MutableTensorView& output);
-void cuda_backward(cuda::Queue& queue, const Checked& checked, const TensorView& grad_output,
-                   const DeformAttnGradients& gradients);
+struct ForwardCall : Call {
+  MutableTensorView output;  ///< [B, Q, M, D]
+};
+
+struct BackwardCall : Call {
+  TensorView grad_output;  ///< [B, Q, M, D]
+  DeformAttnGradients gradients;
+  bool deterministic;
+};
 
 }  // namespace gatherops::deform

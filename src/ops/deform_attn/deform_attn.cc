@@ -1,4 +1,4 @@
-// The front end: checks the arguments once, builds a Problem and picks the back end.
+// The front end: checks the arguments once, and hands them to a chooser.
 
 #include "gatherops/deform_attn.h"
 
@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "core/element.h"
-#include "frontend/checker.h"
-#include "ops/deform_attn/call.h"
-#include "ops/deform_attn/problem.h"
+#include "frontend/dispatcher.h"
+#include "ops/deform_attn/cpu/choose.h"
+#include "ops/deform_attn/cuda/choose.h"
 
 namespace gatherops {
 namespace deform {
@@ -112,7 +112,7 @@ std::vector<Index> check_points(const Checker& check, Index levels, Index points
 }
 
 /// Checks all but the values in the level tables.
-Checked check_arguments(Checker& check, const Inputs& inputs, const DeformAttnOptions& options) {
+Call check_arguments(Checker& check, const Inputs& inputs, const DeformAttnOptions& options) {
   for (const Argument& input : {inputs.value, inputs.locations, inputs.weights}) check.input(input);
   check.table(inputs.shapes);
   check_dtypes(check, inputs);
@@ -142,37 +142,36 @@ Checked check_arguments(Checker& check, const Inputs& inputs, const DeformAttnOp
 }
 
 /// Nothing if that would need a wait for the GPU, which the context does not ask for.
-std::vector<Level> check_levels(const Checker& check, const Context& context,
-                                const Checked& checked) {
+std::vector<Level> check_levels(const Checker& check, const Context& context, const Call& call) {
   const auto on_gpu = [](const TensorView& table) {
     return table.device().type == DeviceType::kCuda;
   };
-  const auto& starts = checked.starts;
-  if (!check.reads_indices(context) && (on_gpu(checked.shapes) || (starts && on_gpu(*starts))))
+  const auto& starts = call.starts;
+  if (!check.reads_indices(context) && (on_gpu(call.shapes) || (starts && on_gpu(*starts))))
     return {};
-  const Tensor shapes = cuda::on_host(context, checked.shapes);
-  const Index pixels = checked.value.shape()[1];
+  const Tensor shapes = cuda::on_host(context, call.shapes);
+  const Index pixels = call.value.shape()[1];
   if (!starts) return read_levels(check, shapes, std::nullopt, pixels);
   return read_levels(check, shapes, cuda::on_host(context, *starts), pixels);
 }
 
-Problem make_problem(const Checked& checked, std::vector<Level> levels) {
+Problem make_problem(const Call& call, std::vector<Level> levels) {
   for (Index i = 0; i < std::ssize(levels); ++i) {
-    levels[i].first_point = i > 0 ? checked.point_ends[i - 1] : 0;
-    levels[i].points = checked.point_ends[i] - levels[i].first_point;
+    levels[i].first_point = i > 0 ? call.point_ends[i - 1] : 0;
+    levels[i].points = call.point_ends[i] - levels[i].first_point;
   }
-  const Dims& value = checked.value.shape();
+  const Dims& value = call.value.shape();
   return {.batch = value[0],
           .pixels = value[1],
           .heads = value[2],
           .channels = value[3],
-          .queries = checked.locations.shape()[1],
-          .points = checked.points(),
+          .queries = call.locations.shape()[1],
+          .points = call.points(),
           .levels = std::move(levels),
-          .mode = checked.mode,
-          .value = HeadRows(checked.value),
-          .locations = HeadRows(checked.locations),
-          .weights = HeadRows(checked.weights)};
+          .mode = call.mode,
+          .value = HeadRows(call.value),
+          .locations = HeadRows(call.locations),
+          .weights = HeadRows(call.weights)};
 }
 
 /// Checks the output or its gradient, [B, Q, M * D], and returns it as [B, Q, M, D].
@@ -192,23 +191,6 @@ BasicTensorView<Void> split_heads(const Checker& check, std::string_view name,
           view.device()};
 }
 
-void cpu_backward(CpuBackend backend, const Context& context, const Problem& problem,
-                  const HeadRows& incoming, const DeformAttnGradients& gradients) {
-  const Gradients wanted{.value = std::optional<MutableHeadRows>(gradients.value),
-                         .locations = std::optional<MutableHeadRows>(gradients.sampling_locations),
-                         .weights = std::optional<MutableHeadRows>(gradients.attention_weights)};
-  if (backend == CpuBackend::kReference || !fits_vector_kernels(problem)) {
-    reference_backward(context, problem, incoming, wanted);
-    return;
-  }
-  // Two passes: one only gathers and the other only scatters, so each splits over threads in its
-  // own way and has half the cache footprint. Fused, encoders take a fifth longer.
-  if (wanted.locations || wanted.weights) {
-    cpu_point_gradients(backend, context, problem, incoming, wanted);
-  }
-  if (wanted.value) cpu_value_gradient(backend, context, problem, incoming, *wanted.value);
-}
-
 }  // namespace
 }  // namespace deform
 
@@ -217,23 +199,16 @@ void deform_attn(const Context& context, const TensorView& value, const TensorVi
                  const MutableTensorView& output, const DeformAttnOptions& options) {
   Checker check("deform_attn");
   const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
-  const deform::Checked checked = check_arguments(check, inputs, options);
-  std::vector<deform::Level> levels = deform::check_levels(check, context, checked);
+  const deform::Call call = check_arguments(check, inputs, options);
+  std::vector<deform::Level> levels = deform::check_levels(check, context, call);
   check.output({.name = "output", .view = output});
   const MutableTensorView by_head = split_heads(check, "output", output, inputs);
-  const CpuBackend backend = check.cpu_backend(context);
+  Dispatcher dispatcher(check, context);
 
   if (output.empty()) return;
-  if (check.on_gpu()) {
-    cuda::Queue queue(context, check.device());
-    return cuda_forward(queue, checked, by_head);
-  }
-  const deform::Problem problem = deform::make_problem(checked, std::move(levels));
-  if (backend == CpuBackend::kReference || !fits_vector_kernels(problem)) {
-    reference_forward(context, problem, MutableHeadRows(by_head));
-  } else {
-    cpu_forward(backend, context, problem, MutableHeadRows(by_head));
-  }
+  if (check.on_gpu()) return dispatcher.run(deform::kCudaForward, {call, by_head});
+  dispatcher.run(deform::kCpuForward,
+                 {deform::make_problem(call, std::move(levels)), MutableHeadRows(by_head)});
 }
 
 void deform_attn_backward(const Context& context, const TensorView& value,
@@ -242,8 +217,8 @@ void deform_attn_backward(const Context& context, const TensorView& value,
                           const DeformAttnGradients& gradients, const DeformAttnOptions& options) {
   Checker check("deform_attn_backward");
   const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
-  const deform::Checked checked = check_arguments(check, inputs, options);
-  std::vector<deform::Level> levels = deform::check_levels(check, context, checked);
+  const deform::Call call = check_arguments(check, inputs, options);
+  std::vector<deform::Level> levels = deform::check_levels(check, context, call);
   check.input({.name = "grad_output", .view = grad_output});
   const TensorView incoming = split_heads(check, "grad_output", grad_output, inputs);
   const DeformAttnGradients wanted{
@@ -252,15 +227,17 @@ void deform_attn_backward(const Context& context, const TensorView& value,
                      inputs.locations.view.shape()),
       check.gradient("gradients.attention_weights", gradients.attention_weights, inputs.weights,
                      inputs.weights.view.shape())};
-  const CpuBackend backend = check.cpu_backend(context);
+  Dispatcher dispatcher(check, context);
 
   if (!wanted.value && !wanted.sampling_locations && !wanted.attention_weights) return;
   if (check.on_gpu()) {
-    cuda::Queue queue(context, check.device());
-    return cuda_backward(queue, checked, incoming, wanted);
+    return dispatcher.run(deform::kCudaBackward, {call, incoming, wanted, context.deterministic});
   }
-  deform::cpu_backward(backend, context, deform::make_problem(checked, std::move(levels)),
-                       HeadRows(incoming), wanted);
+  using Wanted = std::optional<MutableHeadRows>;
+  dispatcher.run(deform::kCpuBackward, {deform::make_problem(call, std::move(levels)),
+                                        HeadRows(incoming),
+                                        {Wanted(wanted.value), Wanted(wanted.sampling_locations),
+                                         Wanted(wanted.attention_weights)}});
 }
 
 }  // namespace gatherops

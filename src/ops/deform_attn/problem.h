@@ -5,8 +5,7 @@
 
 #include "core/arithmetic.h"
 #include "core/head_rows.h"
-#include "gatherops/context.h"
-#include "gatherops/deform_attn.h"
+#include "ops/deform_attn/call.h"
 
 namespace gatherops::deform {
 
@@ -20,7 +19,7 @@ struct Level {
   [[nodiscard]] Index area() const { return height * width; }
 };
 
-/// Checked inputs: all that a kernel sees.
+/// A Call as the host reads it, with its levels checked.
 struct Problem {
   Index batch;     ///< B
   Index pixels;    ///< S
@@ -50,22 +49,13 @@ struct Gradients {
   std::optional<MutableHeadRows> weights;
 };
 
-// In all of these, `output` and `grad_output` are [B, Q, M, D].
+struct ForwardProblem : Problem {
+  MutableHeadRows output;  ///< [B, Q, M, D]
+};
 
-void reference_forward(const Context& context, const Problem& problem,
-                       const MutableHeadRows& output);
-void reference_backward(const Context& context, const Problem& problem, const HeadRows& grad_output,
-                        const Gradients& gradients);
-
-/// Whether the vector kernels below can take the problem. The reference takes the rest.
-bool fits_vector_kernels(const Problem& problem);
-
-void cpu_forward(CpuBackend backend, const Context& context, const Problem& problem,
-                 const MutableHeadRows& output);
-void cpu_value_gradient(CpuBackend backend, const Context& context, const Problem& problem,
-                        const HeadRows& grad_output, const MutableHeadRows& grad_value);
-/// The location and weight gradients, whichever are present.
-void cpu_point_gradients(CpuBackend backend, const Context& context, const Problem& problem,
-                         const HeadRows& grad_output, const Gradients& gradients);
+struct BackwardProblem : Problem {
+  HeadRows grad_output;  ///< [B, Q, M, D]
+  Gradients gradients;
+};
 
 }  // namespace gatherops::deform

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/config.h"
 #include "core/element.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
@@ -159,16 +160,17 @@ class Backward {
 
 }  // namespace
 
-void reference_forward(const Context& context, const Problem& problem,
-                       const MutableHeadRows& output) {
+void deform_reference(const Context& context, const ForwardProblem& problem,
+                      const Config& /*config*/) {
   run_workers<Forward>(context, useful_threads(context, problem.multiply_adds()),
-                       problem.all_heads(), context, problem, output);
+                       problem.all_heads(), context, problem, problem.output);
 }
 
-void reference_backward(const Context& context, const Problem& problem, const HeadRows& grad_output,
-                        const Gradients& gradients) {
+void deform_backward_reference(const Context& context, const BackwardProblem& problem,
+                               const Config& /*config*/) {
   run_workers<Backward>(context, useful_threads(context, problem.multiply_adds()),
-                        problem.all_heads(), context, problem, grad_output, gradients);
+                        problem.all_heads(), context, problem, problem.grad_output,
+                        problem.gradients);
 }
 
 }  // namespace gatherops::deform

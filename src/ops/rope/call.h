@@ -2,13 +2,13 @@
 
 #include <optional>
 
-#include "cuda/queue.h"
+#include "core/arithmetic.h"
 #include "gatherops/rope.h"
 
 namespace gatherops::rotary {
 
-/// Arguments whose shapes are checked. The positions have not been read.
-struct Checked {
+/// Arguments whose shapes are checked, on any device. The positions have not been read.
+struct Call {
   Rotation q;
   std::optional<Rotation> k;
   /// With positions, [rows, angles]. Otherwise [q's leading axes, angles].
@@ -19,8 +19,9 @@ struct Checked {
   RopeOptions options;
 };
 
-void cuda_rotate(cuda::Queue& queue, const Checked& checked);
-void cuda_table(cuda::Queue& queue, const MutableTensorView& table,
-                const RopeTableOptions& options);
+struct TableCall {
+  MutableTensorView table;
+  RopeTableOptions options;
+};
 
 }  // namespace gatherops::rotary

@@ -5,8 +5,7 @@
 
 #include "core/arithmetic.h"
 #include "core/token_rows.h"
-#include "gatherops/context.h"
-#include "gatherops/rope.h"
+#include "ops/rope/call.h"
 
 namespace gatherops::rotary {
 
@@ -17,7 +16,7 @@ struct Heads {
   bool in_place;
 };
 
-/// Checked arguments: all that a kernel sees.
+/// A Call as the host reads it, with its positions checked.
 struct Problem {
   Index tokens;
   Index pairs;  ///< R / 2
@@ -38,10 +37,5 @@ struct Problem {
            (k ? static_cast<double>(tokens * k->input.rows() * k->input.columns()) : 0);
   }
 };
-
-void reference(const Context& context, const Problem& problem);
-
-/// Needs float32 or 16-bit data, and at least one pair.
-void cpu(CpuBackend backend, const Context& context, const Problem& problem);
 
 }  // namespace gatherops::rotary

@@ -1,5 +1,9 @@
 // The definition of rotary embedding: scalar, in double. It also serves float64 tensors.
 
+#include <cmath>
+#include <vector>
+
+#include "core/config.h"
 #include "core/element.h"
 #include "core/parallel.h"
 #include "ops/rope/problem.h"
@@ -32,14 +36,44 @@ void rotate(const Problem& problem, const Heads& heads, Index token) {
   }
 }
 
+std::vector<double> read_frequencies(const RopeTableOptions& options, Index pairs) {
+  if (options.inv_freq) return load_numbers(*options.inv_freq);
+  std::vector<double> frequencies(pairs);
+  for (Index i = 0; i < pairs; ++i) {
+    frequencies[i] = std::pow(options.base, -static_cast<double>(i) / static_cast<double>(pairs));
+  }
+  return frequencies;
+}
+
 }  // namespace
 
-void reference(const Context& context, const Problem& problem) {
+void rope_reference(const Context& context, const Problem& problem, const Config& /*config*/) {
   parallel_for(context, useful_threads(context, 2 * problem.elements()), problem.tokens,
                [&](int /*worker*/, Index token) {
                  rotate(problem, problem.q, token);
                  if (problem.k) rotate(problem, *problem.k, token);
                });
+}
+
+// In double throughout: with float32 angles, the cosine at position 131,071 is off by 1e-3.
+void rope_table_reference(const Context& context, const TableCall& call, const Config& /*config*/) {
+  const MutableTensorView& table = call.table;
+  const RopeTableOptions& options = call.options;
+  const Index pairs = table.shape()[1] / 2;
+  const std::vector<double> frequencies = read_frequencies(options, pairs);
+  constexpr double kWorkOfASine = 200;
+  const MutableTokenRows rows(table, 0);
+  parallel_for(
+      context,
+      useful_threads(context, kWorkOfASine * static_cast<double>(element_count(table.shape()))),
+      table.shape()[0], [&](int /*worker*/, Index position) {
+        const MutableRows row = rows.token(position);
+        for (Index i = 0; i < pairs; ++i) {
+          const double angle = static_cast<double>(position) * frequencies[i];
+          set(row, 0, i, options.scale * std::cos(angle));
+          set(row, 0, pairs + i, options.scale * std::sin(angle));
+        }
+      });
 }
 
 }  // namespace gatherops::rotary

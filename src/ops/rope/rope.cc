@@ -1,5 +1,4 @@
-// The front end of rope and apply_rope: checks the arguments, builds a Problem and picks the back
-// end.
+// The front end of rope and apply_rope: checks the arguments, and hands them to a chooser.
 
 #include "gatherops/rope.h"
 
@@ -7,9 +6,9 @@
 
 #include "core/element.h"
 #include "core/views.h"
-#include "frontend/checker.h"
-#include "ops/rope/call.h"
-#include "ops/rope/problem.h"
+#include "frontend/dispatcher.h"
+#include "ops/rope/cpu/choose.h"
+#include "ops/rope/cuda/choose.h"
 
 namespace gatherops {
 namespace rotary {
@@ -79,32 +78,23 @@ Heads heads_of(const Rotation& rotation) {
   return {TokenRows(rotation.input), MutableTokenRows(rotation.output), is_in_place(rotation)};
 }
 
-void run(const Checker& check, const Context& context, const Checked& checked) {
-  const CpuBackend backend = check.cpu_backend(context);
-  if (checked.q.input.empty() && (!checked.k || checked.k->input.empty())) return;
+void run(const Checker& check, const Context& context, const Call& call) {
+  Dispatcher dispatcher(check, context);
+  if (call.q.input.empty() && (!call.k || call.k->input.empty())) return;
   std::optional<std::vector<Index>> positions;
-  if (checked.positions && check.reads_indices(context)) {
-    positions =
-        read_positions(check, cuda::on_host(context, *checked.positions), checked.cos.shape()[0]);
+  if (call.positions && check.reads_indices(context)) {
+    positions = read_positions(check, cuda::on_host(context, *call.positions), call.cos.shape()[0]);
   }
-  if (check.on_gpu()) {
-    cuda::Queue queue(context, check.device());
-    return cuda_rotate(queue, checked);
-  }
-  const Problem problem{.tokens = element_count(without_last(checked.q.input.shape(), 2)),
-                        .pairs = checked.pairs,
-                        .q = heads_of(checked.q),
-                        .k = checked.k ? std::optional(heads_of(*checked.k)) : std::nullopt,
-                        .cos = TokenRows(checked.cos, 0),
-                        .sin = TokenRows(checked.sin, 0),
+  if (check.on_gpu()) return dispatcher.run(kCudaRope, call);
+  const Problem problem{.tokens = element_count(without_last(call.q.input.shape(), 2)),
+                        .pairs = call.pairs,
+                        .q = heads_of(call.q),
+                        .k = call.k ? std::optional(heads_of(*call.k)) : std::nullopt,
+                        .cos = TokenRows(call.cos, 0),
+                        .sin = TokenRows(call.sin, 0),
                         .positions = std::move(positions),
-                        .options = checked.options};
-  if (backend == CpuBackend::kReference || problem.q.input.dtype() == DType::kFloat64 ||
-      problem.pairs == 0) {
-    reference(context, problem);
-  } else {
-    cpu(backend, context, problem);
-  }
+                        .options = call.options};
+  dispatcher.run(kCpuRope, problem);
 }
 
 }  // namespace

@@ -1,14 +1,11 @@
-// In double throughout: with float32 angles, the cosine at position 131,071 is off by 1e-3.
+// The front end of rope_table.
 
 #include <cmath>
-#include <vector>
 
-#include "core/element.h"
-#include "core/parallel.h"
-#include "core/token_rows.h"
-#include "frontend/checker.h"
+#include "frontend/dispatcher.h"
 #include "gatherops/rope.h"
-#include "ops/rope/call.h"
+#include "ops/rope/cpu/choose.h"
+#include "ops/rope/cuda/choose.h"
 
 namespace gatherops {
 namespace {
@@ -24,15 +21,6 @@ void check_frequencies(Checker& check, const RopeTableOptions& options, Index pa
   }
 }
 
-std::vector<double> read_frequencies(const RopeTableOptions& options, Index pairs) {
-  if (options.inv_freq) return load_numbers(*options.inv_freq);
-  std::vector<double> frequencies(pairs);
-  for (Index i = 0; i < pairs; ++i) {
-    frequencies[i] = std::pow(options.base, -static_cast<double>(i) / static_cast<double>(pairs));
-  }
-  return frequencies;
-}
-
 }  // namespace
 
 void rope_table(const Context& context, const MutableTensorView& table,
@@ -45,26 +33,12 @@ void rope_table(const Context& context, const MutableTensorView& table,
   if (!std::isfinite(options.scale)) check.fail("scale must be finite, got ", options.scale);
   const Index pairs = table.shape()[1] / 2;
   check_frequencies(check, options, pairs);
-  if (table.empty()) return;
-  if (check.on_gpu()) {
-    cuda::Queue queue(context, check.device());
-    return rotary::cuda_table(queue, table, options);
-  }
+  Dispatcher dispatcher(check, context);
 
-  const std::vector<double> frequencies = read_frequencies(options, pairs);
-  constexpr double kWorkOfASine = 200;
-  const MutableTokenRows rows(table, 0);
-  parallel_for(
-      context,
-      useful_threads(context, kWorkOfASine * static_cast<double>(element_count(table.shape()))),
-      table.shape()[0], [&](int /*worker*/, Index position) {
-        const MutableRows row = rows.token(position);
-        for (Index i = 0; i < pairs; ++i) {
-          const double angle = static_cast<double>(position) * frequencies[i];
-          set(row, 0, i, options.scale * std::cos(angle));
-          set(row, 0, pairs + i, options.scale * std::sin(angle));
-        }
-      });
+  if (table.empty()) return;
+  const rotary::TableCall call{table, options};
+  if (check.on_gpu()) return dispatcher.run(rotary::kCudaTable, call);
+  dispatcher.run(rotary::kCpuTable, call);
 }
 
 }  // namespace gatherops

@@ -1,10 +1,11 @@
-// The front end of conv and its backward: checks the arguments, builds problems and picks the back
-// end.
+// The front end of conv and its backward: checks the arguments, and hands them to the
+// choosers.
 
 #include "core/views.h"
-#include "ops/sparse/call.h"
+#include "frontend/dispatcher.h"
+#include "ops/sparse/cpu/choose.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/map_checks.h"
-#include "ops/sparse/problem.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -41,23 +42,12 @@ void conv(const Context& context, const TensorView& features, const TensorView& 
   check.output({"output", output});
   check.like({"output", output}, {"features", features}, {map.num_out(), channels},
              "[num_out, Cout]");
-  const CpuBackend backend = check.cpu_backend(context);
+  Dispatcher dispatcher(check, context);
 
   if (output.empty()) return;
-  if (check.on_gpu()) {
-    cuda::Queue queue(context, check.device());
-    return cuda_conv(queue, pairs_towards(data, data.outputs), features, weight, options.bias,
-                     output);
-  }
-
-  std::optional<TokenRows> bias;
-  if (options.bias) bias.emplace(*options.bias, 0);
-  const Solver solve(context, backend, features.dtype(), features.empty());
-  solve(ConvProblem{.pairs = pairs_towards(data, data.outputs),
-                    .sources = TokenRows(features).token(0),
-                    .weight = weight,
-                    .bias = bias ? std::optional(bias->token(0)) : std::nullopt,
-                    .targets = MutableTokenRows(output).token(0)});
+  const ConvCall call{pairs_towards(data, data.outputs), features, weight, options.bias, output};
+  if (check.on_gpu()) return dispatcher.run(kCudaConv, call);
+  dispatcher.run(kCpuConv, ConvProblem(call));
 }
 
 void conv_backward(const Context& context, const TensorView& features, const TensorView& weight,
@@ -74,40 +64,27 @@ void conv_backward(const Context& context, const TensorView& features, const Ten
       check.gradient("gradients.features", gradients.features, like, features.shape()),
       check.gradient("gradients.weight", gradients.weight, like, weight.shape()),
       check.gradient("gradients.bias", gradients.bias, like, {channels})};
-  const CpuBackend backend = check.cpu_backend(context);
+  Dispatcher dispatcher(check, context);
 
-  const Pairs forward = pairs_towards(data, data.outputs);
-  const Pairs backward = pairs_towards(data, data.inputs);
-  const TensorView backward_weight = transposed(weight, weight.rank() - 2, weight.rank() - 1);
-  if (check.on_gpu()) {
-    cuda::Queue queue(context, check.device());
-    if (wanted.features)
-      cuda_conv(queue, backward, grad_output, backward_weight, std::nullopt, *wanted.features);
-    if (wanted.weight) cuda_weight_gradient(queue, forward, features, grad_output, *wanted.weight);
-    if (wanted.bias) cuda_bias_gradient(queue, grad_output, *wanted.bias);
-    return;
-  }
-
-  const Solver solve(context, backend, features.dtype(), features.empty() || grad_output.empty());
-  const TokenRows incoming(grad_output);
+  std::optional<ConvCall> for_features;
+  std::optional<WeightGradientCall> for_weight;
+  std::optional<BiasGradientCall> for_bias;
   if (wanted.features) {
-    solve(ConvProblem{.pairs = backward,
-                      .sources = incoming.token(0),
-                      .weight = backward_weight,
-                      .bias = std::nullopt,
-                      .targets = MutableTokenRows(*wanted.features).token(0)});
+    for_features = {pairs_towards(data, data.inputs), grad_output,
+                    transposed(weight, weight.rank() - 2, weight.rank() - 1), std::nullopt,
+                    *wanted.features};
   }
   if (wanted.weight) {
-    solve(WeightGradientProblem{.pairs = forward,
-                                .features = TokenRows(features).token(0),
-                                .grad_output = incoming.token(0),
-                                .gradient = MutableTokenRows(*wanted.weight)});
+    for_weight = {pairs_towards(data, data.outputs), features, grad_output, *wanted.weight};
   }
-  if (wanted.bias) {
-    solve(BiasGradientProblem{.rows = map.num_out(),
-                              .grad_output = incoming.token(0),
-                              .gradient = MutableTokenRows(*wanted.bias, 0).token(0)});
+  if (wanted.bias) for_bias = {grad_output, *wanted.bias};
+  if (check.on_gpu()) {
+    return dispatcher.run_all(Step{kCudaConv, for_features}, Step{kCudaWeightGradient, for_weight},
+                              Step{kCudaBiasGradient, for_bias});
   }
+  dispatcher.run_all(Step{kCpuConv, std::optional<ConvProblem>(for_features)},
+                     Step{kCpuWeightGradient, std::optional<WeightGradientProblem>(for_weight)},
+                     Step{kCpuBiasGradient, std::optional<BiasGradientProblem>(for_bias)});
 }
 
 }  // namespace gatherops::sparse

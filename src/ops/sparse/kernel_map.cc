@@ -1,4 +1,4 @@
-// The front end of kernel_map: checks the arguments, builds a MapProblem and picks the back end.
+// The front end of kernel_map: checks the arguments, and hands them to a chooser.
 
 #include <optional>
 #include <vector>
@@ -6,9 +6,9 @@
 #include "core/new_tensor.h"
 #include "core/parallel.h"
 #include "core/views.h"
-#include "frontend/checker.h"
-#include "ops/sparse/call.h"
-#include "ops/sparse/map_call.h"
+#include "frontend/dispatcher.h"
+#include "ops/sparse/cpu/choose.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/map_checks.h"
 
 namespace gatherops::sparse {
@@ -156,12 +156,6 @@ KeyLayout layout_for(const Checker& check, const MapProblem& problem, Box box) {
 
 }  // namespace
 
-void check_output_count(Index count) {
-  if (count > kMaxRows) {
-    Checker("kernel_map").fail("the map must have fewer than 2^31 outputs, got ", count);
-  }
-}
-
 KernelMap kernel_map(const Context& context, const TensorView& coords, const Dims& spatial_shape,
                      const KernelMapOptions& options) {
   Checker check("kernel_map");
@@ -177,15 +171,14 @@ KernelMap kernel_map(const Context& context, const TensorView& coords, const Dim
   const Dims kernel_size = per_axis(check, "kernel_size", options.kernel_size, spatial_shape, 1);
   check_kernel_size(check, kernel_size);
   const auto axes = check_axes(check, spatial_shape, kernel_size, options);
-  const CpuBackend backend = check.cpu_backend(context);
+  Dispatcher dispatcher(check, context);
   if (check.on_gpu()) {
     check_gpu_items(check, "rows times taps", coords.shape()[0] * element_count(kernel_size));
   }
 
-  std::optional<cuda::Queue> queue;
-  if (check.on_gpu()) queue.emplace(context, check.device());
-  MapProblem problem{.coords = queue ? queue->result(coords.dtype(), coords.shape())
-                                     : new_tensor(context, coords.dtype(), coords.shape()),
+  MapProblem problem{.coords = check.on_gpu()
+                                   ? dispatcher.queue().result(coords.dtype(), coords.shape())
+                                   : new_tensor(context, coords.dtype(), coords.shape()),
                      .columns = columns,
                      .axes = axes,
                      .kernel_size = kernel_size,
@@ -195,28 +188,23 @@ KernelMap kernel_map(const Context& context, const TensorView& coords, const Dim
     check_inside(check, context, problem, box);
     problem.layout = layout_for(check, problem, box);
   };
-  if (!queue && problem.rows() > 0) {
+  if (!check.on_gpu() && problem.rows() > 0) {
     check_box(coords.dtype() == DType::kInt32
                   ? copy_and_measure<std::int32_t>(context, coords, problem.coords)
                   : copy_and_measure<Index>(context, coords, problem.coords));
   }
-  const bool by_definition = backend == CpuBackend::kReference || problem.rows() == 0;
-  const FoundPairs found = queue ? cuda_map(*queue, problem, coords, check_box)
-                                 : (by_definition ? reference_map : cpu_map)(context, problem);
+  const FoundPairs found = check.on_gpu() ? dispatcher.run(kCudaMap, {problem, coords, check_box})
+                                          : dispatcher.run(kCpuMap, problem);
 
-  Tensor out_order = found.in_order;
-  if (found.out_coords) {
-    const Index outputs = found.out_coords->shape()[0];
-    out_order = queue ? cuda_rows_in_order(*queue, outputs) : rows_in_order(context, outputs);
-  }
   Dims out_shape = spatial_shape;
   for (int axis = 0; axis < out_shape.size(); ++axis) out_shape[axis] = axes[axis + 1].out_size;
-  return MapData::wrap({.kernel_size = kernel_size,
-                        .tap_starts = found.tap_starts,
-                        .inputs = {found.in_order, found.in_positions, found.out_positions,
-                                   problem.coords, spatial_shape},
-                        .outputs = {out_order, found.out_positions, found.in_positions,
-                                    found.out_coords.value_or(problem.coords), out_shape}});
+  return MapData::wrap(
+      {.kernel_size = kernel_size,
+       .tap_starts = found.tap_starts,
+       .inputs = {found.in_order, found.in_positions, found.out_positions, problem.coords,
+                  spatial_shape},
+       .outputs = {found.out_order.value_or(found.in_order), found.out_positions,
+                   found.in_positions, found.out_coords.value_or(problem.coords), out_shape}});
 }
 
 }  // namespace gatherops::sparse

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <array>
+#include <functional>
 
 #include "core/arithmetic.h"
 #include "core/new_tensor.h"
+#include "core/text.h"
 #include "gatherops/context.h"
+#include "gatherops/error.h"
 #include "ops/sparse/keys.h"
 #include "ops/sparse/map_data.h"
 
@@ -23,6 +26,16 @@ struct Axis {
   [[nodiscard]] constexpr Index reach() const { return (kernel - 1) * dilation; }
   [[nodiscard]] constexpr Index origin(Index coarse) const { return coarse * stride - padding; }
 
+  /// Whether an output stands at a fine coordinate. A coarse site stands at its window's origin.
+  [[nodiscard]] constexpr bool has_output_at(Index fine, bool transposed) const {
+    const Index spacing = transposed ? 1 : stride;
+    const Index at = transposed ? fine : fine + padding;
+    const Index remainder = (spacing & (spacing - 1)) == 0 ? at & (spacing - 1) : at % spacing;
+    // Without a branch, as the answer is a coin toss.
+    return (static_cast<int>((at | ((out_size - 1) * spacing - at)) >= 0) &
+            static_cast<int>(remainder == 0)) != 0;
+  }
+
   /// The fine coordinates of every window that holds one of `inputs`.
   [[nodiscard]] constexpr Extent fine_extent(Extent inputs, bool submanifold,
                                              bool transposed) const {
@@ -32,7 +45,7 @@ struct Axis {
   }
 };
 
-/// Checked arguments of kernel_map.
+/// The arguments of kernel_map, with its coordinates checked.
 struct MapProblem {
   Tensor coords;  ///< A contiguous copy, all inside the grid.
   int columns;    ///< The batch, then the spatial axes.
@@ -56,6 +69,14 @@ struct MapProblem {
   }
 };
 
+/// A map whose coordinates have not been read. Its kernel copies them to `problem.coords`, and
+/// passes their box to `check_box`, which throws if it is unusable.
+struct MapCall {
+  const MapProblem& problem;
+  TensorView coords;
+  std::function<void(const Box&)> check_box;
+};
+
 inline void store_coordinate(const Tensor& coords, Index at, Index value) {
   if (coords.dtype() == DType::kInt32) {
     data_of<std::int32_t>(coords)[at] = static_cast<std::int32_t>(value);
@@ -70,13 +91,14 @@ struct FoundPairs {
   Tensor in_order;
   Tensor in_positions;
   Tensor out_positions;
-  std::optional<Tensor> out_coords;  ///< Sorted, so that each output's position is its row.
+  std::optional<Tensor> out_coords{};  ///< Sorted, so that each output's position is its row.
+  std::optional<Tensor> out_order{};
 };
 
-/// Throws if there are more outputs than a map can number.
-void check_output_count(Index count);
-
-FoundPairs reference_map(const Context& context, const MapProblem& problem);
-FoundPairs cpu_map(const Context& context, const MapProblem& problem);
+inline void check_output_count(Index count) {
+  if (count <= kMaxRows) return;
+  throw Error(Error::Kind::kValue,
+              concat("kernel_map: the map must have fewer than 2^31 outputs, got ", count));
+}
 
 }  // namespace gatherops::sparse

@@ -1,8 +1,9 @@
-// The front end of pooling: checks the arguments, builds a problem and picks the back end.
+// The front end of pooling: checks the arguments, and hands them to a chooser.
 
-#include "ops/sparse/call.h"
+#include "frontend/dispatcher.h"
+#include "ops/sparse/cpu/choose.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/map_checks.h"
-#include "ops/sparse/problem.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -16,19 +17,12 @@ void pool(std::string_view op, bool maximum, const Context& context, const Tenso
   check.output({"output", output});
   check.like({"output", output}, {"features", features}, {map.num_out(), features.shape()[1]},
              "[num_out, C]");
-  const CpuBackend backend = check.cpu_backend(context);
+  Dispatcher dispatcher(check, context);
 
   if (output.empty()) return;
-  if (check.on_gpu()) {
-    cuda::Queue queue(context, check.device());
-    return cuda_pool(queue, pairs_towards(data, data.outputs), maximum, features, output);
-  }
-
-  const Solver solve(context, backend, features.dtype(), features.empty());
-  solve(PoolProblem{.pairs = pairs_towards(data, data.outputs),
-                    .maximum = maximum,
-                    .features = TokenRows(features).token(0),
-                    .output = MutableTokenRows(output).token(0)});
+  const PoolCall call{pairs_towards(data, data.outputs), maximum, features, output};
+  if (check.on_gpu()) return dispatcher.run(kCudaPool, call);
+  dispatcher.run(kCpuPool, PoolProblem(call));
 }
 
 void pool_backward(std::string_view op, const std::optional<TensorView>& max_of,
@@ -48,22 +42,13 @@ void pool_backward(std::string_view op, const std::optional<TensorView>& max_of,
   }
   check.output({"grad_features", grad_features});
   check_input_rows({"grad_features", grad_features});
-  const CpuBackend backend = check.cpu_backend(context);
+  Dispatcher dispatcher(check, context);
 
   if (grad_features.empty()) return;
-  if (check.on_gpu()) {
-    cuda::Queue queue(context, check.device());
-    return cuda_pool_gradient(queue, pairs_towards(data, data.outputs),
-                              pairs_towards(data, data.inputs), max_of, grad_output, grad_features);
-  }
-
-  const std::optional<TokenRows> features(max_of);
-  const Solver solve(context, backend, grad_output.dtype(), grad_output.empty());
-  solve(PoolGradientProblem{.forward = pairs_towards(data, data.outputs),
-                            .backward = pairs_towards(data, data.inputs),
-                            .max_of = features ? std::optional(features->token(0)) : std::nullopt,
-                            .grad_output = TokenRows(grad_output).token(0),
-                            .gradient = MutableTokenRows(grad_features).token(0)});
+  const PoolGradientCall call{pairs_towards(data, data.outputs), pairs_towards(data, data.inputs),
+                              max_of, grad_output, grad_features};
+  if (check.on_gpu()) return dispatcher.run(kCudaPoolGradient, call);
+  dispatcher.run(kCpuPoolGradient, PoolGradientProblem(call));
 }
 
 }  // namespace

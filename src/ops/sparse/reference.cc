@@ -3,6 +3,7 @@
 #include <cmath>
 #include <vector>
 
+#include "core/config.h"
 #include "core/element.h"
 #include "ops/sparse/problem.h"
 
@@ -68,7 +69,8 @@ void for_each_share(const Pairs& pairs, const std::optional<Rows>& max_of, Index
 
 }  // namespace
 
-void reference(const ConvProblem& problem) {
+void conv_reference(const Context& /*context*/, const ConvProblem& problem,
+                    const Config& /*config*/) {
   const auto& [pairs, sources, weight, bias, targets] = problem;
   const Index depth = sources.columns;
   const Index columns = targets.columns;
@@ -90,7 +92,8 @@ void reference(const ConvProblem& problem) {
   sums.store(targets);
 }
 
-void reference(const WeightGradientProblem& problem) {
+void weight_gradient_reference(const Context& /*context*/, const WeightGradientProblem& problem,
+                               const Config& /*config*/) {
   const Pairs& pairs = problem.pairs;
   const Index depth = problem.features.columns;
   const Index columns = problem.grad_output.columns;
@@ -108,7 +111,8 @@ void reference(const WeightGradientProblem& problem) {
   }
 }
 
-void reference(const BiasGradientProblem& problem) {
+void bias_gradient_reference(const Context& /*context*/, const BiasGradientProblem& problem,
+                             const Config& /*config*/) {
   Matrix sums(1, problem.gradient.columns);
   for (Index row = 0; row < problem.rows; ++row) {
     for (Index c = 0; c < problem.gradient.columns; ++c)
@@ -117,16 +121,19 @@ void reference(const BiasGradientProblem& problem) {
   sums.store(problem.gradient);
 }
 
-void reference(const PoolProblem& problem) {
+void pool_reference(const Context& /*context*/, const PoolProblem& problem,
+                    const Config& /*config*/) {
   Matrix sums(problem.pairs.num_targets, problem.output.columns);
-  for_each_share(problem.pairs, problem.maximum ? std::optional(problem.features) : std::nullopt,
+  for_each_share(problem.pairs,
+                 problem.maximum ? std::optional<Rows>(problem.features) : std::nullopt,
                  problem.output.columns, [&](Index in, Index out, Index c, double share) {
                    sums(out, c) += share * get(problem.features, in, c);
                  });
   sums.store(problem.output);
 }
 
-void reference(const PoolGradientProblem& problem) {
+void pool_gradient_reference(const Context& /*context*/, const PoolGradientProblem& problem,
+                             const Config& /*config*/) {
   Matrix sums(problem.forward.num_sources, problem.gradient.columns);
   for_each_share(problem.forward, problem.max_of, problem.gradient.columns,
                  [&](Index in, Index out, Index c, double share) {

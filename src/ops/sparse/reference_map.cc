@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "core/config.h"
 #include "core/new_tensor.h"
 #include "core/views.h"
 #include "ops/sparse/map_call.h"
@@ -49,7 +50,8 @@ Tensor tensor_of(const Context& context, const std::vector<T>& values) {
 
 }  // namespace
 
-FoundPairs reference_map(const Context& context, const MapProblem& problem) {
+FoundPairs map_reference(const Context& context, const MapProblem& problem,
+                         const Config& /*config*/) {
   const Index taps = element_count(problem.kernel_size);
   std::vector<Row> order(problem.rows());
   std::iota(order.begin(), order.end(), 0);
@@ -62,6 +64,7 @@ FoundPairs reference_map(const Context& context, const MapProblem& problem) {
     outputs.push_back(site_of(problem, row));
   }
   std::optional<Tensor> out_coords;
+  std::optional<Tensor> out_order;
   if (!problem.submanifold) {
     std::set<Site> reached;
     for (const auto& [site, position] : inputs) {
@@ -70,6 +73,7 @@ FoundPairs reference_map(const Context& context, const MapProblem& problem) {
       }
     }
     outputs.assign(reached.begin(), reached.end());
+    out_order = rows_in_order(context, std::ssize(outputs));
     out_coords = problem.new_coords(context, std::ssize(outputs));
     for (Index i = 0; i < std::ssize(outputs) * problem.columns; ++i) {
       store_coordinate(*out_coords, i, outputs[i / problem.columns][i % problem.columns]);
@@ -90,8 +94,12 @@ FoundPairs reference_map(const Context& context, const MapProblem& problem) {
     }
     tap_starts.push_back(std::ssize(ins));
   }
-  return {tensor_of(context, tap_starts), tensor_of(context, order), tensor_of(context, ins),
-          tensor_of(context, outs), out_coords};
+  return {tensor_of(context, tap_starts),
+          tensor_of(context, order),
+          tensor_of(context, ins),
+          tensor_of(context, outs),
+          out_coords,
+          out_order};
 }
 
 }  // namespace gatherops::sparse

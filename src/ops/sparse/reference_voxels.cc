@@ -3,6 +3,7 @@
 #include <map>
 #include <vector>
 
+#include "core/config.h"
 #include "core/element.h"
 #include "core/new_tensor.h"
 #include "core/token_rows.h"
@@ -10,7 +11,8 @@
 
 namespace gatherops::sparse {
 
-Voxels reference_voxels(const Context& context, const VoxelProblem& problem) {
+Voxels voxelize_reference(const Context& context, const VoxelProblem& problem,
+                          const Config& /*config*/) {
   std::map<VoxelProblem::Cell, Index> numbers;
   std::vector<std::vector<Index>> members;
   for (Index point = 0; point < problem.count; ++point) {
@@ -20,7 +22,7 @@ Voxels reference_voxels(const Context& context, const VoxelProblem& problem) {
     members[numbers[*cell]].push_back(point);
   }
 
-  Voxels voxels = problem.new_voxels(context, std::ssize(members));
+  Voxels voxels = problem.new_host_voxels(context, std::ssize(members));
   std::fill_n(data_of<Index>(voxels.point_to_voxel), problem.count, -1);
   const MutableTokenRows features(voxels.features, problem.max_points ? 1 : 0);
   for (const auto& [cell, voxel] : numbers) {
@@ -29,10 +31,10 @@ Voxels reference_voxels(const Context& context, const VoxelProblem& problem) {
     std::ranges::copy(cell, data_of<Row>(voxels.coords) + 3 * voxel);
     data_of<Row>(voxels.counts)[voxel] = static_cast<Row>(count);
     for (const Index point : points) data_of<Index>(voxels.point_to_voxel)[point] = voxel;
-    for (Index c = 0; c < problem.points.columns; ++c) {
+    for (Index c = 0; c < problem.rows.columns; ++c) {
       double sum = 0;
       for (Index i = 0; i < count; ++i) {
-        const double value = get(problem.points, points[i], c);
+        const double value = get(problem.rows, points[i], c);
         if (problem.max_points) set(features.token(voxel), i, c, value);
         sum += value;
       }

@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "core/rows.h"
+#include "core/token_rows.h"
 #include "gatherops/sparse.h"
 #include "ops/sparse/keys.h"
 #include "ops/sparse/map_data.h"
@@ -27,26 +27,32 @@ struct GridAxis {
   }
 };
 
-/// Checked arguments of voxelize.
-struct VoxelProblem {
-  Index count;
-  Rows points;
+/// Checked arguments of voxelize, on any device.
+struct VoxelCall {
+  TensorView points;
   std::array<GridAxis, 3> axes;
   std::optional<Index> max_points;
   Index max_voxels;
 
-  using Cell = std::array<Row, 3>;
-  /// Nothing for a point that is dropped.
-  [[nodiscard]] std::optional<Cell> cell_of(Index point) const;
   [[nodiscard]] KeyLayout layout() const;
   /// Uninitialised results from `make(dtype, shape)`.
   [[nodiscard]] Voxels new_voxels(Index voxels,
                                   const std::function<Tensor(DType, const Dims&)>& make) const;
-  /// On the CPU, with the features' padding filled in.
-  [[nodiscard]] Voxels new_voxels(const Context& context, Index voxels) const;
 };
 
-Voxels reference_voxels(const Context& context, const VoxelProblem& problem);
-Voxels cpu_voxels(const Context& context, const VoxelProblem& problem);
+/// The call as the host reads it.
+struct VoxelProblem : VoxelCall {
+  explicit VoxelProblem(const VoxelCall& call)
+      : VoxelCall(call), count(points.shape()[0]), rows(points) {}
+
+  using Cell = std::array<Row, 3>;
+  /// Nothing for a point that is dropped.
+  [[nodiscard]] std::optional<Cell> cell_of(Index point) const;
+  /// With the features' padding filled in.
+  [[nodiscard]] Voxels new_host_voxels(const Context& context, Index voxels) const;
+
+  Index count;
+  TensorRows rows;
+};
 
 }  // namespace gatherops::sparse

@@ -1,14 +1,12 @@
-// The front end of voxelize: checks the arguments, builds a VoxelProblem and picks the back end.
+// The front end of voxelize: checks the arguments, and hands them to a chooser.
 
 #include <bit>
 #include <cmath>
 
-#include "core/element.h"
-#include "core/new_tensor.h"
-#include "core/token_rows.h"
-#include "ops/sparse/call.h"
+#include "frontend/dispatcher.h"
+#include "ops/sparse/cpu/choose.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/map_checks.h"
-#include "ops/sparse/voxel_call.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -46,43 +44,6 @@ std::array<GridAxis, 3> check_grid(const Checker& check, const VoxelizeOptions& 
 
 }  // namespace
 
-std::optional<VoxelProblem::Cell> VoxelProblem::cell_of(Index point) const {
-  Cell cell{};
-  for (int i = 0; i < 3; ++i) {
-    const double at = get(points, point, i);
-    cell[i] =
-        points.dtype == DType::kFloat64 ? axes[i].cell(at) : axes[i].cell(static_cast<float>(at));
-    if (cell[i] < 0) return std::nullopt;
-  }
-  return cell;
-}
-
-KeyLayout VoxelProblem::layout() const {
-  std::array<Extent, 3> grid;
-  for (int i = 0; i < 3; ++i) grid[i] = {.low = 0, .high = axes[i].cells - 1};
-  return KeyLayout(grid);
-}
-
-Voxels VoxelProblem::new_voxels(Index voxels,
-                                const std::function<Tensor(DType, const Dims&)>& make) const {
-  const Dims shape =
-      max_points ? Dims{voxels, *max_points, points.columns} : Dims{voxels, points.columns};
-  return {.features = make(points.dtype, shape),
-          .coords = make(DType::kInt32, {voxels, 3}),
-          .counts = make(DType::kInt32, {voxels}),
-          .point_to_voxel = make(DType::kInt64, {count})};
-}
-
-Voxels VoxelProblem::new_voxels(const Context& context, Index voxels) const {
-  Voxels result = new_voxels(
-      voxels, [&](DType dtype, const Dims& shape) { return new_tensor(context, dtype, shape); });
-  if (max_points) {
-    std::fill_n(data_of<std::byte>(result.features),
-                checked_bytes(points.dtype, result.features.shape()), std::byte{0});
-  }
-  return result;
-}
-
 Voxels voxelize(const Context& context, const TensorView& points, const VoxelizeOptions& options) {
   Checker check("voxelize");
   check.input({"points", points});
@@ -97,19 +58,11 @@ Voxels voxelize(const Context& context, const TensorView& points, const Voxelize
   const Index max_voxels = options.max_voxels.value_or(kMaxRows);
   if (max_voxels < 0) check.fail("max_voxels must not be negative, got ", max_voxels);
 
-  const TokenRows rows(points);
-  const VoxelProblem problem{.count = points.shape()[0],
-                             .points = rows.token(0),
-                             .axes = check_grid(check, options),
-                             .max_points = options.max_points,
-                             .max_voxels = max_voxels};
-  const CpuBackend backend = check.cpu_backend(context);
-  if (check.on_gpu()) {
-    check_gpu_items(check, "points", points.shape()[0]);
-    cuda::Queue queue(context, check.device());
-    return cuda_voxels(queue, problem, points);
-  }
-  return (backend == CpuBackend::kReference ? reference_voxels : cpu_voxels)(context, problem);
+  const VoxelCall call{points, check_grid(check, options), options.max_points, max_voxels};
+  if (check.on_gpu()) check_gpu_items(check, "points", points.shape()[0]);
+  Dispatcher dispatcher(check, context);
+  if (check.on_gpu()) return dispatcher.run(kCudaVoxelize, call);
+  return dispatcher.run(kCpuVoxelize, VoxelProblem(call));
 }
 
 }  // namespace gatherops::sparse

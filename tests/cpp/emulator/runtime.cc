@@ -51,6 +51,10 @@ bool emulator::Buffer::guards_intact() const {
 }
 
 std::string cuda::architectures() { return "emulated"; }  // NOLINT(modernize-use-string-view)
+cuda::Capabilities cuda::capabilities(int /*device*/) {
+  return {.architecture = 86, .shared_bytes = kMaxSharedBytes};
+}
+
 bool cuda::is_capturing(int /*device*/, void* /*stream*/) { return false; }
 std::optional<void*> cuda::DeviceScope::enter(int /*device*/) { return std::nullopt; }
 void cuda::DeviceScope::leave(void* /*context*/) noexcept {}

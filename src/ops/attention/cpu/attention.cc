@@ -9,6 +9,7 @@
 
 #include <optional>
 
+#include "core/config.h"
 #include "core/parallel.h"
 #include "ops/attention/cpu/decode-inl.h"
 #include "ops/attention/cpu/prefill-inl.h"
@@ -39,8 +40,7 @@ class Worker {
   std::optional<PrefillKernel> prefill_;
 };
 
-void run(const Context& context, const Problem& problem) {
-  const Plan plan = make_plan(context, problem);
+void run(const Context& context, const Problem& problem, const Plan& plan) {
   const Results results(context, problem, plan);
   run_workers<Worker>(context, plan.threads, std::ssize(plan.tasks), context, problem, plan,
                       results);
@@ -57,9 +57,26 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace gatherops::attend {
+namespace {
 
-void cpu(CpuBackend backend, const Context& context, const Problem& problem) {
-  GATHEROPS_DISPATCH(backend, run)(context, problem);
+void run_plan(const Context& context, const Problem& problem, const Config& config,
+              Index decode_rows) {
+  const Plan plan = make_plan(problem, static_cast<int>(config["threads"]), decode_rows);
+  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, plan);
+}
+
+}  // namespace
+
+void attention_prefill(const Context& context, const Problem& problem, const Config& config) {
+  run_plan(context, problem, config, 0);
+}
+
+void attention_decode(const Context& context, const Problem& problem, const Config& config) {
+  run_plan(context, problem, config, kMostDecodeRows);
+}
+
+void attention_mixed(const Context& context, const Problem& problem, const Config& config) {
+  run_plan(context, problem, config, kMostDecodeRows);
 }
 
 }  // namespace gatherops::attend

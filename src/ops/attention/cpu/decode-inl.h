@@ -109,7 +109,7 @@ class DecodeKernel {
     list_rows(problem_, task, rows_.data());
     for (Index r = 0; r < rows; ++r) {
       load_query(problem_, sequence, rows_[r], &queries_[r * query_stride_]);
-      to_pair_order(problem_.k.dtype(), &queries_[r * query_stride_], problem_.channels);
+      to_pair_order(problem_.dtypes().cache, &queries_[r * query_stride_], problem_.channels);
     }
     std::fill_n(sums_.data(), rows * results_.stride(), 0.0F);
     std::fill_n(row_max_.data(), rows, kMasked);
@@ -134,7 +134,8 @@ class DecodeKernel {
     }
 
     for (Index r = 0; r < rows; ++r) {
-      from_pair_order(problem_.v.dtype(), &sums_[r * results_.stride()], problem_.value_channels);
+      from_pair_order(problem_.dtypes().cache, &sums_[r * results_.stride()],
+                      problem_.value_channels);
       results_.deliver(task, rows_[r],
                        {.row_max = row_max_[r],
                         .row_sum = hn::ReduceSum(kFloats, load(&row_sums_[r * kLanes])),
@@ -148,7 +149,7 @@ class DecodeKernel {
   HWY_INLINE void for_each_few_rows(KeyStream& stream, const Body& body) {
     const Range kv_heads = task_->kv_heads;
     const Index rows = task_->rows.size();
-    with_element_type(problem_.q.dtype(), [&](auto element) HWY_ATTR {
+    with_element_type(problem_.dtypes().cache, [&](auto element) HWY_ATTR {
       for (Index i = 0; i < kv_heads.size(); ++i) {
         const KeyRows keys = stream.head(kv_heads.begin + i);
         for (Index r = 0; r < rows; r += kRowsAtOnce) {

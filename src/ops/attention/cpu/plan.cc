@@ -64,16 +64,20 @@ void add_tasks(const Problem& problem, Task task, double most_cost, Plan& plan) 
 
 }  // namespace
 
-Plan make_plan(const Context& context, const Problem& problem) {
+double total_cost(const Problem& problem) {
   double total = 0;
   for (const Sequence& sequence : problem.sequences) {
     total += cost_of(problem, problem.kv_heads, sequence.queries * problem.group(),
                      problem.keys_seen(sequence).size());
   }
+  return total;
+}
+
+Plan make_plan(const Problem& problem, int threads, Index decode_rows) {
   Plan plan;
-  plan.threads = useful_threads(context, total);
+  plan.threads = threads;
   // Several tasks a thread even out the load, unless they would be too small to repay their set-up.
-  const double share = 1.01 * total / plan.threads;
+  const double share = 1.01 * total_cost(problem) / plan.threads;
   const double most_cost =
       plan.threads == 1 ? share : std::max(share / 3, std::min(share, kSmallCost));
 
@@ -92,7 +96,7 @@ Plan make_plan(const Context& context, const Problem& problem) {
                  .kv_heads = {},
                  .rows = {},
                  .keys = intersect({.begin = begin, .end = begin + part_keys}, seen),
-                 .decodes = sequence.queries * problem.group() <= kMostDecodeRows,
+                 .decodes = sequence.queries * problem.group() <= decode_rows,
                  .first_partial = parts > 1 ? plan.partials : -1,
                  .cost = 0},
                 most_cost, plan);

@@ -11,7 +11,7 @@
 namespace gatherops::attend {
 
 /// A row is one query of one head. The rows that share a KV head are numbered query * group + head.
-/// Up to this many, a sequence takes the decode kernel; above, the prefill kernel.
+/// The decode kernel takes a sequence of up to this many.
 constexpr Index kMostDecodeRows = 16;
 
 struct Task {
@@ -41,6 +41,10 @@ struct Plan {
   Index most_prefill_rows = 0;
 };
 
-Plan make_plan(const Context& context, const Problem& problem);
+/// In multiply-adds.
+double total_cost(const Problem& problem);
+
+/// A sequence of up to `decode_rows` rows gets decode tasks.
+Plan make_plan(const Problem& problem, int threads, Index decode_rows);
 
 }  // namespace gatherops::attend

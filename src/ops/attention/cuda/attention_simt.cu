@@ -66,7 +66,7 @@ struct Arguments : KernelArguments {
 };
 
 template <class Real>
-__global__ void __launch_bounds__(kThreads, 1) plain_kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant__ Arguments a) {
   using Outputs = std::array<std::array<Real, kLaneChannels>, kWarpRows>;
   auto& shared = *reinterpret_cast<Shared<Real>*>(shared_memory());
   const Work work = find_work<kRows>(a, block_index() / slices_of(a), a.split);
@@ -155,15 +155,20 @@ __global__ void __launch_bounds__(kThreads, 1) plain_kernel(const __grid_constan
   }
 }
 
+void launch_blocks(const Queue& queue, const KernelArguments& a, const Config& /*config*/,
+                   bool split) {
+  static_assert(kRows == kSplitRows);
+  with_element_type(a.q.dtype, [&]<class Q>(Q) {
+    queue.launch(simt_kernel<Sum<Q>>,
+                 {block_count(a, kRows, split) * slices_of(a), kThreads, sizeof(Shared<Sum<Q>>)},
+                 Arguments{a, split});
+  });
+}
+
 }  // namespace
 
-void launch_plain(const Queue& queue, const KernelArguments& arguments, bool split) {
-  static_assert(kRows == kSplitRows);
-  const bool wide = arguments.q.dtype == DType::kFloat64;
-  queue.launch(wide ? plain_kernel<double> : plain_kernel<float>,
-               {block_count(arguments, kRows, split) * slices_of(arguments), kThreads,
-                static_cast<Index>(wide ? sizeof(Shared<double>) : sizeof(Shared<float>))},
-               Arguments{arguments, split});
+void attention_simt(Queue& queue, const Call& call, const Config& config) {
+  launch_and_combine(queue, call, config, launch_blocks);
 }
 
 }  // namespace gatherops::attend

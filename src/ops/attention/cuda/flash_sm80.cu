@@ -3,6 +3,7 @@
 // is the same kernel with one warp to a block.
 
 #include <numbers>
+#include <utility>
 
 #include "cuda/register_tile.h"
 #include "ops/attention/cuda/work.h"
@@ -10,30 +11,25 @@
 namespace gatherops::attend {
 namespace {
 
-/// Heads are padded with zeros to kHead channels.
-template <class Element, int kHeadSize, bool kSplitKeys, bool kPlainScores = false>
+/// The element types, and one of kFlashTiles.
+template <class QType, class CacheType, class OutputType, std::size_t kTile>
 struct Shape {
-  using T = Element;
-  static constexpr int kHead = kHeadSize;
-  static constexpr bool kSplit = kSplitKeys;
-  static constexpr bool kOnlyPlain = kPlainScores;
-  static constexpr int kThreads = kSplit ? kWarp : 4 * kWarp;
-  /// Of 16 rows, for each warp. Two halve the reads of shared memory, but at 128 channels they
-  /// leave no registers for the rarer options.
-  static constexpr int kRowTiles = !kSplit && (kHead == 64 || kOnlyPlain) ? 2 : 1;
-  static constexpr int kRows = kThreads / kWarp * kRowTiles * 16;
-  static constexpr int kKeys = kSplit || kHead > 128 ? 32 : 64;
+  using Q = QType;
+  using Cache = CacheType;
+  using Output = OutputType;
+  static constexpr int kHead = kFlashTiles[kTile].head;
+  static constexpr int kThreads = kFlashTiles[kTile].warps * kWarp;
+  static constexpr int kWarpRows = kFlashTiles[kTile].warp_rows;
+  static constexpr int kRows = kFlashTiles[kTile].rows();
+  static constexpr int kKeys = kFlashTiles[kTile].keys;
+  static constexpr bool kSplit = kFlashTiles[kTile].splits_keys;
+  static constexpr bool kOnlyPlain = kFlashTiles[kTile].only_plain_scores;
 };
-
-/// Such scores are never scaled: the scale joins the factor in the exponent.
-constexpr bool has_plain_scores(const KernelArguments& a) {
-  return a.scale > 1e-30 && a.softcap == 0 && !a.slopes.present() && !a.mask.present();
-}
 
 template <class S>
 struct Shared {
-  using KeyTile = SharedTile<typename S::T, S::kKeys, S::kHead>;
-  SharedTile<typename S::T, S::kRows, S::kHead> q;
+  using KeyTile = SharedTile<typename S::Cache, S::kKeys, S::kHead>;
+  SharedTile<typename S::Q, S::kRows, S::kHead> q;
   std::array<KeyTile, 2> k;
   std::array<KeyTile, 2> v;
   std::array<std::array<KeyPlace, S::kKeys>, 2> places;
@@ -48,9 +44,9 @@ struct Shared {
 
 /// A warp's rows of the scores, and of the outputs.
 template <class S>
-using Scores = RegisterTile<float, 16 * S::kRowTiles, S::kKeys>;
+using Scores = RegisterTile<float, S::kWarpRows, S::kKeys>;
 template <class S>
-using Outputs = RegisterTile<float, 16 * S::kRowTiles, S::kHead>;
+using Outputs = RegisterTile<float, S::kWarpRows, S::kHead>;
 
 template <class S>
 struct SoftmaxState {
@@ -61,7 +57,7 @@ struct SoftmaxState {
 
 template <class S>
 GATHEROPS_DEVICE int first_row_of_warp() {
-  return warp_index() * S::kRowTiles * 16;
+  return warp_index() * S::kWarpRows;
 }
 
 /// The block's row that is this lane's row `i`.
@@ -79,7 +75,7 @@ GATHEROPS_DEVICE void start_queries(const KernelArguments& a, Shared<S>& shared)
     const QueryRow row(a, shared.work, i);
     const bool valid = 8 * pack < a.channels;
     start_copy(shared.q.pack_at(i, pack),
-               a.q.at<typename S::T>(shared.work.sample, row.token, row.head, valid ? 8 * pack : 0),
+               a.q.at<typename S::Q>(shared.work.sample, row.token, row.head, valid ? 8 * pack : 0),
                valid);
   }
 }
@@ -99,7 +95,7 @@ GATHEROPS_DEVICE void note_queries(const KernelArguments& a, Shared<S>& shared) 
 
 template <class S>
 GATHEROPS_DEVICE void start_keys(const KernelArguments& a, Shared<S>& shared, int stage) {
-  using T = S::T;
+  using T = S::Cache;
   Shared<S>::KeyTile::template for_each_pack<S::kThreads>([&](int key, int pack) {
     const KeyPlace place = shared.places[stage][key];
     const int channel = 8 * pack;
@@ -177,7 +173,7 @@ GATHEROPS_DEVICE void softmax_step(float to_exponent, Scores<S>& scores, Softmax
 template <class S>
 GATHEROPS_DEVICE void write_rows(const KernelArguments& a, const Shared<S>& shared, float unit,
                                  const SoftmaxState<S>& state) {
-  using T = S::T;
+  using T = S::Output;
   const Work& work = shared.work;
   GATHEROPS_UNROLL
   for (int i = 0; i < Outputs<S>::kLaneRows; ++i) {
@@ -236,7 +232,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   start_keys(a, shared, 0);
   close_copy_group();
 
-  const bool is_plain = S::kOnlyPlain || has_plain_scores(a);
+  const bool is_plain = S::kOnlyPlain || a.plain_scores;
   const float unit = is_plain ? static_cast<float>(a.scale) : 1;
   SoftmaxState<S> state{};
   GATHEROPS_UNROLL
@@ -255,7 +251,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     if (first < shared.clear_begin || first + S::kKeys > shared.clear_end)
       mask_edges(shared, first, scores);
     softmax_step<S>(unit * std::numbers::log2e_v<float>, scores, state);
-    const auto weights = to_operand<typename S::T>(scores);
+    const auto weights = to_operand<typename S::Cache>(scores);
 
     // Registers are free only now, and the last product hides the page table's latency.
     const int thread = thread_index_again();
@@ -270,30 +266,34 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   write_rows(a, shared, unit, state);
 }
 
-template <class S>
-void launch_shape(const Queue& queue, const KernelArguments& a) {
+template <class T, std::size_t kTile>
+void launch_tile(const Queue& queue, const KernelArguments& a) {
+  using S = Shape<T, T, T, kTile>;
+  static_assert(sizeof(Shared<S>) <= kFlashTiles[kTile].shared_bytes());
   queue.launch(flash_kernel<S>,
                {block_count(a, S::kRows, S::kSplit), S::kThreads, sizeof(Shared<S>)}, a);
 }
 
-template <class T, bool kSplit>
-void launch_for_head(const Queue& queue, const KernelArguments& a) {
-  const int head = std::max(a.channels, a.value_channels);
-  if (head <= 64) return launch_shape<Shape<T, 64, kSplit>>(queue, a);
-  if (head <= 128 && !kSplit && has_plain_scores(a))
-    return launch_shape<Shape<T, 128, false, true>>(queue, a);
-  if (head <= 128) return launch_shape<Shape<T, 128, kSplit>>(queue, a);
-  launch_shape<Shape<T, 256, kSplit>>(queue, a);
+template <class T, std::size_t... kTiles>
+auto launchers(std::index_sequence<kTiles...> /*tiles*/) {
+  return std::array{&launch_tile<T, kTiles>...};
+}
+
+void launch_blocks(const Queue& queue, const KernelArguments& a, const Config& config, bool split) {
+  const Index tile = config[split ? "split_tile" : "long_tile"];
+  with_element_type(a.q.dtype, [&]<class T>(T) {
+    if constexpr (sizeof(T) == 2) {
+      launchers<T>(std::make_index_sequence<kFlashTiles.size()>()).at(tile)(queue, a);
+    } else {
+      unsupported(a.q.dtype);
+    }
+  });
 }
 
 }  // namespace
 
-void launch_on_tensor_cores(const Queue& queue, const KernelArguments& arguments, bool split) {
-  if (arguments.q.dtype == DType::kFloat16) {
-    (split ? launch_for_head<Half, true> : launch_for_head<Half, false>)(queue, arguments);
-  } else {
-    (split ? launch_for_head<BFloat16, true> : launch_for_head<BFloat16, false>)(queue, arguments);
-  }
+void flash_sm80(Queue& queue, const Call& call, const Config& config) {
+  launch_and_combine(queue, call, config, launch_blocks);
 }
 
 }  // namespace gatherops::attend

@@ -1,7 +1,7 @@
 #include "core/views.h"
 #include "cuda/for_each.h"
 #include "cuda/views.h"
-#include "ops/attention/call.h"
+#include "ops/attention/cuda/choose.h"
 
 namespace gatherops::attend {
 namespace {
@@ -55,8 +55,9 @@ __global__ void merge_kernel(const __grid_constant__ Arguments args) {
 
 }  // namespace
 
-void cuda_merge(Queue& queue, const Merge& merge) {
-  const auto& [outs, lses] = merge;
+void merge_cuda(Queue& queue, const MergeCall& call, const Config& config) {
+  const std::array<TensorView, 3> outs{call.outs[0], call.outs[1], call.out};
+  const std::array<TensorView, 3> lses{call.lses[0], call.lses[1], call.lse};
   const Index channels = outs[0].shape()[outs[0].rank() - 1];
   const Arguments args{
       .rows = {lses[0].shape(), {outs.data(), &outs[1], &outs[2], lses.data(), &lses[1], &lses[2]}},
@@ -65,7 +66,7 @@ void cuda_merge(Queue& queue, const Merge& merge) {
       .count = element_count(lses[0].shape()),
       .channels = channels,
       .packs = std::max<Index>(ceil_div(channels * size_of(outs[0].dtype()), 16), 1)};
-  const bool aligned = channels > 0 && std::ranges::all_of(outs, has_aligned_packs);
+  const bool aligned = config["aligned"] != 0;
   with_element_type(outs[0].dtype(), [&]<class T>(T) {
     queue.launch(aligned ? merge_kernel<T, sizeof(T) != 8> : merge_kernel<T, false>,
                  threads_for(args.count * args.packs), args);

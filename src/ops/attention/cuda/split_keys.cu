@@ -1,15 +1,14 @@
-// Chooses the kernels for a call, and joins the parts of the sequences that were split.
+// What the attention kernels share: their arguments, and combining the parts of split sequences.
 
-#include "core/element.h"
+#include "core/dtype.h"
 #include "core/new_tensor.h"
 #include "cuda/for_each.h"
-#include "ops/attention/call.h"
 #include "ops/attention/cuda/work.h"
 
 namespace gatherops::attend {
 namespace {
 
-/// A warp joins one row. Each lane weighs one part, and then sums its own channels.
+/// A warp combines one row. Each lane weighs one part, and then sums its own channels.
 template <class Real>
 __global__ void combine_kernel(const __grid_constant__ KernelArguments a) {
   static_assert(kMaxSplits == kWarp);
@@ -52,13 +51,12 @@ __global__ void combine_kernel(const __grid_constant__ KernelArguments a) {
   }
 }
 
-KernelArguments arguments_of(const Checked& c) {
+KernelArguments arguments_of(const Call& c, const Config& config) {
   const auto size = [](const TensorView& view, int axis) {
     return static_cast<int>(view.shape()[axis]);
   };
   const auto most_keys = static_cast<int>(c.most_keys());
   const int group = size(c.q, 2) / size(c.k, 2);
-  const int most_queries = c.dense || c.tables.cu_seqlens_q ? size(c.q, 1) : 1;
   const Index mask_keys = c.mask && c.mask->shape()[3] != 1 ? c.mask->shape()[3] : most_keys;
   return {.q = c.q,
           .k = c.k,
@@ -75,6 +73,7 @@ KernelArguments arguments_of(const Checked& c) {
           .q_offsets = c.tables.q_offsets,
           .dense = c.dense,
           .has_q_offset = c.q_offset.has_value(),
+          .plain_scores = has_plain_scores(c),
           .q_offset = c.q_offset.value_or(0),
           .left = c.left,
           .right = c.right,
@@ -90,41 +89,35 @@ KernelArguments arguments_of(const Checked& c) {
           .group = group,
           .channels = size(c.q, 3),
           .value_channels = size(c.v, 3),
-          .split_queries = std::clamp(kSplitRows / group, 1, most_queries),
-          .splits = static_cast<int>(
-              std::clamp<Index>(ceil_div(most_keys, kShortestSplit), 1, kMaxSplits)),
+          .split_queries = static_cast<int>(config["split_queries"]),
+          .splits = static_cast<int>(config["splits"]),
           .parts_by_key = c.tables.cu_seqlens_k.has_value(),
           .parts = nullptr};
 }
 
 }  // namespace
 
-void cuda_attend(Queue& queue, const Checked& checked) {
-  KernelArguments a = arguments_of(checked);
-  const bool on_tensor_cores =
-      is_half(a.q.dtype) && std::max(a.channels, a.value_channels) <= 256 &&
-      std::ranges::all_of(
-          std::array<TensorView, 4>{checked.q, checked.k, checked.v, checked.output},
-          has_aligned_packs);
-  auto* const attend = on_tensor_cores ? launch_on_tensor_cores : launch_plain;
-  const bool has_long = (a.dense || a.cu_seqlens_q.present()) && a.tokens > a.split_queries;
-  if (has_long) attend(queue, a, false);
+void launch_and_combine(Queue& queue, const Call& call, const Config& config,
+                        LaunchBlocks* launch) {
+  KernelArguments a = arguments_of(call, config);
+  const bool has_long = may_have_long_sequence(call, a.split_queries);
+  if (has_long) launch(queue, a, config, false);
   if (has_long && a.dense) return;
 
   const Index heads = Index{a.kv_heads} * a.group;
-  const Index real_size = size_of(sum_dtype(a.q.dtype));
   if (a.splits > 1) {
     const Index parts =
         a.parts_by_key ? a.most_keys / kShortestSplit + a.batch : Index{a.batch} * a.splits;
     a.parts = queue.scratch<std::byte>(checked_bytes(
         sum_dtype(a.q.dtype), {parts, a.split_queries, heads, 2 + Index{a.value_channels}}));
   }
-  attend(queue, a, true);
+  launch(queue, a, config, true);
   if (a.splits == 1) return;
   Grid grid = threads_for(a.batch * heads * a.split_queries * kWarp);
-  grid.shared_bytes = kPlainThreads * real_size;
-  queue.launch(a.q.dtype == DType::kFloat64 ? combine_kernel<double> : combine_kernel<float>, grid,
-               a);
+  with_element_type(a.q.dtype, [&]<class Q>(Q) {
+    grid.shared_bytes = kPlainThreads * sizeof(Sum<Q>);
+    queue.launch(combine_kernel<Sum<Q>>, grid, a);
+  });
 }
 
 }  // namespace gatherops::attend

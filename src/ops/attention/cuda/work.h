@@ -5,18 +5,13 @@
 // sequence's rows. A sequence with few rows, as in decode, also has its keys split across blocks,
 // at points that depend on that sequence alone. Lengths are read on the device.
 
-#include "cuda/queue.h"
+#include "cuda/chooser.h"
 #include "cuda/views.h"
-#include "ops/attention/problem.h"
+#include "ops/attention/cuda/tiling.h"
 
 namespace gatherops::attend {
 
 using namespace cuda;  // NOLINT(google-build-using-namespace)
-
-constexpr int kSplitRows = 16;
-constexpr int kMaxSplits = 32;
-constexpr int kShortestSplit = 256;
-constexpr int kSplitAlignment = 64;
 
 struct KernelArguments {
   View<4> q;
@@ -34,6 +29,7 @@ struct KernelArguments {
   View<1> q_offsets;
   bool dense;
   bool has_q_offset;
+  bool plain_scores;
   Index q_offset;
   Index left;
   Index right;
@@ -272,8 +268,10 @@ GATHEROPS_DEVICE Real* part_of(const KernelArguments& a, const Work& work, const
   return static_cast<Real*>(a.parts) + at * (2 + a.value_channels);
 }
 
-/// For aligned 16-bit data with heads of at most 256 channels.
-void launch_on_tensor_cores(const Queue& queue, const KernelArguments& arguments, bool split);
-void launch_plain(const Queue& queue, const KernelArguments& arguments, bool split);
+using LaunchBlocks = void(const Queue& queue, const KernelArguments& arguments,
+                          const Config& config, bool split);
+
+/// Launches the blocks of the long sequences and of the split ones, and combines the splits.
+void launch_and_combine(Queue& queue, const Call& call, const Config& config, LaunchBlocks* launch);
 
 }  // namespace gatherops::attend

@@ -1,6 +1,6 @@
 #include "cuda/for_each.h"
 #include "cuda/views.h"
-#include "ops/attention/call.h"
+#include "ops/attention/cuda/choose.h"
 
 namespace gatherops::attend {
 namespace {
@@ -52,34 +52,30 @@ __global__ void write_kernel(const __grid_constant__ Arguments args) {
   }
 }
 
-void launch_parts(const Queue& queue, const CacheWrite& write, const std::array<Part, 2>& parts,
-                  Index element_size) {
-  const Dims& cache = write.caches[0].shape();
-  const Arguments args{parts,    write.slots, write.slots.shape()[0],
-                       cache[2], cache[1],    cache[0] * cache[1]};
-  bool aligned = true;
-  for (int i = 0; i < 2; ++i) {
-    aligned &= has_aligned_packs(write.tokens[i]) && has_aligned_packs(write.caches[i]);
-  }
-  const auto kernel =
-      element_size == 2   ? (aligned ? write_kernel<Half, true> : write_kernel<Half, false>)
-      : element_size == 4 ? (aligned ? write_kernel<float, true> : write_kernel<float, false>)
-                          : write_kernel<double, false>;
-  queue.launch(kernel,
-               threads_for(args.tokens * args.heads * std::max(parts[0].packs, parts[1].packs)),
-               args);
+void launch_parts(const Queue& queue, const CacheWriteCall& call, const std::array<Part, 2>& parts,
+                  bool aligned) {
+  const Dims& cache = call.caches[0].shape();
+  const Arguments args{parts,    call.slots, call.slots.shape()[0],
+                       cache[2], cache[1],   cache[0] * cache[1]};
+  with_element_type(parts[0].cache.dtype, [&]<class T>(T) {
+    using Bits = std::conditional_t<sizeof(T) == 2, Half, T>;
+    queue.launch(aligned ? write_kernel<Bits, sizeof(T) != 8> : write_kernel<Bits, false>,
+                 threads_for(args.tokens * args.heads * std::max(parts[0].packs, parts[1].packs)),
+                 args);
+  });
 }
 
 }  // namespace
 
-void cuda_write(Queue& queue, const CacheWrite& write) {
-  const auto size = [&](int i) { return size_of(write.tokens[i].dtype()); };
+void write_kv_cache_cuda(Queue& queue, const CacheWriteCall& call, const Config& config) {
+  const bool aligned = config["aligned"] != 0;
+  const auto size = [&](int i) { return size_of(call.tokens[i].dtype()); };
   const auto part = [&](int i) -> Part {
-    const Index channels = write.tokens[i].shape()[2];
-    return {write.tokens[i], write.caches[i], channels, ceil_div(channels * size(i), 16)};
+    const Index channels = call.tokens[i].shape()[2];
+    return {call.tokens[i], call.caches[i], channels, ceil_div(channels * size(i), 16)};
   };
-  if (size(0) == size(1)) return launch_parts(queue, write, {part(0), part(1)}, size(0));
-  for (int i = 0; i < 2; ++i) launch_parts(queue, write, {part(i), Part{}}, size(i));
+  if (size(0) == size(1)) return launch_parts(queue, call, {part(0), part(1)}, aligned);
+  for (int i = 0; i < 2; ++i) launch_parts(queue, call, {part(i), Part{}}, aligned);
 }
 
 }  // namespace gatherops::attend

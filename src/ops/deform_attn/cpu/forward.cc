@@ -84,10 +84,9 @@ class ForwardWorker {
   Scratch<float> sums_;  // [tile's queries, padded D]
 };
 
-void forward(const Context& context, const Problem& problem, const MutableHeadRows& output) {
-  const GatherPlan plan = plan_gather(context, problem);
+void forward(const Context& context, const ForwardProblem& problem, const GatherPlan& plan) {
   run_workers<ForwardWorker>(context, plan.threads, problem.all_heads() * plan.parts, context,
-                             problem, plan, output);
+                             problem, plan, problem.output);
 }
 
 }  // namespace
@@ -97,9 +96,14 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace gatherops::deform {
 
-void cpu_forward(CpuBackend backend, const Context& context, const Problem& problem,
-                 const MutableHeadRows& output) {
-  GATHEROPS_DISPATCH(backend, forward)(context, problem, output);
+void deform_packed(const Context& context, const ForwardProblem& problem, const Config& config) {
+  GATHEROPS_DISPATCH(context.cpu_backend, forward)(context, problem,
+                                                   plan_gather(problem, config, true));
+}
+
+void deform_in_place(const Context& context, const ForwardProblem& problem, const Config& config) {
+  GATHEROPS_DISPATCH(context.cpu_backend, forward)(context, problem,
+                                                   plan_gather(problem, config, false));
 }
 
 }  // namespace gatherops::deform

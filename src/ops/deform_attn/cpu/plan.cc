@@ -8,30 +8,11 @@
 namespace gatherops::deform {
 namespace {
 
-// Pixel coordinates up to twice a side, in halves, must be exact in float32.
-constexpr Index kMaxSide = Index{1} << 21;
-// Pixel numbers, of corners well outside the map too, and point numbers must fit int32.
-constexpr Index kMaxCount = Index{1} << 28;
-
-// Points for each pixel from which a dense copy of a head repays its cost.
-constexpr double kPackFrom = 0.55;
-
 // Float sums that stay in a core's L2 cache from their clearing to their write.
 constexpr Index kCachedSums = Index{128} << 10;
 
 // What scattering one point costs, against clearing and writing one pixel.
 constexpr double kPointCost = 2.0;
-
-/// Into how many parts to cut each head so that every thread gets a like share.
-Index parts_per_head(Index heads, int threads) {
-  const bool balanced_enough = heads >= Index{8} * threads;
-  return balanced_enough ? 1 : threads / std::gcd<Index>(heads, threads);
-}
-
-double points_per_pixel(const Problem& problem) {
-  return static_cast<double>(problem.queries * problem.points) /
-         static_cast<double>(problem.pixels);
-}
 
 /// The cost of the pixels before `end`, if each level's points spread evenly over it.
 double cost_before(const Problem& problem, Index end) {
@@ -80,13 +61,14 @@ std::vector<Band> cut_bands(const Problem& problem, Index parts) {
 
 }  // namespace
 
-bool fits_vector_kernels(const Problem& problem) {
-  const bool degenerate =
-      problem.pixels == 0 || problem.channels == 0 || problem.queries == 0 || problem.points == 0;
-  return problem.value.dtype() != DType::kFloat64 && !degenerate && problem.pixels <= kMaxCount &&
-         problem.points <= kMaxCount && std::ranges::all_of(problem.levels, [](const Level& level) {
-           return std::max(level.height, level.width) <= kMaxSide;
-         });
+Index parts_per_head(Index heads, int threads) {
+  const bool balanced_enough = heads >= Index{8} * threads;
+  return balanced_enough ? 1 : threads / std::gcd<Index>(heads, threads);
+}
+
+double points_per_pixel(const Problem& problem) {
+  return static_cast<double>(problem.queries * problem.points) /
+         static_cast<double>(problem.pixels);
 }
 
 Range GatherPlan::queries_of(Index task) const {
@@ -95,15 +77,10 @@ Range GatherPlan::queries_of(Index task) const {
   return {.begin = begin, .end = std::min(begin + size, queries)};
 }
 
-GatherPlan plan_gather(const Context& context, const Problem& problem) {
-  const int threads = useful_threads(context, problem.multiply_adds());
-  const Index parts = std::min(parts_per_head(problem.all_heads(), threads), problem.queries);
-  // A thread's tasks are neighbours, so it packs a head once however many of its parts it takes.
-  const auto copies = static_cast<double>(std::min(parts, ceil_div(threads, problem.all_heads())));
-  return {.threads = threads,
-          .parts = parts,
-          .packed = !problem.value.contiguous_columns() ||
-                    points_per_pixel(problem) >= kPackFrom * copies,
+GatherPlan plan_gather(const Problem& problem, const Config& config, bool packed) {
+  return {.threads = static_cast<int>(config["threads"]),
+          .parts = config["parts"],
+          .packed = packed,
           .queries = problem.queries};
 }
 

@@ -2,12 +2,19 @@
 
 #include <vector>
 
+#include "core/config.h"
+#include "gatherops/context.h"
 #include "ops/deform_attn/problem.h"
 
 // How the vector kernels split their work. No choice made here changes the order of any sum, so
 // these choices are free to depend on the thread count and the batch.
 
 namespace gatherops::deform {
+
+/// Into how many parts to cut each head so that every thread gets a like share.
+Index parts_per_head(Index heads, int threads);
+
+double points_per_pixel(const Problem& problem);
 
 /// For the passes that read `value`. A task is a run of one head's queries.
 struct GatherPlan {
@@ -22,7 +29,7 @@ struct GatherPlan {
   [[nodiscard]] Range queries_of(Index task) const;
 };
 
-GatherPlan plan_gather(const Context& context, const Problem& problem);
+GatherPlan plan_gather(const Problem& problem, const Config& config, bool packed);
 
 /// A run of one head's pixels, and the points whose levels reach into it.
 struct Band {

@@ -12,6 +12,7 @@
 #include <array>
 
 #include "core/parallel.h"
+#include "ops/deform_attn/cpu/backward.h"
 #include "ops/deform_attn/cpu/value-inl.h"
 #include "simd/shuffles-inl.h"
 
@@ -165,11 +166,9 @@ class PointGradientsWorker {
   Scratch<float> grad_weights_;
 };
 
-void point_gradients(const Context& context, const Problem& problem, const HeadRows& grad_output,
-                     const Gradients& gradients) {
-  const GatherPlan plan = plan_gather(context, problem);
+void run(const Context& context, const BackwardProblem& problem, const GatherPlan& plan) {
   run_workers<PointGradientsWorker>(context, plan.threads, problem.all_heads() * plan.parts,
-                                    context, problem, plan, grad_output, gradients);
+                                    context, problem, plan, problem.grad_output, problem.gradients);
 }
 
 }  // namespace
@@ -179,9 +178,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace gatherops::deform {
 
-void cpu_point_gradients(CpuBackend backend, const Context& context, const Problem& problem,
-                         const HeadRows& grad_output, const Gradients& gradients) {
-  GATHEROPS_DISPATCH(backend, point_gradients)(context, problem, grad_output, gradients);
+void point_gradients(const Context& context, const BackwardProblem& problem,
+                     const GatherPlan& plan) {
+  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, plan);
 }
 
 }  // namespace gatherops::deform

@@ -11,6 +11,7 @@
 #include <array>
 
 #include "core/parallel.h"
+#include "ops/deform_attn/cpu/backward.h"
 #include "ops/deform_attn/cpu/tile-inl.h"
 #include "simd/blocks-inl.h"
 
@@ -137,8 +138,8 @@ class ValueGradientWorker {
   Scratch<float> sums_;  // [spare rows + band's pixels, stride_]
 };
 
-void value_gradient(const Context& context, const Problem& problem, const HeadRows& grad_output,
-                    const MutableHeadRows& grad_value) {
+void run(const Context& context, const Problem& problem, const HeadRows& grad_output,
+         const MutableHeadRows& grad_value) {
   const ScatterPlan plan = plan_scatter(context, problem);
   run_workers<ValueGradientWorker>(context, plan.threads,
                                    problem.all_heads() * std::ssize(plan.bands), context, problem,
@@ -152,9 +153,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace gatherops::deform {
 
-void cpu_value_gradient(CpuBackend backend, const Context& context, const Problem& problem,
-                        const HeadRows& grad_output, const MutableHeadRows& grad_value) {
-  GATHEROPS_DISPATCH(backend, value_gradient)(context, problem, grad_output, grad_value);
+void value_gradient(const Context& context, const Problem& problem, const HeadRows& grad_output,
+                    const MutableHeadRows& grad_value) {
+  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, grad_output, grad_value);
 }
 
 }  // namespace gatherops::deform

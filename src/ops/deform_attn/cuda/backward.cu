@@ -285,20 +285,20 @@ FixedSums new_fixed_sums(Queue& queue, const Sampling& s, Index samples, Index c
 }
 
 template <class T>
-void run(Queue& queue, const Checked& checked, const TensorView& grad_output,
-         const DeformAttnGradients& gradients) {
-  Backward args{.sampling = Sampling(queue, checked),
-                .grad_output = grad_output,
+void run(Queue& queue, const BackwardCall& call, const Config& config, bool fixed_point) {
+  const DeformAttnGradients& gradients = call.gradients;
+  Backward args{.sampling = Sampling(queue, call, config),
+                .grad_output = call.grad_output,
                 .grad_locations = PointView(gradients.sampling_locations, true),
                 .grad_weights = PointView(gradients.attention_weights, false)};
   const Sampling& s = args.sampling;
-  const Index samples = checked.value.shape()[0];
+  const Index samples = call.value.shape()[0];
   const Index value_rows = samples * s.pixels * s.heads;
   bool sums_in_place = false;
   if (gradients.value) {
     const MutableTensorView& to = *gradients.value;
     args.padded = round_up(s.channels, kPack<T>);
-    if (queue.context().deterministic) {
+    if (fixed_point) {
       args.fixed = new_fixed_sums(queue, s, samples, value_rows * args.padded);
       queue.launch(bound_kernel, {s.blocks(), kThreads}, args);
     } else {
@@ -310,7 +310,7 @@ void run(Queue& queue, const Checked& checked, const TensorView& grad_output,
   }
 
   constexpr bool kWorthAligning = sizeof(T) != 8;
-  const bool aligned = has_aligned_packs(checked.value) && has_aligned_packs(grad_output);
+  const bool aligned = config["aligned"] != 0;
   const Index shared = SharedSamples<Sum<T>>::bytes(s) + sizeof(SharedBackward<Sum<T>>::dots);
   queue.launch(aligned ? backward_kernel<T, kWorthAligning> : backward_kernel<T, false>,
                {s.blocks(), kThreads, shared}, args);
@@ -325,10 +325,12 @@ void run(Queue& queue, const Checked& checked, const TensorView& grad_output,
 
 }  // namespace
 
-void cuda_backward(Queue& queue, const Checked& checked, const TensorView& grad_output,
-                   const DeformAttnGradients& gradients) {
-  with_element_type(checked.value.dtype(),
-                    [&]<class T>(T) { run<T>(queue, checked, grad_output, gradients); });
+void deform_backward_atomic(Queue& queue, const BackwardCall& call, const Config& config) {
+  with_element_type(call.value.dtype(), [&]<class T>(T) { run<T>(queue, call, config, false); });
+}
+
+void deform_backward_fixed_point(Queue& queue, const BackwardCall& call, const Config& config) {
+  with_element_type(call.value.dtype(), [&]<class T>(T) { run<T>(queue, call, config, true); });
 }
 
 }  // namespace gatherops::deform

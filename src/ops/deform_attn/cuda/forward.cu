@@ -55,10 +55,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void cuda_forward(Queue& queue, const Checked& checked, const MutableTensorView& output) {
-  const Forward args{.sampling = Sampling(queue, checked), .output = output};
-  const bool aligned = has_aligned_packs(checked.value) && has_aligned_packs(output);
-  with_element_type(output.dtype(), [&]<class T>(T) {
+void deform_cuda(Queue& queue, const ForwardCall& call, const Config& config) {
+  const Forward args{.sampling = Sampling(queue, call, config), .output = call.output};
+  const bool aligned = config["aligned"] != 0;
+  with_element_type(call.output.dtype(), [&]<class T>(T) {
     queue.launch(aligned ? forward_kernel<T, sizeof(T) != 8> : forward_kernel<T, false>,
                  {args.sampling.blocks(), kThreads, SharedSamples<Sum<T>>::bytes(args.sampling)},
                  args);

@@ -7,7 +7,7 @@
 #include <bit>
 
 #include "cuda/table.h"
-#include "ops/deform_attn/call.h"
+#include "ops/deform_attn/cuda/choose.h"
 
 namespace gatherops::deform {
 
@@ -40,24 +40,22 @@ struct PointView {
 };
 
 struct Sampling {
-  Sampling(Queue& queue, const Checked& checked)
-      : value(checked.value),
-        locations(checked.locations, true),
-        weights(checked.weights, false),
-        shapes(queue, checked.shapes),
-        starts(checked.starts ? Table(queue, *checked.starts) : Table()),
-        point_ends(queue, {checked.point_ends.data(), {std::ssize(checked.point_ends)}}),
-        pixels(checked.value.shape()[1]),
-        queries(checked.locations.shape()[1]),
-        heads(checked.value.shape()[2]),
-        channels(checked.value.shape()[3]),
-        rows(checked.value.shape()[0] * queries * heads),
-        levels(static_cast<int>(checked.point_ends.size())),
-        points(static_cast<int>(checked.points())),
-        discrete(checked.mode == SamplingMode::kDiscrete) {
-    const Index packs = ceil_div(channels * size_of(value.dtype), 16);
-    lane_bits = std::bit_width(static_cast<unsigned>(std::clamp<Index>(packs, 1, kWarp) - 1));
-  }
+  Sampling(Queue& queue, const Call& call, const Config& config)
+      : value(call.value),
+        locations(call.locations, true),
+        weights(call.weights, false),
+        shapes(queue, call.shapes),
+        starts(call.starts ? Table(queue, *call.starts) : Table()),
+        point_ends(queue, {call.point_ends.data(), {std::ssize(call.point_ends)}}),
+        pixels(call.value.shape()[1]),
+        queries(call.locations.shape()[1]),
+        heads(call.value.shape()[2]),
+        channels(call.value.shape()[3]),
+        rows(call.value.shape()[0] * queries * heads),
+        levels(static_cast<int>(call.point_ends.size())),
+        points(static_cast<int>(call.points())),
+        lane_bits(std::countr_zero(static_cast<unsigned>(config["lanes"]))),
+        discrete(call.mode == SamplingMode::kDiscrete) {}
 
   [[nodiscard]] constexpr int lanes() const { return 1 << lane_bits; }
   [[nodiscard]] Index blocks() const { return ceil_div(rows, kThreads >> lane_bits); }
@@ -75,7 +73,7 @@ struct Sampling {
   Index rows;
   int levels;
   int points;
-  int lane_bits = 0;
+  int lane_bits;
   bool discrete;
 };
 

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/config.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
 #include "ops/rope/problem.h"
@@ -22,8 +23,6 @@ namespace gatherops::rotary::HWY_NAMESPACE {
 namespace {
 
 using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
-
-constexpr Index kTokensPerTask = 32;
 
 /// For each of the R channels.
 struct Factors {
@@ -189,9 +188,9 @@ class Worker {
   Scratch<float> floats_;  // cos, sin, own, cross, and one strided head.
 };
 
-void run(const Context& context, const Problem& problem) {
-  const Index task_tokens = task_size(kTokensPerTask);
-  run_workers<Worker>(context, useful_threads(context, 2 * problem.elements()),
+void run(const Context& context, const Problem& problem, const Config& config) {
+  const Index task_tokens = config["task_tokens"];
+  run_workers<Worker>(context, static_cast<int>(config["threads"]),
                       ceil_div(problem.tokens, task_tokens), context, problem, task_tokens);
 }
 
@@ -202,8 +201,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace gatherops::rotary {
 
-void cpu(CpuBackend backend, const Context& context, const Problem& problem) {
-  GATHEROPS_DISPATCH(backend, run)(context, problem);
+void rope_simd(const Context& context, const Problem& problem, const Config& config) {
+  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, config);
 }
 
 }  // namespace gatherops::rotary

@@ -4,7 +4,7 @@
 #include "core/views.h"
 #include "cuda/for_each.h"
 #include "cuda/views.h"
-#include "ops/rope/call.h"
+#include "ops/rope/cuda/choose.h"
 
 namespace gatherops::rotary {
 namespace {
@@ -195,8 +195,8 @@ HeadTensors heads_of(const std::optional<Rotation>& rotation) {
 
 }  // namespace
 
-void cuda_rotate(Queue& queue, const Checked& checked) {
-  const auto& [q, k, cos, sin, positions, pairs, options] = checked;
+void rope_cuda(Queue& queue, const Call& call, const Config& config) {
+  const auto& [q, k, cos, sin, positions, pairs, options] = call;
   const Dims leading = without_last(q.input.shape(), 2);
   const TensorView q_output = q.output;
   const TensorView k_input = k ? k->input : q.input;
@@ -222,17 +222,15 @@ void cuda_rotate(Queue& queue, const Checked& checked) {
       .pairs = pairs,
       .channels = q.input.shape()[q.input.rank() - 1],
       .options = options};
-  const bool aligned =
-      pairs % pack == 0 &&
-      std::ranges::all_of(std::array{q.input, q_output, k_input, k_output, cos, sin},
-                          has_aligned_packs);
+  const bool aligned = config["aligned"] != 0;
   with_element_type(q.input.dtype(), [&]<class T>(T) {
     queue.launch(aligned ? rotate_kernel<T, sizeof(T) != 8> : rotate_kernel<T, false>,
                  threads_for(args.threads), args);
   });
 }
 
-void cuda_table(Queue& queue, const MutableTensorView& table, const RopeTableOptions& options) {
+void rope_table_cuda(Queue& queue, const TableCall& call, const Config& /*config*/) {
+  const auto& [table, options] = call;
   const View<2> to = table;
   const View<1> given = options.inv_freq;
   const Index pairs = table.shape()[1] / 2;

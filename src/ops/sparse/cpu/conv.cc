@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/config.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
 #include "ops/sparse/cpu/weights-inl.h"
@@ -170,19 +171,10 @@ class Worker {
   Index queued_pairs_ = 0;
 };
 
-/// Larger blocks fetch the weights less often, while the sums stay in the second-level cache.
-Index block_size(const ConvProblem& problem, int threads) {
-  const Index fitting = std::clamp<Index>(32768 / problem.targets.columns, 384, 1024);
-  const Index rows = problem.pairs.num_targets;
-  return ceil_div(rows, round_up(ceil_div(rows, fitting), threads));
-}
-
-void run(const Context& context, const ConvProblem& problem) {
+void run(const Context& context, const ConvProblem& problem, const Config& config) {
   const PackedWeights weights(context, problem.weight);
-  const int threads = useful_threads(
-      context, static_cast<double>(problem.pairs.count + problem.pairs.num_targets) *
-                   static_cast<double>(problem.sources.columns * problem.targets.columns));
-  const Index block = block_size(problem, threads);
+  const auto threads = static_cast<int>(config["threads"]);
+  const Index block = config["block_rows"];
   run_workers<Worker>(context, threads, ceil_div(problem.pairs.num_targets, block), context,
                       problem, weights, block);
 }
@@ -194,8 +186,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace gatherops::sparse {
 
-void cpu(CpuBackend backend, const Context& context, const ConvProblem& problem) {
-  GATHEROPS_DISPATCH(backend, run)(context, problem);
+void conv_simd(const Context& context, const ConvProblem& problem, const Config& config) {
+  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, config);
 }
 
 }  // namespace gatherops::sparse

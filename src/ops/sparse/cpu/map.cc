@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "core/config.h"
 #include "core/new_tensor.h"
 #include "core/parallel.h"
 #include "core/views.h"
@@ -208,26 +209,27 @@ class Matcher {
 
 }  // namespace
 
-FoundPairs cpu_map(const Context& context, const MapProblem& problem) {
+FoundPairs map_merge(const Context& context, const MapProblem& problem, const Config& /*config*/) {
   const Tensor order = new_tensor(context, DType::kInt32, {problem.rows()});
   const Sites rows = sorted_inputs(context, problem, data_of<Row>(order));
   const std::optional<Sites> unique = without_repeats(context, rows);
   const Sites& inputs = unique ? *unique : rows;
   if (problem.submanifold) {
     const auto [starts, outs, ins] = Matcher(context, problem, rows, inputs, Towards::kFine).run();
-    return {starts, order, ins, outs, std::nullopt};
+    return {starts, order, ins, outs};
   }
   const Sites outputs = reached_outputs(context, problem, inputs);
   const Tensor coords = output_coords(context, problem, outputs);
+  const Tensor out_order = rows_in_order(context, outputs.count);
   // The side with fewer sites seeks: there may be as many outputs as rows times taps.
   if (inputs.count < outputs.count) {
     const Towards towards = problem.transposed ? Towards::kFine : Towards::kCoarse;
     const auto [starts, ins, outs] = Matcher(context, problem, inputs, outputs, towards).run();
-    return {starts, order, ins, outs, coords};
+    return {starts, order, ins, outs, coords, out_order};
   }
   const Towards towards = problem.transposed ? Towards::kCoarse : Towards::kFine;
   const auto [starts, outs, ins] = Matcher(context, problem, outputs, inputs, towards).run();
-  return {starts, order, ins, outs, coords};
+  return {starts, order, ins, outs, coords, out_order};
 }
 
 }  // namespace gatherops::sparse

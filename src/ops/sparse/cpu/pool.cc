@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/config.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
 #include "ops/sparse/problem.h"
@@ -169,12 +170,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace gatherops::sparse {
 
-void cpu(CpuBackend backend, const Context& context, const PoolProblem& problem) {
-  GATHEROPS_DISPATCH(backend, pool)(context, problem);
+void pool_simd(const Context& context, const PoolProblem& problem, const Config& /*config*/) {
+  GATHEROPS_DISPATCH(context.cpu_backend, pool)(context, problem);
 }
 
-void cpu(CpuBackend backend, const Context& context, const PoolGradientProblem& problem) {
-  GATHEROPS_DISPATCH(backend, gradient)(context, problem);
+void pool_gradient_simd(const Context& context, const PoolGradientProblem& problem,
+                        const Config& /*config*/) {
+  GATHEROPS_DISPATCH(context.cpu_backend, gradient)(context, problem);
 }
 
 }  // namespace gatherops::sparse

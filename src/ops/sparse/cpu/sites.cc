@@ -36,15 +36,11 @@ Key* move_along(const MapProblem& problem, int column, Index distance, std::span
   const KeyLayout layout = problem.layout;
   const Axis axis = problem.axes[column];
   const Key step = layout.step(column, distance);
-  const Index spacing = problem.transposed ? 1 : axis.stride;
-  const Index shift = distance + (problem.transposed ? 0 : axis.padding);
-  const Index last = (axis.out_size - 1) * spacing;
-  const bool power_of_two = std::has_single_bit(static_cast<std::uint64_t>(spacing));
+  const bool transposed = problem.transposed;
   for (const Key key : keys) {
-    const Index at = layout.coordinate(key, column) + shift;
-    const Index remainder = power_of_two ? at & (spacing - 1) : at % spacing;
     *to = key + step;
-    to += static_cast<int>((at | (last - at)) >= 0) & static_cast<int>(remainder == 0);
+    to +=
+        static_cast<int>(axis.has_output_at(layout.coordinate(key, column) + distance, transposed));
   }
   return to;
 }

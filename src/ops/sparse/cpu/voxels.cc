@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "core/config.h"
 #include "core/element.h"
 #include "core/new_tensor.h"
 #include "core/radix_sort.h"
@@ -17,7 +18,7 @@ constexpr Key kDropped = -1;
 
 void write_features(const VoxelProblem& problem, std::span<const KeyedRow> members,
                     const MutableRows& to) {
-  const Rows& points = problem.points;
+  const Rows& points = problem.rows;
   if (problem.max_points || members.size() == 1) {
     for (Index i = 0; i < std::ssize(members); ++i) {
       copy_columns(points.from_row(members[i].row), to.from_row(i), 0, {0, points.columns});
@@ -33,7 +34,8 @@ void write_features(const VoxelProblem& problem, std::span<const KeyedRow> membe
 
 }  // namespace
 
-Voxels cpu_voxels(const Context& context, const VoxelProblem& problem) {
+Voxels voxelize_sort(const Context& context, const VoxelProblem& problem,
+                     const Config& /*config*/) {
   const KeyLayout layout = problem.layout();
   const int threads = useful_threads(context, 32.0 * static_cast<double>(problem.count));
   const Scratch<KeyedRow> keyed(context, problem.count);
@@ -62,7 +64,7 @@ Voxels cpu_voxels(const Context& context, const VoxelProblem& problem) {
   }
 
   const Index count = std::min(found, problem.max_voxels);
-  Voxels voxels = problem.new_voxels(context, count);
+  Voxels voxels = problem.new_host_voxels(context, count);
   auto* const point_to_voxel = data_of<Index>(voxels.point_to_voxel);
   std::fill_n(point_to_voxel, problem.count, -1);
   const MutableTokenRows features(voxels.features, problem.max_points ? 1 : 0);

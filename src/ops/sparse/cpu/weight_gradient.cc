@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/config.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
 #include "ops/sparse/problem.h"
@@ -36,13 +37,9 @@ void add_up(float* rows, Index count, Index stride, Index floats) {
 
 /// One tap's sums over one block, as panels of [Cin, kPanelWidth].
 struct Partials {
-  Partials(const Context& context, const WeightGradientProblem& problem)
+  Partials(const Context& context, const WeightGradientProblem& problem, Index block_rows)
       : size(problem.features.columns * round_up(problem.grad_output.columns, kPanelWidth)),
-        // For wide rows, larger blocks keep all the sums
-        // together smaller than the features.
-        block(std::max<Index>(4096,
-                              2 * problem.pairs.taps *
-                                  std::min(problem.features.columns, problem.grad_output.columns))),
+        block(block_rows),
         blocks(ceil_div(problem.pairs.num_targets, block)),
         floats(context, problem.pairs.taps * blocks * size) {}
 
@@ -173,13 +170,13 @@ class Worker {
   Operand incoming_;
 };
 
-void weight_gradient(const Context& context, const WeightGradientProblem& problem) {
+void weight_gradient(const Context& context, const WeightGradientProblem& problem,
+                     const Config& config) {
   const Index taps = problem.pairs.taps;
   const Index rows = problem.features.columns;
   const Index columns = problem.grad_output.columns;
-  const Partials partials(context, problem);
-  const int threads = useful_threads(
-      context, static_cast<double>(problem.pairs.count) * static_cast<double>(rows * columns));
+  const Partials partials(context, problem, config["block_rows"]);
+  const auto threads = static_cast<int>(config["threads"]);
   run_workers<Worker>(context, threads, taps * partials.blocks, context, problem, partials);
   parallel_for(context, threads, taps, [&](int, Index tap) HWY_ATTR {
     float* const sums = partials.of(tap, 0);
@@ -216,12 +213,14 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace gatherops::sparse {
 
-void cpu(CpuBackend backend, const Context& context, const WeightGradientProblem& problem) {
-  GATHEROPS_DISPATCH(backend, weight_gradient)(context, problem);
+void weight_gradient_simd(const Context& context, const WeightGradientProblem& problem,
+                          const Config& config) {
+  GATHEROPS_DISPATCH(context.cpu_backend, weight_gradient)(context, problem, config);
 }
 
-void cpu(CpuBackend backend, const Context& context, const BiasGradientProblem& problem) {
-  GATHEROPS_DISPATCH(backend, bias_gradient)(context, problem);
+void bias_gradient_simd(const Context& context, const BiasGradientProblem& problem,
+                        const Config& /*config*/) {
+  GATHEROPS_DISPATCH(context.cpu_backend, bias_gradient)(context, problem);
 }
 
 }  // namespace gatherops::sparse

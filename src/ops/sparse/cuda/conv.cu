@@ -3,7 +3,7 @@
 // ones. Nothing is scattered, so there are no atomics on floats.
 
 #include "cuda/for_each.h"
-#include "ops/sparse/call.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/cuda/product.h"
 
 namespace gatherops::sparse {
@@ -188,15 +188,19 @@ void run(Queue& queue, Arguments a, const TensorView& weight) {
 
 }  // namespace
 
-void cuda_conv(Queue& queue, const Pairs& pairs, const TensorView& sources,
-               const TensorView& weight, const std::optional<TensorView>& bias,
-               const MutableTensorView& targets) {
-  if (targets.empty()) return;
-  const Arguments a{
-      pairs, sources, nullptr, bias, targets, targets.shape()[1], 0, 0, has_aligned_packs(targets)};
-  with_element_type(sources.dtype(), [&]<class T>(T) {
+void conv_implicit_gemm(Queue& queue, const ConvCall& call, const Config& config) {
+  const Arguments a{.pairs = call.pairs,
+                    .sources = call.sources,
+                    .weight = nullptr,
+                    .bias = call.bias,
+                    .targets = call.targets,
+                    .columns = call.targets.shape()[1],
+                    .depth = 0,
+                    .panels = 0,
+                    .aligned_targets = has_aligned_packs(call.targets)};
+  with_element_type(call.sources.dtype(), [&]<class T>(T) {
     constexpr int kWide = sizeof(T) == 8 ? 32 : 64;
-    (a.columns <= 32 ? run<T, 32> : run<T, kWide>)(queue, a, weight);
+    (config["tile_columns"] == 32 ? run<T, 32> : run<T, kWide>)(queue, a, call.weight);
   });
 }
 

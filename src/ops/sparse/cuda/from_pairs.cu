@@ -3,8 +3,9 @@
 #include "core/views.h"
 #include "cuda/for_each.h"
 #include "cuda/sort.h"
-#include "ops/sparse/call.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/cuda/pairs.h"
+#include "ops/sparse/cuda/rows_in_order.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -25,7 +26,7 @@ Keyed sort_by_other_side(Queue& queue, const Keyed& items, Index count) {
 }
 
 Side side_of(const Queue& queue, const Keyed& items, Index count, Index rows) {
-  Side side{cuda_rows_in_order(queue, rows), queue.result(DType::kInt32, {count}),
+  Side side{rows_in_order(queue, rows), queue.result(DType::kInt32, {count}),
             queue.result(DType::kInt32, {count})};
   auto* const own = data_of<Row>(side.own);
   auto* const other = data_of<Row>(side.other);
@@ -38,8 +39,10 @@ Side side_of(const Queue& queue, const Keyed& items, Index count, Index rows) {
 
 }  // namespace
 
-std::optional<MapData> cuda_from_pairs(Queue& queue, const std::array<TensorView, 3>& lists,
-                                       const PairOptions& options) {
+/// Waits for the stream once.
+std::optional<MapData> from_pairs_cuda(Queue& queue, const FromPairsCall& call,
+                                       const Config& /*config*/) {
+  const auto& [lists, options] = call;
   const Index count = lists[0].shape()[0];
   const Index taps = element_count(options.kernel_size);
   const std::array<View<1>, 3> views{lists[0], lists[1], lists[2]};

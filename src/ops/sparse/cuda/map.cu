@@ -7,8 +7,9 @@
 #include "core/views.h"
 #include "cuda/for_each.h"
 #include "cuda/sort.h"
-#include "ops/sparse/call.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/cuda/pairs.h"
+#include "ops/sparse/cuda/rows_in_order.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -59,10 +60,9 @@ struct Builder {
       tap /= axis.kernel;
       const Index distance = submanifold ? offset - axis.padding : transposed ? offset : -offset;
       other += layout.step(column, distance);
-      if (submanifold) continue;
-      const Index spacing = transposed ? 1 : axis.stride;
-      const Index at = layout.coordinate(key, column) + distance + (transposed ? 0 : axis.padding);
-      if (at < 0 || at % spacing != 0 || at / spacing >= axis.out_size) return kNoKey;
+      if (!submanifold &&
+          !axis.has_output_at(layout.coordinate(key, column) + distance, transposed))
+        return kNoKey;
     }
     if (!submanifold) return other;
     const Index found = first_at_least(sorted.keys, {0, rows}, other);
@@ -198,8 +198,9 @@ void write_coords(const Queue& queue, const Builder& b, const Key* outputs, cons
 
 }  // namespace
 
-FoundPairs cuda_map(Queue& queue, const MapProblem& problem, const TensorView& coords,
-                    const std::function<void(const Box&)>& check_box) {
+/// Waits for the stream once.
+FoundPairs map_cuda(Queue& queue, const MapCall& call, const Config& /*config*/) {
+  const auto& [problem, coords, check_box] = call;
   const Index rows = problem.rows();
   const Index taps = element_count(problem.kernel_size);
   Builder b{problem.axes,
@@ -227,19 +228,13 @@ FoundPairs cuda_map(Queue& queue, const MapProblem& problem, const TensorView& c
 
   FoundPairs found{queue.result(DType::kInt64, {taps + 1}), queue.result(DType::kInt32, {rows}),
                    queue.result(DType::kInt32, {survey.pairs}),
-                   queue.result(DType::kInt32, {survey.pairs}), std::nullopt};
+                   queue.result(DType::kInt32, {survey.pairs})};
   write_pairs(queue, b, outputs, count, found);
-  if (!b.submanifold)
-    write_coords(queue, b, outputs,
-                 found.out_coords.emplace(queue.result(coords.dtype(), {count, b.columns})));
+  if (b.submanifold) return found;
+  write_coords(queue, b, outputs,
+               found.out_coords.emplace(queue.result(coords.dtype(), {count, b.columns})));
+  found.out_order = rows_in_order(queue, count);
   return found;
-}
-
-Tensor cuda_rows_in_order(const Queue& queue, Index rows) {
-  Tensor order = queue.result(DType::kInt32, {rows});
-  auto* const to = data_of<Row>(order);
-  for_each(queue, rows, [=] __device__(Index row) { to[row] = static_cast<Row>(row); });
-  return order;
 }
 
 }  // namespace gatherops::sparse

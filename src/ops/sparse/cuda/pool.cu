@@ -2,7 +2,7 @@
 // each, and then take a channel each, so nothing is scattered and the order of a sum is fixed.
 
 #include "cuda/for_each.h"
-#include "ops/sparse/call.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/cuda/pairs.h"
 
 namespace gatherops::sparse {
@@ -100,15 +100,14 @@ void launch_rows(const Queue& queue, void (*kernel)(Arguments), const Arguments&
 
 }  // namespace
 
-void cuda_pool(Queue& queue, const Pairs& pairs, bool maximum, const TensorView& features,
-               const MutableTensorView& output) {
+void pool_cuda(Queue& queue, const PoolCall& call, const Config& /*config*/) {
+  const auto& [pairs, maximum, features, output] = call;
   launch_rows(queue, pool_kernel,
               {pairs, features, output, nullptr, nullptr, features.shape()[1], maximum});
 }
 
-void cuda_pool_gradient(Queue& queue, const Pairs& forward, const Pairs& backward,
-                        const std::optional<TensorView>& max_of, const TensorView& grad_output,
-                        const MutableTensorView& gradient) {
+void pool_gradient_cuda(Queue& queue, const PoolGradientCall& call, const Config& /*config*/) {
+  const auto& [forward, backward, max_of, grad_output, gradient] = call;
   const Index channels = gradient.shape()[1];
   const bool maximum = max_of.has_value();
   Winner* const winners = maximum ? queue.scratch<Winner>(forward.num_targets * channels) : nullptr;

@@ -4,6 +4,7 @@
 // 16-bit data, and otherwise by multiply-adds on sums that lie in the lanes in the same way.
 
 #include "core/views.h"
+#include "cuda/chooser.h"
 #include "cuda/register_tile.h"
 #include "ops/sparse/cuda/pairs.h"
 

@@ -3,17 +3,19 @@
 
 #include "cuda/for_each.h"
 #include "cuda/sort.h"
-#include "ops/sparse/call.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/cuda/pairs.h"
 
 namespace gatherops::sparse {
 
-Voxels cuda_voxels(Queue& queue, const VoxelProblem& problem, const TensorView& points) {
-  const Index count = problem.count;
+/// Waits for the stream once.
+Voxels voxelize_cuda(Queue& queue, const VoxelCall& call, const Config& /*config*/) {
+  const TensorView& points = call.points;
+  const Index count = points.shape()[0];
   const Index columns = points.shape()[1];
   const View<2> from = points;
-  const std::array<GridAxis, 3> axes = problem.axes;
-  const KeyLayout layout = problem.layout();
+  const std::array<GridAxis, 3> axes = call.axes;
+  const KeyLayout layout = call.layout();
   const Key dropped = Key{1} << layout.bits();
 
   const Keyed items{queue.scratch<Index>(count), queue.scratch<Index>(count)};
@@ -38,10 +40,10 @@ Voxels cuda_voxels(Queue& queue, const VoxelProblem& problem, const TensorView& 
   Index found = 0;
   copy_and_wait(&found, numbers + count, sizeof(found), queue.context().stream);
 
-  const Index kept = std::min(found, problem.max_voxels);
-  Voxels voxels = problem.new_voxels(
+  const Index kept = std::min(found, call.max_voxels);
+  Voxels voxels = call.new_voxels(
       kept, [&](DType dtype, const Dims& shape) { return queue.result(dtype, shape); });
-  const Index slots = problem.max_points.value_or(0);
+  const Index slots = call.max_points.value_or(0);
   if (slots > 0)
     fill(voxels.features.data(), 0, checked_bytes(points.dtype(), voxels.features.shape()),
          queue.context().stream);

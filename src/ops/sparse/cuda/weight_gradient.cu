@@ -1,9 +1,9 @@
 // The gradients of the weight and the bias. Both sum over all rows, so they are cut into chunks
 // whose size depends on the shapes alone, and the chunks' sums are added in order.
 
-#include "core/element.h"
+#include "core/dtype.h"
 #include "cuda/for_each.h"
-#include "ops/sparse/call.h"
+#include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/cuda/product.h"
 
 namespace gatherops::sparse {
@@ -88,13 +88,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void cuda_weight_gradient(Queue& queue, const Pairs& pairs, const TensorView& features,
-                          const TensorView& grad_output, const MutableTensorView& gradient) {
-  if (gradient.empty()) return;
+void weight_gradient_cuda(Queue& queue, const WeightGradientCall& call, const Config& config) {
+  const Pairs& pairs = call.pairs;
+  const TensorView& features = call.features;
+  const TensorView& grad_output = call.grad_output;
   const Index rows = features.shape()[1];
   const Index columns = grad_output.shape()[1];
-  // For wide rows, larger chunks keep all the sums together about the size of the features.
-  const Index chunk = std::max<Index>(2048, pairs.taps * std::min(rows, columns));
+  const Index chunk = config["chunk_rows"];
   const Index chunks = ceil_div(pairs.num_targets, chunk);
   const DType dtype = sum_dtype(features.dtype());
   void* const sums =
@@ -107,8 +107,8 @@ void cuda_weight_gradient(Queue& queue, const Pairs& pairs, const TensorView& fe
                  a);
   });
 
-  const TapMatrices to(gradient);
-  const Index count = element_count(gradient.shape());
+  const TapMatrices to(call.gradient);
+  const Index count = element_count(call.gradient.shape());
   for_each(queue, count, [=] __device__(Index i) {
     double total = 0;
     for (Index part = 0; part < chunks; ++part)
@@ -118,8 +118,8 @@ void cuda_weight_gradient(Queue& queue, const Pairs& pairs, const TensorView& fe
   });
 }
 
-void cuda_bias_gradient(Queue& queue, const TensorView& grad_output,
-                        const MutableTensorView& gradient) {
+void bias_gradient_cuda(Queue& queue, const BiasGradientCall& call, const Config& /*config*/) {
+  const auto& [grad_output, gradient] = call;
   constexpr Index kChunk = 32;
   const Index columns = gradient.shape()[0];
   View<2> from = grad_output;

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "cuda/runtime.h"
+#include "simd/chooser.h"
+
+namespace gatherops {
+
+struct KernelInfo {
+  std::string_view name;
+  std::string_view op;  ///< Its folder in src/ops.
+  std::string_view call;
+  DeviceType device;
+  bool on_by_default;
+  bool can_run;
+};
+
+/// Every kernel of every chooser, and whether it can run on this processor or card.
+std::vector<KernelInfo> list_kernels(CpuBackend cpu, const std::optional<cuda::Capabilities>& card);
+
+/// The kernels in a list such as "flash_sm80, rope_simd", in any letter case. The names that it
+/// returns live for ever. For an unknown one, it throws an Error that blames `source`.
+std::vector<std::string_view> kernels_named(std::string_view list, std::string_view source);
+
+/// The kernels that GATHEROPS_KERNELS names.
+const std::vector<std::string_view>& default_preferred_kernels();
+
+}  // namespace gatherops

@@ -1,0 +1,82 @@
+#include "ops/attention/cpu/choose.h"
+
+#include <algorithm>
+
+#include "core/parallel.h"
+#include "core/views.h"
+#include "ops/attention/cpu/plan.h"
+
+namespace gatherops::attend {
+namespace {
+
+using simd::Capabilities;
+using simd::is_vector_dtype;
+
+bool supports_prefill(const Problem& problem, const Capabilities& /*cpu*/) {
+  const auto [q, cache, output] = problem.dtypes();
+  return is_vector_dtype(q) && is_vector_dtype(cache) && is_vector_dtype(output) &&
+         problem.channels > 0 && problem.value_channels > 0;
+}
+
+bool has_sequence_of(const Problem& problem, Range rows) {
+  return std::ranges::any_of(problem.sequences, [&](const Sequence& sequence) {
+    const Index count = sequence.queries * problem.group();
+    return count >= rows.begin && count < rows.end;
+  });
+}
+
+bool has_short_sequence(const Problem& problem) {
+  return has_sequence_of(problem, {.begin = 1, .end = kMostDecodeRows + 1});
+}
+
+bool has_long_sequence(const Problem& problem) {
+  return has_sequence_of(problem, {.begin = kMostDecodeRows + 1, .end = kFar});
+}
+
+bool supports_decode(const Problem& problem, const Capabilities& cpu) {
+  return supports_prefill(problem, cpu) && !has_long_sequence(problem);
+}
+
+/// Each sequence takes the kernel that it would alone, so its bits do not depend on the batch.
+bool supports_mixed(const Problem& problem, const Capabilities& cpu) {
+  return supports_prefill(problem, cpu) && has_short_sequence(problem) &&
+         has_long_sequence(problem);
+}
+
+Config attention_config(const Problem& problem, const Capabilities& cpu) {
+  return {{"threads", useful_threads(cpu.threads, total_cost(problem))}};
+}
+
+bool supports_merge(const MergeCall& call, const Capabilities& /*cpu*/) {
+  return is_vector_dtype(call.out.dtype());
+}
+
+Config write_config(const CacheWriteProblem& problem, const Capabilities& cpu) {
+  const auto& [k, v] = problem.tokens;
+  const auto elements = static_cast<double>(element_count(k.shape()) + element_count(v.shape()));
+  return {{"threads", useful_threads(cpu.threads, elements)}};
+}
+
+}  // namespace
+
+constinit const simd::Chooser<Problem> kCpuAttention{
+    {GATHEROPS_KERNEL(kCpuAttention, attention_decode), .runs_on = simd::has_vectors,
+     .supports = supports_decode, .configure = attention_config},
+    {GATHEROPS_KERNEL(kCpuAttention, attention_mixed), .runs_on = simd::has_vectors,
+     .supports = supports_mixed, .configure = attention_config},
+    {GATHEROPS_KERNEL(kCpuAttention, attention_prefill), .runs_on = simd::has_vectors,
+     .supports = supports_prefill, .configure = attention_config},
+    {GATHEROPS_KERNEL(kCpuAttention, attention_reference)},
+};
+
+constinit const simd::Chooser<MergeCall> kCpuMerge{
+    {GATHEROPS_KERNEL(kCpuMerge, merge_simd), .runs_on = simd::has_vectors,
+     .supports = supports_merge},
+    {GATHEROPS_KERNEL(kCpuMerge, merge_reference)},
+};
+
+constinit const simd::Chooser<CacheWriteProblem> kCpuCacheWrite{
+    {GATHEROPS_KERNEL(kCpuCacheWrite, write_kv_cache_copy), .configure = write_config},
+};
+
+}  // namespace gatherops::attend

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ops/attention/problem.h"
+#include "simd/chooser.h"
+
+namespace gatherops::attend {
+
+extern const simd::Chooser<Problem> kCpuAttention;
+extern const simd::Chooser<MergeCall> kCpuMerge;
+extern const simd::Chooser<CacheWriteProblem> kCpuCacheWrite;
+
+}  // namespace gatherops::attend

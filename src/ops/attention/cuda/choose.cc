@@ -1,0 +1,91 @@
+#include "ops/attention/cuda/choose.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "core/dtype.h"
+#include "ops/attention/cuda/tiling.h"
+
+namespace gatherops::attend {
+namespace {
+
+using cuda::all_aligned;
+using cuda::Capabilities;
+
+struct Splitting {
+  explicit Splitting(const Call& call) {
+    const Index group = call.q.shape()[2] / call.k.shape()[2];
+    const Index most_queries = call.dense || call.tables.cu_seqlens_q ? call.q.shape()[1] : 1;
+    queries = std::clamp<Index>(kSplitRows / group, 1, most_queries);
+    has_long = may_have_long_sequence(call, queries);
+    if (!has_long || !call.dense) {
+      splits = std::clamp<Index>(ceil_div(call.most_keys(), kShortestSplit), 1, kMaxSplits);
+    }
+  }
+
+  Index queries;
+  Index splits = 1;
+  bool has_long;
+};
+
+Config simt_config(const Call& call, const Capabilities& /*card*/) {
+  const Splitting splitting(call);
+  return {{"split_queries", splitting.queries}, {"splits", splitting.splits}};
+}
+
+/// The place in kFlashTiles of the best tile that holds the call's heads and fits the card.
+std::optional<Index> flash_tile(const Call& call, const Capabilities& card, bool splits_keys) {
+  const auto found = std::ranges::find_if(kFlashTiles, [&](const FlashTile& tile) {
+    return tile.splits_keys == splits_keys &&
+           tile.head >= std::max(call.q.shape()[3], call.v.shape()[3]) &&
+           tile.shared_bytes() <= card.shared_bytes &&
+           (!tile.only_plain_scores || has_plain_scores(call));
+  });
+  return found != kFlashTiles.end() ? std::optional(found - kFlashTiles.begin()) : std::nullopt;
+}
+
+bool has_mma(const Capabilities& card) { return card.architecture >= 80; }
+
+bool supports_flash(const Call& call, const Capabilities& card) {
+  const auto [q, cache, output] = call.dtypes();
+  return is_half(q) && cache == q && output == q &&
+         all_aligned(call.q, call.k, call.v, call.output) && flash_tile(call, card, false) &&
+         flash_tile(call, card, true);
+}
+
+Config flash_config(const Call& call, const Capabilities& card) {
+  const Splitting splitting(call);
+  const Index long_tile = flash_tile(call, card, false).value_or(0);
+  const Index split_tile = flash_tile(call, card, true).value_or(0);
+  const FlashTile& shown = kFlashTiles[splitting.has_long ? long_tile : split_tile];
+  return {{"head", shown.head},         {"tile_rows", shown.rows()},
+          {"tile_keys", shown.keys},    {"split_queries", splitting.queries},
+          {"splits", splitting.splits}, {"long_tile", long_tile},
+          {"split_tile", split_tile}};
+}
+
+Config merge_config(const MergeCall& call, const Capabilities& /*card*/) {
+  return {{"aligned", !call.out.empty() && all_aligned(call.outs[0], call.outs[1], call.out)}};
+}
+
+Config write_config(const CacheWriteCall& call, const Capabilities& /*card*/) {
+  return {{"aligned", all_aligned(call.tokens[0], call.tokens[1], call.caches[0], call.caches[1])}};
+}
+
+}  // namespace
+
+constinit const cuda::Chooser<Call> kCudaAttention{
+    {GATHEROPS_CUDA_KERNEL(kCudaAttention, flash_sm80), .runs_on = has_mma,
+     .supports = supports_flash, .configure = flash_config},
+    {GATHEROPS_CUDA_KERNEL(kCudaAttention, attention_simt), .configure = simt_config},
+};
+
+constinit const cuda::Chooser<MergeCall> kCudaMerge{
+    {GATHEROPS_CUDA_KERNEL(kCudaMerge, merge_cuda), .configure = merge_config},
+};
+
+constinit const cuda::Chooser<CacheWriteCall> kCudaCacheWrite{
+    {GATHEROPS_CUDA_KERNEL(kCudaCacheWrite, write_kv_cache_cuda), .configure = write_config},
+};
+
+}  // namespace gatherops::attend

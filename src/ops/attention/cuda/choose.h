@@ -1,0 +1,12 @@
+#pragma once
+
+#include "cuda/chooser.h"
+#include "ops/attention/call.h"
+
+namespace gatherops::attend {
+
+extern const cuda::Chooser<Call> kCudaAttention;
+extern const cuda::Chooser<MergeCall> kCudaMerge;
+extern const cuda::Chooser<CacheWriteCall> kCudaCacheWrite;
+
+}  // namespace gatherops::attend

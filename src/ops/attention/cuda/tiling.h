@@ -1,0 +1,54 @@
+#pragma once
+
+// The sizes on which the chooser and the kernels must agree.
+
+#include "ops/attention/call.h"
+
+namespace gatherops::attend {
+
+/// A sequence of up to kSplitRows rows, or of one query, has its keys split across blocks.
+constexpr int kSplitRows = 16;
+constexpr int kMaxSplits = 32;
+constexpr int kShortestSplit = 256;
+constexpr int kSplitAlignment = 64;
+
+/// Such scores are never scaled: the scale joins the factor in the exponent.
+inline bool has_plain_scores(const Call& call) {
+  return call.scale > 1e-30 && !call.softcap && !call.slopes && !call.mask;
+}
+
+/// Whether a sequence may have more queries than those that are split.
+inline bool may_have_long_sequence(const Call& call, Index split_queries) {
+  return (call.dense || call.tables.cu_seqlens_q) && call.q.shape()[1] > split_queries;
+}
+
+/// One block of flash_sm80.
+struct FlashTile {
+  int head;  ///< Heads are padded with zeros to this many channels.
+  int warps;
+  int warp_rows;
+  int keys;
+  bool splits_keys = false;
+  bool only_plain_scores = false;
+
+  [[nodiscard]] constexpr int rows() const { return warps * warp_rows; }
+
+  /// Q, two stages of K and V with their places, and room for the block's notes.
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return 2 * head * (rows() + 4 * keys) + 32 * keys + 256;
+  }
+};
+
+/// Best first. 32 rows to a warp halve the reads of shared memory, but at 128 channels they leave
+/// no registers for softcap, ALiBi and masks.
+constexpr std::array<FlashTile, 7> kFlashTiles{{
+    {.head = 64, .warps = 4, .warp_rows = 32, .keys = 64},
+    {.head = 128, .warps = 4, .warp_rows = 32, .keys = 64, .only_plain_scores = true},
+    {.head = 128, .warps = 4, .warp_rows = 16, .keys = 64},
+    {.head = 256, .warps = 4, .warp_rows = 16, .keys = 32},
+    {.head = 64, .warps = 1, .warp_rows = 16, .keys = 32, .splits_keys = true},
+    {.head = 128, .warps = 1, .warp_rows = 16, .keys = 32, .splits_keys = true},
+    {.head = 256, .warps = 1, .warp_rows = 16, .keys = 32, .splits_keys = true},
+}};
+
+}  // namespace gatherops::attend

@@ -1,0 +1,72 @@
+#include "ops/deform_attn/cpu/choose.h"
+
+#include <algorithm>
+
+#include "core/parallel.h"
+#include "ops/deform_attn/cpu/plan.h"
+
+namespace gatherops::deform {
+namespace {
+
+using simd::Capabilities;
+
+// Pixel coordinates up to twice a side, in halves, must be exact in float32.
+constexpr Index kMaxSide = Index{1} << 21;
+// Pixel numbers, of corners well outside the map too, and point numbers must fit int32.
+constexpr Index kMaxCount = Index{1} << 28;
+
+// Points for each pixel from which a dense copy of a head repays its cost.
+constexpr double kPackFrom = 0.55;
+
+// Each function below serves both passes, and so is a template.
+
+template <class Pass>
+bool supports_packed(const Pass& problem, const Capabilities& /*cpu*/) {
+  const bool degenerate =
+      problem.pixels == 0 || problem.channels == 0 || problem.queries == 0 || problem.points == 0;
+  return simd::is_vector_dtype(problem.value.dtype()) && !degenerate &&
+         problem.pixels <= kMaxCount && problem.points <= kMaxCount &&
+         std::ranges::all_of(problem.levels, [](const Level& level) {
+           return std::max(level.height, level.width) <= kMaxSide;
+         });
+}
+
+template <class Pass>
+bool supports_in_place(const Pass& problem, const Capabilities& cpu) {
+  return supports_packed(problem, cpu) && problem.value.contiguous_columns();
+}
+
+template <class Pass>
+Config gather_config(const Pass& problem, const Capabilities& cpu) {
+  const int threads = useful_threads(cpu.threads, problem.multiply_adds());
+  return {{"threads", threads},
+          {"parts", std::min(parts_per_head(problem.all_heads(), threads), problem.queries)}};
+}
+
+template <class Pass>
+bool samples_sparsely(const Pass& problem, const Capabilities& cpu) {
+  const Config config = gather_config(problem, cpu);
+  // A thread's tasks are neighbours, so it packs a head once however many of its parts it takes.
+  const Index copies = std::min(config["parts"], ceil_div(config["threads"], problem.all_heads()));
+  return points_per_pixel(problem) < kPackFrom * static_cast<double>(copies);
+}
+
+}  // namespace
+
+constinit const simd::Chooser<ForwardProblem> kCpuForward{
+    {GATHEROPS_KERNEL(kCpuForward, deform_in_place), .runs_on = simd::has_vectors,
+     .supports = supports_in_place, .by_default = samples_sparsely, .configure = gather_config},
+    {GATHEROPS_KERNEL(kCpuForward, deform_packed), .runs_on = simd::has_vectors,
+     .supports = supports_packed, .configure = gather_config},
+    {GATHEROPS_KERNEL(kCpuForward, deform_reference)},
+};
+
+constinit const simd::Chooser<BackwardProblem> kCpuBackward{
+    {GATHEROPS_KERNEL(kCpuBackward, deform_backward_in_place), .runs_on = simd::has_vectors,
+     .supports = supports_in_place, .by_default = samples_sparsely, .configure = gather_config},
+    {GATHEROPS_KERNEL(kCpuBackward, deform_backward_packed), .runs_on = simd::has_vectors,
+     .supports = supports_packed, .configure = gather_config},
+    {GATHEROPS_KERNEL(kCpuBackward, deform_backward_reference)},
+};
+
+}  // namespace gatherops::deform

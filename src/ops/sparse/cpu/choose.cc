@@ -1,0 +1,109 @@
+#include "ops/sparse/cpu/choose.h"
+
+#include <algorithm>
+
+#include "core/parallel.h"
+
+namespace gatherops::sparse {
+namespace {
+
+using simd::Capabilities;
+
+bool suits_vectors(const Rows& matrix, Index rows) {
+  return simd::is_vector_dtype(matrix.dtype) && rows > 0 && matrix.columns > 0;
+}
+
+bool has_rows(const MapProblem& problem, const Capabilities& /*cpu*/) { return problem.rows() > 0; }
+
+bool supports_conv(const ConvProblem& problem, const Capabilities& /*cpu*/) {
+  return suits_vectors(problem.sources, problem.pairs.num_sources);
+}
+
+/// Larger blocks fetch the weights less often, while the sums stay in the second-level cache.
+Index block_size(const ConvProblem& problem, int threads) {
+  const Index fitting = std::clamp<Index>(32768 / problem.targets.columns, 384, 1024);
+  const Index rows = problem.pairs.num_targets;
+  return ceil_div(rows, round_up(ceil_div(rows, fitting), threads));
+}
+
+Config conv_config(const ConvProblem& problem, const Capabilities& cpu) {
+  const int threads = useful_threads(
+      cpu.threads, static_cast<double>(problem.pairs.count + problem.pairs.num_targets) *
+                       static_cast<double>(problem.sources.columns * problem.targets.columns));
+  return {{"threads", threads}, {"block_rows", block_size(problem, threads)}};
+}
+
+bool supports_weight_gradient(const WeightGradientProblem& problem, const Capabilities& /*cpu*/) {
+  return suits_vectors(problem.features, problem.pairs.num_sources) &&
+         suits_vectors(problem.grad_output, problem.pairs.num_targets);
+}
+
+Config weight_gradient_config(const WeightGradientProblem& problem, const Capabilities& cpu) {
+  const Index rows = problem.features.columns;
+  const Index columns = problem.grad_output.columns;
+  const double work =
+      static_cast<double>(problem.pairs.count) * static_cast<double>(rows * columns);
+  // For wide rows, larger blocks keep all the sums together smaller than the features.
+  return {{"threads", useful_threads(cpu.threads, work)},
+          {"block_rows", std::max<Index>(4096, 2 * problem.pairs.taps * std::min(rows, columns))}};
+}
+
+bool supports_bias_gradient(const BiasGradientProblem& problem, const Capabilities& /*cpu*/) {
+  return suits_vectors(problem.grad_output, problem.rows);
+}
+
+bool supports_pool(const PoolProblem& problem, const Capabilities& /*cpu*/) {
+  return suits_vectors(problem.features, problem.pairs.num_sources);
+}
+
+bool supports_pool_gradient(const PoolGradientProblem& problem, const Capabilities& /*cpu*/) {
+  return suits_vectors(problem.grad_output, problem.forward.num_targets);
+}
+
+}  // namespace
+
+constinit const simd::Chooser<MapProblem, FoundPairs> kCpuMap{
+    {GATHEROPS_KERNEL(kCpuMap, map_merge), .runs_on = simd::has_vectors, .supports = has_rows},
+    {GATHEROPS_KERNEL(kCpuMap, map_reference)},
+};
+
+constinit const simd::Chooser<FromPairsCall, std::optional<MapData>> kCpuFromPairs{
+    {GATHEROPS_KERNEL(kCpuFromPairs, from_pairs_sort)},
+};
+
+constinit const simd::Chooser<ConvProblem> kCpuConv{
+    {GATHEROPS_KERNEL(kCpuConv, conv_simd), .runs_on = simd::has_vectors, .supports = supports_conv,
+     .configure = conv_config},
+    {GATHEROPS_KERNEL(kCpuConv, conv_reference)},
+};
+
+constinit const simd::Chooser<WeightGradientProblem> kCpuWeightGradient{
+    {GATHEROPS_KERNEL(kCpuWeightGradient, weight_gradient_simd), .runs_on = simd::has_vectors,
+     .supports = supports_weight_gradient, .configure = weight_gradient_config},
+    {GATHEROPS_KERNEL(kCpuWeightGradient, weight_gradient_reference)},
+};
+
+constinit const simd::Chooser<BiasGradientProblem> kCpuBiasGradient{
+    {GATHEROPS_KERNEL(kCpuBiasGradient, bias_gradient_simd), .runs_on = simd::has_vectors,
+     .supports = supports_bias_gradient},
+    {GATHEROPS_KERNEL(kCpuBiasGradient, bias_gradient_reference)},
+};
+
+constinit const simd::Chooser<PoolProblem> kCpuPool{
+    {GATHEROPS_KERNEL(kCpuPool, pool_simd), .runs_on = simd::has_vectors,
+     .supports = supports_pool},
+    {GATHEROPS_KERNEL(kCpuPool, pool_reference)},
+};
+
+constinit const simd::Chooser<PoolGradientProblem> kCpuPoolGradient{
+    {GATHEROPS_KERNEL(kCpuPoolGradient, pool_gradient_simd), .runs_on = simd::has_vectors,
+     .supports = supports_pool_gradient},
+    {GATHEROPS_KERNEL(kCpuPoolGradient, pool_gradient_reference)},
+};
+
+constinit const simd::Chooser<VoxelProblem, Voxels> kCpuVoxelize{
+    {GATHEROPS_KERNEL(kCpuVoxelize, voxelize_sort), .runs_on = simd::has_vectors},
+    {GATHEROPS_KERNEL(kCpuVoxelize, voxelize_reference)},
+};
+
+}  // namespace gatherops::sparse

@@ -1,0 +1,169 @@
+// What the choosers pick, for machines that need not be here.
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/text.h"
+#include "expect_error.h"
+#include "frontend/dispatcher.h"
+#include "frontend/kernel_list.h"
+#include "gatherops/gatherops.h"
+#include "ops/attention/cuda/choose.h"
+#include "ops/deform_attn/cpu/choose.h"
+#include "ops/deform_attn/cuda/choose.h"
+#include "simd/dispatch.h"
+
+namespace gatherops {
+
+extern const simd::Chooser<int, int> kToy;
+
+int toy_untried(const Context& /*context*/, const int& /*size*/, const Config& /*config*/) {
+  return 1;
+}
+int toy_wide(const Context& /*context*/, const int& /*size*/, const Config& /*config*/) {
+  return 2;
+}
+int toy_plain(const Context& /*context*/, const int& /*size*/, const Config& /*config*/) {
+  return 3;
+}
+
+constinit const simd::Chooser<int, int> kToy{
+    {GATHEROPS_KERNEL(kToy, toy_untried), .by_default = kOffByDefault},
+    {GATHEROPS_KERNEL(kToy, toy_wide), .runs_on = simd::has_vectors,
+     .supports = [](const int& size, const auto&) { return size % 2 == 0; },
+     .by_default = [](const int& size, const auto&) { return size > 10; }},
+    {GATHEROPS_KERNEL(kToy, toy_plain)},
+};
+
+namespace {
+
+constexpr cuda::Capabilities kH100{.architecture = 90, .shared_bytes = 227 << 10};
+constexpr cuda::Capabilities kRtx3090{.architecture = 86, .shared_bytes = 99 << 10};
+
+template <class Chooser>
+std::string chosen(const Chooser& chooser, const typename Chooser::Call& call,
+                   const typename Chooser::Capabilities& machine,
+                   const std::vector<std::string_view>& preferred = {}) {
+  const auto [kernel, config] = chooser.choose(call, machine, preferred);
+  return concat(kernel->name, " ", config);
+}
+
+/// A chooser reads no data.
+MutableTensorView shaped(DType dtype, const Dims& shape) { return {nullptr, dtype, shape}; }
+
+TEST(Chooser, TakesAPreferredKernelWhereverItAppliesAndElseTheFirstDefault) {
+  const auto run = [](int size, const std::vector<std::string_view>& preferred,
+                      CpuBackend instructions = CpuBackend::kAvx512) {
+    return kToy.choose(size, {instructions, 1}, preferred).kernel->run({}, size, {});
+  };
+  EXPECT_EQ(run(12, {}), 2);
+  EXPECT_EQ(run(13, {}), 3);
+  EXPECT_EQ(run(2, {}), 3);
+  EXPECT_EQ(run(2, {"toy_wide"}), 2);
+  EXPECT_EQ(run(3, {"toy_wide"}), 3);
+  EXPECT_EQ(run(12, {"toy_wide"}, CpuBackend::kReference), 3);
+  EXPECT_EQ(run(12, {"rope_simd", "toy_untried"}), 1);
+  EXPECT_EQ(run(12, {"toy_plain", "toy_untried"}), 3);
+}
+
+attend::Call dense_attention(DType dtype, Index queries, Index keys, Index head) {
+  const MutableTensorView q = shaped(dtype, {1, queries, 32, head});
+  const MutableTensorView kv = shaped(dtype, {1, keys, 8, head});
+  return {.q = q, .k = kv, .v = kv, .output = q, .dense = true, .batch = 1};
+}
+
+TEST(CudaAttentionChooser, ShapesTheFlashKernelForTheCall) {
+  attend::Call call = dense_attention(DType::kBFloat16, 2048, 2048, 128);
+  const auto starts = [&](std::string_view text) {
+    const std::string choice = chosen(attend::kCudaAttention, call, kH100);
+    return testing::AssertionResult(choice.starts_with(text)) << choice;
+  };
+  EXPECT_TRUE(starts("flash_sm80 head=128 tile_rows=128 tile_keys=64 split_queries=4 splits=1 "));
+  call.softcap = 30;
+  EXPECT_TRUE(starts("flash_sm80 head=128 tile_rows=64 tile_keys=64 "));
+  call = dense_attention(DType::kFloat16, 1, 4096, 80);
+  EXPECT_TRUE(starts("flash_sm80 head=128 tile_rows=16 tile_keys=32 split_queries=1 splits=16 "));
+}
+
+TEST(CudaAttentionChooser, SendsWhatFlashCannotTakeToTheSimtKernel) {
+  const auto name = [](const attend::Call& call, const cuda::Capabilities& card) {
+    return attend::kCudaAttention.choose(call, card).kernel->name;
+  };
+  attend::Call call = dense_attention(DType::kFloat16, 100, 100, 256);
+  EXPECT_EQ(name(call, kRtx3090), "flash_sm80");
+  EXPECT_EQ(name(call, {.architecture = 86, .shared_bytes = 64 << 10}), "attention_simt");
+  EXPECT_EQ(name(call, {.architecture = 75, .shared_bytes = 99 << 10}), "attention_simt");
+  call.k = call.v = shaped(DType::kBFloat16, call.k.shape());
+  EXPECT_EQ(name(call, kH100), "attention_simt");
+  EXPECT_EQ(name(dense_attention(DType::kFloat32, 100, 100, 64), kH100), "attention_simt");
+  EXPECT_EQ(name(dense_attention(DType::kFloat16, 100, 100, 264), kH100), "attention_simt");
+  EXPECT_EQ(name(dense_attention(DType::kFloat16, 100, 100, 60), kH100), "attention_simt");
+}
+
+TEST(DeformChoosers, NoPreferenceBringsFloatAtomicsIntoADeterministicCall) {
+  const MutableTensorView value = shaped(DType::kFloat32, {1, 4, 8, 32});
+  deform::BackwardCall call{{value, value, {}, value, value, {}, {}}, value, {}, false};
+  const std::vector<std::string_view> atomic{"deform_backward_atomic"};
+  EXPECT_EQ(chosen(deform::kCudaBackward, call, kH100), "deform_backward_atomic lanes=8 aligned=1");
+  call.deterministic = true;
+  EXPECT_EQ(chosen(deform::kCudaBackward, call, kH100, atomic),
+            "deform_backward_fixed_point lanes=8 aligned=1");
+}
+
+TEST(DeformChoosers, AnEncoderPacksItsHeadsAndADecoderDoesNot) {
+  const auto choice = [](Index queries, const simd::Capabilities& cpu) {
+    const HeadRows rows(shaped(DType::kFloat32, {0, 0, 8, 32}));
+    const MutableHeadRows output(shaped(DType::kFloat32, {0, 0, 8, 32}));
+    const deform::Problem problem{1, 20'000, 8, 32, queries, 16, {}, {}, rows, rows, rows};
+    return chosen(deform::kCpuForward, {problem, output}, cpu);
+  };
+  EXPECT_EQ(choice(20'000, {CpuBackend::kAvx512, 64}), "deform_packed threads=64 parts=8");
+  EXPECT_EQ(choice(300, {CpuBackend::kBaseline, 1}), "deform_in_place threads=1 parts=1");
+  EXPECT_EQ(choice(300, {CpuBackend::kReference, 1}), "deform_reference ");
+}
+
+TEST(KernelNames, AreUniqueAndReadAsPeopleTypeThem) {
+  std::set<std::string_view> names;
+  for (const KernelInfo& kernel : list_kernels(CpuBackend::kBaseline, kH100)) {
+    EXPECT_TRUE(names.insert(kernel.name).second) << kernel.name;
+    EXPECT_EQ(kernels_named(kernel.name, "x"), std::vector{kernel.name});
+  }
+  EXPECT_EQ(kernels_named(" Flash_SM80 ,, rope_simd,", "x"),
+            (std::vector<std::string_view>{"flash_sm80", "rope_simd"}));
+}
+
+TEST(KernelNames, InAContextChooseTheKernelOrFailBeforeAnythingIsWritten) {
+  std::array<float, 2> q{1, 0};
+  const std::array<float, 2> quarter_turn{0, 1};
+  const auto rotate = [&](std::string_view kernels) {
+    const KernelLog log;
+    apply_rope({.cpu_backend = CpuBackend::kBaseline, .kernels = kernels},
+               MutableTensorView(q.data(), {1, 2}), std::nullopt, {quarter_turn.data(), {1}},
+               {&quarter_turn[1], {1}});
+    return *log.chosen.begin();
+  };
+  EXPECT_TRUE(fails_with("apply_rope: context.kernels must name known kernels (deform_in_place, ",
+                         [&] { rotate("rope_simd,rope"); }));
+  EXPECT_TRUE(fails_with("voxelize_cuda), got 'rope'", [&] { rotate("rope"); }));
+  EXPECT_EQ(q, (std::array<float, 2>{1, 0}));
+  EXPECT_EQ(rotate("rope_cuda"), "rope_simd");
+  EXPECT_EQ(rotate("rope_cuda,rope_reference"), "rope_reference");
+  EXPECT_EQ(q, (std::array<float, 2>{-1, 0}));
+}
+
+TEST(SimdChoose, HasNoCopyForABackEndThatItDoesNotKnow) {
+  int copy = 0;
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange)
+  for (const CpuBackend backend : {CpuBackend::kAuto, CpuBackend::kReference, CpuBackend::kAvx512,
+                                   static_cast<CpuBackend>(99)}) {
+    EXPECT_THROW(simd::choose(backend, &copy, &copy, nullptr), std::logic_error);
+  }
+  EXPECT_EQ(simd::choose(CpuBackend::kAvx2, &copy + 1, &copy, nullptr), &copy);
+}
+
+}  // namespace
+}  // namespace gatherops
