@@ -120,14 +120,19 @@ def define_autocast(op: Any, cast: Callable[..., tuple[Any, ...]]) -> None:
     _AUTOCASTING.add(id(op))
 
 
-def call(op: Any, *inputs: Any) -> Any:
-    """Call an op, or just its kernel if the dispatcher would add nothing but microseconds."""
+def call(op: Any, *inputs: Any, check: Callable[..., None] | None = None) -> Any:
+    """Call an op, or just its kernel if the dispatcher would add nothing but microseconds.
+
+    `check(*inputs)` runs only on the way to the dispatcher, as kernels check for themselves.
+    """
     if is_plain(inputs) and not (id(op) in _AUTOCASTING and torch._C._is_any_autocast_enabled()):
         try:
             return _KERNELS[id(op)](*inputs)
         except (TypeError, ValueError):
             # Nothing is written yet. A fake may accept the call, or else the op raises.
             pass
+    if check is not None:
+        check(*inputs)
     return op(*inputs)
 
 

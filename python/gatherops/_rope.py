@@ -36,20 +36,8 @@ def rope_(
     q: Tensor, k: _Key, positions: Tensor, table: Tensor, *, interleaved: bool = False
 ) -> tuple[Tensor, _Key]:
     """`rope` in place; q and k may be slices of one tensor. Raises if a gradient is needed."""
-    inputs = q, k, positions, table, bool(interleaved)
-    # For one token, the checks below would take as long as the rotation.
-    if _library.is_plain(inputs):
-        try:
-            _in_place(*inputs)
-        except (TypeError, ValueError):
-            pass  # Nothing is written yet, and the long way gives the clearest error.
-        else:
-            return q, k
-    _library.require_tensors(
-        "rope_", q=q, positions=positions, table=table, **_library.present(k=k)
-    )
-    _library.require_writable("rope_", {"q": q, "k": k}, table)
-    _in_place_op(*inputs)
+    # For one token, the checks would take as long as the rotation.
+    _library.call(_in_place_op, q, k, positions, table, bool(interleaved), check=_check_in_place)
     return q, k
 
 
@@ -80,6 +68,13 @@ def _kernel(name: str, q: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor,
 def _fake(op: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
     _library.require_one_device(op, inputs)
     return _new_outputs(*inputs[:2])
+
+
+def _check_in_place(q: Tensor, k: Tensor | None, positions: Tensor, table: Tensor, _: bool) -> None:
+    _library.require_tensors(
+        "rope_", q=q, positions=positions, table=table, **_library.present(k=k)
+    )
+    _library.require_writable("rope_", {"q": q, "k": k}, table)
 
 
 def _in_place(

@@ -20,8 +20,8 @@ namespace {
 
 using Tensors = std::vector<GuardedTensor>;
 
-template <class... Parts>
-void require(bool condition, const Parts&... complaint) {
+template <class... Pieces>
+void require(bool condition, const Pieces&... complaint) {
   if (!condition) throw std::runtime_error(concat(complaint...));
 }
 

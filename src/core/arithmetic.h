@@ -23,10 +23,28 @@ constexpr Range intersect(Range a, Range b) {
   return {.begin = begin, .end = std::max(begin, std::min(a.end, b.end))};
 }
 
-/// Part `index` of 0 to `total`, cut into parts of `size`.
+/// Part `index` of 0 to `total`, cut into parts of `size`. Empty past the last.
 constexpr Range nth_range(Index index, Index size, Index total) {
-  return {.begin = index * size, .end = std::min((index + 1) * size, total)};
+  return {.begin = std::min(index * size, total), .end = std::min((index + 1) * size, total)};
 }
+
+/// A range cut into parts of `size`, to loop over. The last may be shorter.
+class Parts {
+ public:
+  constexpr Parts(Range whole, Index size) : rest_(whole), size_(size) {}
+
+  [[nodiscard]] constexpr Parts begin() const { return *this; }
+  [[nodiscard]] constexpr Index end() const { return rest_.end; }
+  constexpr bool operator!=(Index end) const { return rest_.begin < end; }
+  constexpr void operator++() { rest_.begin += size_; }
+  constexpr Range operator*() const {
+    return {.begin = rest_.begin, .end = std::min(rest_.begin + size_, rest_.end)};
+  }
+
+ private:
+  Range rest_;
+  Index size_;
+};
 
 /// For a >= 0 and b > 0.
 constexpr Index ceil_div(Index a, Index b) { return a / b + (a % b > 0 ? 1 : 0); }

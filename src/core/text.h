@@ -30,8 +30,8 @@ inline std::string lower_case(std::string_view text) {
 }
 
 /// Joins anything printable; g++ 12 has no <format>.
-template <class... Parts>
-std::string concat(const Parts&... parts) {
+template <class... Pieces>
+std::string concat(const Pieces&... parts) {
   std::ostringstream out;
   (out << ... << parts);
   return out.str();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <vector>
 
 #include "core/element.h"
 #include "core/views.h"
@@ -49,12 +51,10 @@ inline Table::Table(Queue& queue, const TensorView& view) : present_(true) {
   view_.data = memory;
   view_.dtype = DType::kInt64;
   view_.strides = {columns, 1};
-  for (Index first = 0; first < count; first += kInline) {
-    const Index part = std::min<Index>(kInline, count - first);
-    for (Index i = 0; i < part; ++i) {
-      values_[i] = load_index(view, leading_offset(view, view.rank(), first + i));
-    }
-    if (memory != nullptr) write_values(queue, values_, part, memory + first);
+  const std::vector<Index> values = load_indices(view);
+  for (const Range part : Parts({0, count}, kInline)) {
+    std::copy(values.begin() + part.begin, values.begin() + part.end, values_.begin());
+    if (memory != nullptr) write_values(queue, values_, part.end - part.begin, memory + part.begin);
   }
 }
 

@@ -71,13 +71,13 @@ class Checker {
   /// The context's back end, never kAuto.
   [[nodiscard]] CpuBackend cpu_backend(const Context& context) const;
 
-  template <class... Parts>
-  [[noreturn]] void fail(const Parts&... parts) const {
+  template <class... Pieces>
+  [[noreturn]] void fail(const Pieces&... parts) const {
     throw Error(Error::Kind::kValue, concat(op_, ": ", parts...));
   }
 
-  template <class... Parts>
-  [[noreturn]] void fail_dtype(const Parts&... parts) const {
+  template <class... Pieces>
+  [[noreturn]] void fail_dtype(const Pieces&... parts) const {
     throw Error(Error::Kind::kDType, concat(op_, ": ", parts...));
   }
 

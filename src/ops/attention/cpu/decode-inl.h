@@ -118,8 +118,7 @@ class DecodeKernel {
     const Range seen_by_all = intersect(
         problem_.keys_seen(sequence, {.begin = 0, .end = 1}),
         problem_.keys_seen(sequence, {.begin = sequence.queries - 1, .end = sequence.queries}));
-    for (Index first = task.keys.begin; first < task.keys.end; first += kDecodeKeys) {
-      const Range tile = intersect(task.keys, {.begin = first, .end = first + kDecodeKeys});
+    for (const Range tile : Parts(task.keys, kDecodeKeys)) {
       const MaskEffect mask = mask_effect(problem_, sequence, rows_.data(), rows, tile);
       if (!mask.keeps_some) continue;
       const bool plain = !mask.changes_some && !rules_.change_every_score() &&

@@ -4,7 +4,6 @@
 #define HWY_TARGET_INCLUDE "ops/attention/cpu/merge.cc"
 #include <hwy/foreach_target.h>
 
-#include <algorithm>
 #include <array>
 
 #include "core/config.h"
@@ -21,8 +20,8 @@ void blend(const Rows& a, double weight_a, const Rows& b, double weight_b, const
   constexpr Index kChunk = 256;
   std::array<float, kChunk> first;
   std::array<float, kChunk> second;
-  for (Index column = 0; column < out.columns; column += kChunk) {
-    const Index count = std::min(kChunk, out.columns - column);
+  for (const auto [column, end] : Parts({0, out.columns}, kChunk)) {
+    const Index count = end - column;
     widen_rows(a.column_range(column, count), 1, 0, first.data(), 0);
     widen_rows(b.column_range(column, count), 1, 0, second.data(), 0);
     for (Index c = 0; c < count; c += kLanes) {

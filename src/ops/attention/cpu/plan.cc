@@ -47,12 +47,12 @@ void add_tasks(const Problem& problem, Task task, double most_cost, Plan& plan) 
   const Index blocks = std::max(ceil_div(rows, cached_rows), ceil_div(pieces, problem.kv_heads));
   const Index row_step = round_up(ceil_div(rows, blocks), kRowStep);
 
-  for (Index head = 0; head < problem.kv_heads; head += head_step) {
-    task.kv_heads = {.begin = head, .end = std::min(head + head_step, problem.kv_heads)};
-    for (Index row = 0; row < rows; row += row_step) {
-      task.rows = {.begin = row, .end = std::min(row + row_step, rows)};
-      const Range queries{.begin = row / problem.group(),
-                          .end = ceil_div(task.rows.end, problem.group())};
+  for (const Range kv_heads : Parts({0, problem.kv_heads}, head_step)) {
+    task.kv_heads = kv_heads;
+    for (const Range task_rows : Parts({0, rows}, row_step)) {
+      task.rows = task_rows;
+      const Range queries{.begin = task_rows.begin / problem.group(),
+                          .end = ceil_div(task_rows.end, problem.group())};
       const Range keys = intersect(task.keys, problem.keys_seen(sequence, queries));
       task.cost = cost_of(problem, task.kv_heads.size(), task.rows.size(), keys.size());
       plan.tasks.push_back(task);

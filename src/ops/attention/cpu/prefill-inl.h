@@ -89,11 +89,11 @@ class PrefillKernel {
          first += kTileKeys) {
       const Range tile = intersect(seen, {.begin = first, .end = first + kTileKeys});
       bool loaded = false;
-      for (Index row = 0; row < all_rows.end; row += kPanelWidth) {
-        const Range panel = intersect(all_rows, {.begin = row, .end = row + kPanelWidth});
+      for (const Range panel : Parts(all_rows, kPanelWidth)) {
         const Range keys = intersect(tile, keys_seen(panel));
         if (keys.empty()) continue;
-        const MaskEffect mask = mask_effect(problem_, *sequence_, &rows_[row], panel.size(), keys);
+        const MaskEffect mask =
+            mask_effect(problem_, *sequence_, &rows_[panel.begin], panel.size(), keys);
         if (!mask.keeps_some) continue;
         if (!loaded) {
           load_tile(problem_.k, tile, k_tile_.data());
@@ -222,9 +222,7 @@ class PrefillKernel {
   }
 
   HWY_NOINLINE void finish() {
-    const Index rows = task_->rows.size();
-    for (Index first = 0; first < rows; first += kLanes) {
-      const Index end = std::min(first + kLanes, rows);
+    for (const auto [first, end] : Parts({0, task_->rows.size()}, kLanes)) {
       for (Index row = first; row < end; ++row) {
         prefetch_row(at_query(problem_.output, *sequence_, rows_[row].query, rows_[row].head));
       }

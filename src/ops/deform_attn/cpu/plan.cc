@@ -72,9 +72,7 @@ double points_per_pixel(const Problem& problem) {
 }
 
 Range GatherPlan::queries_of(Index task) const {
-  const Index size = ceil_div(queries, parts);
-  const Index begin = std::min(task % parts * size, queries);
-  return {.begin = begin, .end = std::min(begin + size, queries)};
+  return nth_range(task % parts, ceil_div(queries, parts), queries);
 }
 
 GatherPlan plan_gather(const Problem& problem, const Config& config, bool packed) {

@@ -106,9 +106,8 @@ class Worker {
       widen_row(bias(), stride_, &sums_[row * stride_]);
     }
     for (Index tap = 0; tap < pairs.taps; ++tap) {
-      const Range found = pairs.find(tap, positions);
-      for (Index first = found.begin; first < found.end; first += kBatchPairs) {
-        enqueue(tap, {first, std::min(first + kBatchPairs, found.end)}, positions.begin);
+      for (const Range batch : Parts(pairs.find(tap, positions), kBatchPairs)) {
+        enqueue(tap, batch, positions.begin);
         const bool full =
             queued_pairs_ + kBatchPairs + kTallTile > kQueuedPairs || queued_ == batches_.size();
         if (full || !sources_.in_place()) flush();

@@ -84,8 +84,7 @@ class Matcher {
     return problem_.submanifold && tap == opposite(tap);
   }
   [[nodiscard]] std::span<const Key> keys_of(Index chunk) const {
-    return seekers_.list().subspan(chunk * chunk_,
-                                   std::min(chunk_, seekers_.count - chunk * chunk_));
+    return seekers_.list().subspan(chunk * chunk_, nth_range(chunk, chunk_, seekers_.count).size());
   }
 
   [[nodiscard]] Key step_of(Index tap) const {

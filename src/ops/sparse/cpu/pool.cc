@@ -51,9 +51,8 @@ void for_each_block(const Context& context, const Pairs& pairs, const Rows& sour
         std::array<Index, kBlock> counts{};
         std::fill_n(rows, positions.size() * stride, 0.0F);
         for (Index tap = 0; tap < pairs.taps; ++tap) {
-          const Range found = pairs.find(tap, positions);
-          for (Index first = found.begin; first < found.end; first += kBatchPairs) {
-            const Index count = std::min(kBatchPairs, found.end - first);
+          for (const auto [first, end] : Parts(pairs.find(tap, positions), kBatchPairs)) {
+            const Index count = end - first;
             gather_rows(sources, pairs.source_rows, pairs.sources + first, count, staged, stride);
             for (Index i = 0; i < count; ++i) {
               const Index row = pairs.targets[first + i] - positions.begin;

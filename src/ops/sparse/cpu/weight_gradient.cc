@@ -181,10 +181,9 @@ void weight_gradient(const Context& context, const WeightGradientProblem& proble
   parallel_for(context, threads, taps, [&](int, Index tap) HWY_ATTR {
     float* const sums = partials.of(tap, 0);
     add_up(sums, partials.blocks, partials.size, partials.size);
-    for (Index column = 0; column < columns; column += kPanelWidth) {
-      const Index width = std::min(kPanelWidth, columns - column);
+    for (const auto [column, end] : Parts({0, columns}, kPanelWidth)) {
       narrow_rows(sums + column * rows, kPanelWidth,
-                  problem.gradient.token(tap).column_range(column, width), rows, 0);
+                  problem.gradient.token(tap).column_range(column, end - column), rows, 0);
     }
   });
 }
