@@ -49,7 +49,7 @@ def test_check_covers_every_back_end(capsys):
 
 
 def test_check_fails_when_a_case_does(monkeypatch, capsys):
-    monkeypatch.setattr(_C, "run_conformance_case", lambda *_: [("avx2", 0.0, "planted")])
+    monkeypatch.setattr(_C, "run_conformance_case", lambda *_: [("avx2", 0.0, "planted", set())])
     assert main(["check"]) == 1
     assert "deform_attn: planted" in capsys.readouterr().out
 
@@ -87,7 +87,7 @@ def test_bench_leaves_out_missing_broken_and_wrong_peers(monkeypatch, capsys):
     assert "skipped absent: no_such_package not installed" in output
     assert "skipped broken: ZeroDivisionError" in output
     assert "wrong DISAGREES on toy" in output
-    assert "| floor | right |\n" in output
+    assert "| roofline | right |\n" in output
 
 
 def test_bench_charts_the_fastest_true_peer(monkeypatch, tmp_path):

@@ -65,7 +65,9 @@ def _disagreement(actual: Sequence[Tensor], ours: Sequence[Tensor], tolerance: f
     return None
 
 
-def _named_kernels(case: Case, work: Work, names: Sequence[str], tolerance: float) -> list[Contender]:
+def _named_kernels(
+    case: Case, work: Work, names: Sequence[str], tolerance: float
+) -> list[Contender]:
     applicable = _kernels.chosen_and_applicable(work.ours)[1] if names else set()
 
     def prepare(name: str) -> Call:
