@@ -46,6 +46,18 @@ file(GLOB host_sources CONFIGURE_DEPENDS
 file(GLOB gatherops_cuda_choosers CONFIGURE_DEPENDS src/ops/*/cuda/*.cc)
 file(GLOB gatherops_cuda_kernels CONFIGURE_DEPENDS src/ops/*/cuda/*.cu)
 
+foreach(source IN LISTS host_sources)
+  file(STRINGS "${source}" is_vector_kernel REGEX "hwy/foreach_target.h")
+  if(is_vector_kernel)
+    # It includes itself once for each SIMD target.
+    set_property(SOURCE "${source}" PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+    # Inlining a check into every access of an unrolled loop takes longer than the tests do.
+    if(GATHEROPS_SANITIZE MATCHES "^address")
+      set_property(SOURCE "${source}" PROPERTY COMPILE_OPTIONS -O0)
+    endif()
+  endif()
+endforeach()
+
 # All but the CUDA back end, of which there are three: real, absent, and emulated for the tests.
 add_library(gatherops_host OBJECT ${host_sources} src/cuda/queue.cc)
 gatherops_internal(gatherops_host)

@@ -7,7 +7,8 @@ export PATH := $(BIN):$(PATH)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 	$(shell find include src bindings cmake tests/cpp -type f -not -name '*.pyc')
 CXX_FILES := $(shell find include src bindings tests examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
-# clang-tidy reads the kernels as the emulator does, and so not the thin wrappers that it replaces.
+# clang-tidy reads the CUDA kernels as the emulator does, and so not the thin wrappers that it replaces.
+# It reads the vector kernels once, not for each target.
 TIDY := xargs -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
 TIDY_AS_EMULATED := $(wildcard src/ops/*/cuda/*.cu) src/cuda/absent.cc
 NEED_CUDA_HEADERS := src/cuda/runtime.cc %/fragments_test.cc %/cuda_runtime_test.cc
@@ -15,7 +16,9 @@ TIDY_AS_BUILT := $(filter-out $(TIDY_AS_EMULATED) $(if $(shell command -v nvcc),
 	$(filter %.cc,$(CXX_FILES)))
 DOWNLOADS := GATHEROPS_DOWNLOAD_DIR=$(CURDIR)/build/downloads
 CONFIGURE := $(BIN)/cmake -G Ninja -D$(DOWNLOADS) -DGATHEROPS_TESTS=ON -DGATHEROPS_WERROR=ON
-SANITIZE := $(CONFIGURE) -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1' -DGATHEROPS_SANITIZE=
+# Compiling files in batches halves a whole build, as most of a file's time goes into its headers.
+UNITY := CMAKE_UNITY_BUILD=ON CMAKE_UNITY_BUILD_BATCH_SIZE=16
+SANITIZE := $(CONFIGURE) $(addprefix -D,$(UNITY)) -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1' -DGATHEROPS_SANITIZE=
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(shell getconf _NPROCESSORS_ONLN)
 # More CMake settings for the development build, such as DEFINES=GATHEROPS_WERROR=ON.
 DEFINES ?=
@@ -80,7 +83,8 @@ record-release: build .venv/.group-test
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
 test-neon: .venv/.group-build
-	$(CONFIGURE) -B build/neon --toolchain cmake/aarch64-qemu.cmake
+	$(CONFIGURE) $(addprefix -D,$(UNITY)) -B build/neon --toolchain cmake/aarch64-qemu.cmake \
+		-DCMAKE_CXX_FLAGS_RELEASE=-O1
 	$(BIN)/cmake --build build/neon --target gatherops_tests
 	$(CTEST) --test-dir build/neon
 
@@ -92,7 +96,9 @@ lint: build .venv/.group-lint .venv/.group-test
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(TIDY_AS_BUILT) | $(TIDY) -p build/dev
+	$(CONFIGURE) -B build/tidy -DGATHEROPS_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	printf '%s\n' $(TIDY_AS_BUILT) | $(TIDY) -p build/tidy --extra-arg=-DHWY_COMPILE_ONLY_STATIC
 	printf '%s\n' $(TIDY_AS_EMULATED) | $(TIDY) -- -xc++ -std=c++20 '-DGATHEROPS_WHY_NO_CUDA=""' \
 		$(addprefix -I$(CURDIR)/,tests/cpp/emulator src include)
 

@@ -14,6 +14,7 @@ nanobind_add_module(_C NB_SUPPRESS_WARNINGS NOMINSIZE
   torch_factory.cc
   "${PROJECT_SOURCE_DIR}/src/probes/probes.cc")
 gatherops_internal(_C)
+set_property(SOURCE "${PROJECT_SOURCE_DIR}/src/probes/probes.cc" PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(_C SYSTEM PRIVATE ${dlpack_headers})
 target_link_libraries(_C PRIVATE gatherops_conformance gatherops_static ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

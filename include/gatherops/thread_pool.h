@@ -23,7 +23,7 @@ class ThreadPool final : public Executor {
   void run(int count, Job job, void* state) override;
 
  private:
-  class Crew;
+  class __attribute__((visibility("hidden"))) Crew;
 
   Crew& crew_of_this_process();
 

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 #include "conformance/operands.h"
@@ -10,9 +9,6 @@
 namespace gatherops::conformance {
 namespace {
 
-constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
-constexpr double kInf = std::numeric_limits<double>::infinity();
-
 enum class View : std::uint8_t { kDense, kPacked, kPaged };
 
 std::vector<Index> offsets_of(const std::vector<Index>& lengths) {
@@ -21,10 +17,10 @@ std::vector<Index> offsets_of(const std::vector<Index>& lengths) {
   return offsets;
 }
 
-class Draft : Operands {
+class AttentionDraft : Operands {
  public:
   /// With `for_tensor_cores`, the data is 16-bit and aligned.
-  Draft(View view, int index, bool for_tensor_cores = false)
+  AttentionDraft(View view, int index, bool for_tensor_cores = false)
       : Operands(3 * index + static_cast<int>(view)), view_(view) {
     draw_sizes(index);
     if (for_tensor_cores) {
@@ -252,7 +248,7 @@ Case write_case(int index) {
 
 template <View kView>
 Case attention_case(int index) {
-  return Draft(kView, index).finish();
+  return AttentionDraft(kView, index).finish();
 }
 
 }  // namespace
@@ -262,7 +258,7 @@ Suite varlen_attention_suite() { return {"varlen_attention", 80, attention_case<
 Suite paged_attention_suite() { return {"paged_attention", 120, attention_case<View::kPaged>}; }
 Suite aligned_attention_suite() {
   return {"aligned_attention", 96, [](int index) {
-            return Draft(static_cast<View>(index % 3), 1000 + index, true).finish();
+            return AttentionDraft(static_cast<View>(index % 3), 1000 + index, true).finish();
           }};
 }
 Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 #include "conformance/harness.h"
@@ -10,9 +9,6 @@
 
 namespace gatherops::conformance {
 namespace {
-
-constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
-constexpr double kInf = std::numeric_limits<double>::infinity();
 
 struct Sizes {
   Index batch = 1;
@@ -91,9 +87,9 @@ std::vector<double> random_locations(Random& random, const Sizes& sizes) {
 enum Slot : std::uint8_t { kValue, kShapes, kLocations, kWeights, kStarts, kOutput, kGradients };
 
 /// Draws what the forward and backward cases share.
-class Draft {
+class DeformDraft {
  public:
-  explicit Draft(int index) : random_(index) {
+  explicit DeformDraft(int index) : random_(index) {
     // Each chosen size comes twice, in float32 and in a 16-bit dtype.
     const bool chosen = index < 2 * std::ssize(chosen_sizes());
     const Sizes sizes = chosen ? chosen_sizes()[index / 2] : random_sizes(random_);
@@ -220,13 +216,13 @@ constexpr int kCases = 200;
 
 Suite deform_attn_suite() {
   return {.name = "deform_attn", .cases = kCases, .make_case = [](int index) {
-            return Draft(index).forward();
+            return DeformDraft(index).forward();
           }};
 }
 
 Suite deform_attn_backward_suite() {
   return {.name = "deform_attn_backward", .cases = kCases, .make_case = [](int index) {
-            return Draft(index).backward();
+            return DeformDraft(index).backward();
           }};
 }
 

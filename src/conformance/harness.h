@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <optional>
 #include <set>
 #include <span>
@@ -14,6 +15,9 @@
 // Runs a call on every back end against the reference. An operator joins by adding a Suite.
 
 namespace gatherops::conformance {
+
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+constexpr double kInf = std::numeric_limits<double>::infinity();
 
 struct Operand {
   std::string name;

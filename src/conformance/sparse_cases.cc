@@ -125,6 +125,7 @@ Case kernel_map_case(int index) {
   const bool long_kernel = index >= 120;
   const Index most_rows = long_kernel ? 12 : draft.random.pick({3, 150});
   const Index rows = index % 40 == 7 && !long_kernel ? 9000 : draft.random.integer(0, most_rows);
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): it misreads std::function.
   const MakeMap make = long_kernel ? add_coordinates(draft, rows, true) : add_map(draft, rows);
   return case_of_results(draft, concat("case ", index, " (", rows, " rows)"),
                          [=](const Context& context, Views views) {
@@ -197,8 +198,7 @@ Case pool_case(int index) {
   std::vector<double> values = random.reals(in_shape, -2, 0.5);
   for (double& value : values) {
     value = std::round(value * 2) / 2;  // Many ties.
-    if (random.chance(0.02))
-      value = random.pick({std::nan(""), -std::numeric_limits<double>::infinity()});
+    if (random.chance(0.02)) value = random.pick({kNaN, -kInf});
   }
   const std::size_t features = draft.add("features", draft.dtype, in_shape, values);
   const std::size_t incoming = draft.add_random("grad_output", draft.dtype, out_shape);
@@ -224,8 +224,7 @@ Case voxelize_case(int index) {
   std::vector<double> points = random.reals(shape, -2.5, 2.5);
   for (double& value : points) {
     value = std::round(value * 16) / 16;  // Exact in every dtype, and often on a boundary.
-    if (random.chance(0.01))
-      value = random.pick({std::nan(""), std::numeric_limits<double>::infinity()});
+    if (random.chance(0.01)) value = random.pick({kNaN, kInf});
   }
   draft.add("points", draft.dtype, shape, points);
   const double size = random.pick({0.125, 0.5, 1.5});

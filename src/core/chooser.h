@@ -44,8 +44,8 @@ class Chooser {
     Config config;
   };
 
-  constexpr Chooser(std::initializer_list<Kernel> kernels) {
-    for (const Kernel& kernel : kernels) kernels_.at(count_++) = kernel;
+  consteval Chooser(std::initializer_list<Kernel> kernels) noexcept {
+    for (const Kernel& kernel : kernels) kernels_[count_++] = kernel;
   }
 
   [[nodiscard]] std::span<const Kernel> kernels() const { return {kernels_.data(), count_}; }

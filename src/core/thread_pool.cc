@@ -29,7 +29,7 @@ int usable_cores() {
 
 /// The threads and locks of one process. A forked child has neither the threads nor a sound view of
 /// the locks, so it abandons its parent's crew and starts its own.
-class [[gnu::visibility("hidden")]] ThreadPool::Crew {
+class ThreadPool::Crew {
  public:
   explicit Crew(int helpers) {
     threads_.reserve(helpers);

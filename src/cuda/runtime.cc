@@ -157,6 +157,7 @@ std::optional<void*> DeviceScope::enter(int device) {
 }
 
 // cudaSetDevice would create a context on device 0 for a thread that had none.
+// NOLINTNEXTLINE(bugprone-exception-escape): enter() has already opened the driver.
 void DeviceScope::leave(void* context) noexcept { (void)contexts().set(context); }
 
 void* allocate(std::size_t bytes, void* stream) {

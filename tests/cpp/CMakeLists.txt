@@ -14,23 +14,33 @@ add_executable(gatherops_tests EXCLUDE_FROM_ALL
   overlap_test.cc
   sparse_test.cc)
 gatherops_internal(gatherops_tests)
+# Optimising would take longer than it saves.
+target_compile_options(gatherops_tests PRIVATE -O0)
 target_link_libraries(gatherops_tests PRIVATE gatherops_conformance GTest::gtest_main)
 
 # The emulator switches stacks in x86-64 assembly.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  set(emulator emulator/fiber.cc emulator/matrices.cc emulator/runtime.cc emulator/scheduler.cc)
-  target_sources(gatherops_tests PRIVATE ${gatherops_cuda_kernels} ${emulator} emulator/sort.cc
-                 cuda_conformance_test.cc cuda_guards_test.cc emulator_test.cc)
-  set_source_files_properties(${gatherops_cuda_kernels} PROPERTIES LANGUAGE CXX
-                              COMPILE_OPTIONS "-O1;-fno-strict-aliasing")
-  set_source_files_properties(${emulator} PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
-  # Its headers come first, and so replace those of the same name in src/cuda.
+  add_library(gatherops_emulator OBJECT EXCLUDE_FROM_ALL
+              emulator/fiber.cc emulator/matrices.cc emulator/runtime.cc emulator/scheduler.cc)
+  target_compile_options(gatherops_emulator PRIVATE -O3 -fno-sanitize=all)
+  add_library(gatherops_emulated OBJECT EXCLUDE_FROM_ALL ${gatherops_cuda_kernels} emulator/sort.cc)
+  set_source_files_properties(${gatherops_cuda_kernels} PROPERTIES LANGUAGE CXX)
+  target_compile_options(gatherops_emulated PRIVATE -O1 -fno-strict-aliasing)
+  target_sources(gatherops_tests PRIVATE cuda_conformance_test.cc cuda_guards_test.cc emulator_test.cc)
+  foreach(target gatherops_emulator gatherops_emulated)
+    gatherops_internal(${target})
+    # Its headers come first, and so replace those of the same name in src/cuda.
+    target_include_directories(${target} BEFORE PRIVATE emulator)
+  endforeach()
   target_include_directories(gatherops_tests BEFORE PRIVATE emulator)
-  target_link_libraries(gatherops_tests PRIVATE gatherops_host Threads::Threads)
+  target_link_libraries(gatherops_tests PRIVATE gatherops_emulator gatherops_emulated gatherops_host
+                                                Threads::Threads)
   if(gatherops_has_cuda)
     target_link_libraries(gatherops_tests PRIVATE gatherops_device)
   else()
-    target_sources(gatherops_tests PRIVATE ${gatherops_cuda_choosers})
+    add_library(gatherops_choosers OBJECT EXCLUDE_FROM_ALL ${gatherops_cuda_choosers})
+    gatherops_internal(gatherops_choosers)
+    target_link_libraries(gatherops_tests PRIVATE gatherops_choosers)
   endif()
 else()
   target_link_libraries(gatherops_tests PRIVATE gatherops_static)
@@ -59,6 +69,7 @@ endif()
 # A program of its own, as it replaces operator new.
 add_executable(gatherops_fuzz EXCLUDE_FROM_ALL fuzz/arguments.cc fuzz/calls.cc fuzz/main.cc)
 gatherops_internal(gatherops_fuzz)
+target_compile_options(gatherops_fuzz PRIVATE -O0)
 target_link_libraries(gatherops_fuzz PRIVATE gatherops_static)
 add_dependencies(gatherops_tests gatherops_fuzz)
 if(GATHEROPS_SANITIZE MATCHES "fuzzer")

@@ -158,8 +158,9 @@ TEST(KernelNames, InAContextChooseTheKernelOrFailBeforeAnythingIsWritten) {
 TEST(SimdChoose, HasNoCopyForABackEndThatItDoesNotKnow) {
   int copy = 0;
   // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange)
-  for (const CpuBackend backend : {CpuBackend::kAuto, CpuBackend::kReference, CpuBackend::kAvx512,
-                                   static_cast<CpuBackend>(99)}) {
+  const auto unknown = static_cast<CpuBackend>(99);
+  for (const CpuBackend backend :
+       {CpuBackend::kAuto, CpuBackend::kReference, CpuBackend::kAvx512, unknown}) {
     EXPECT_THROW(simd::choose(backend, &copy, &copy, nullptr), std::logic_error);
   }
   EXPECT_EQ(simd::choose(CpuBackend::kAvx2, &copy + 1, &copy, nullptr), &copy);

@@ -83,7 +83,7 @@ TEST(Sparse, AMapsScratchGrowsAsRowsTimesTaps) {
            {.kernel_size = {kSide}, .stride = {2}, .dilation = {3}, .transposed = true}}) {
     Meter meter;
     (void)kernel_map({.allocator = &meter}, rows, {1000, 1000, 1000}, options);
-    EXPECT_LE(meter.peak, 40 * 2 * kSide * kSide * kSide);
+    EXPECT_LE(meter.peak, Index{40} * 2 * kSide * kSide * kSide);
   }
   EXPECT_TRUE(fails_with("at most 2^16 taps", [&] {
     (void)kernel_map({}, rows, {1000, 1000, 1000}, {.kernel_size = {32, 32, 65}});

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,6 +21,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks through all of torch and transformers.
+    gc.freeze()
 
 
 @pytest.fixture(params=_C.available_backends() + ["cuda"] * gpu_mirror.AVAILABLE)

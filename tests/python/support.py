@@ -9,6 +9,7 @@ import textwrap
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -48,12 +49,19 @@ def counted_ops():
     counts = Counter()
     with torch.autograd.profiler.profile() as profile:
         yield counts
-    for event in profile.function_events:
+    # The raw events, as `function_events` takes longer than most models do.
+    ends = Counter()
+    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
         # Autograd and autocast dispatch an op again from inside itself.
-        parent = event.cpu_parent
-        while parent is not None and parent.name != event.name:
-            parent = parent.cpu_parent
-        counts[event.name] += parent is None
+        key = event.name(), event.start_thread_id()
+        if event.start_ns() >= ends[key]:
+            counts[event.name()] += 1
+            ends[key] = event.end_ns()
+
+
+def sweep(values, quick):
+    """Parameters of which `make test` runs the quick ones, and `make test-slow` the others."""
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in values]
 
 
 def snippets(page, language):

@@ -41,9 +41,12 @@ def test_an_unknown_gatherops_simd_lists_the_choices():
     assert "reference), got 'mmx'" in process.stderr
 
 
-def test_check_covers_every_back_end(capsys):
-    assert main(["check"]) == 0
-    lines = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+def test_check_covers_every_back_end_and_kernel(capsys):
+    # The C++ tests run all the cases.
+    assert main(["check", "--every", "7"]) == 0
+    output = capsys.readouterr().out
+    assert "no case reached" not in output
+    lines = [line.split()[:2] for line in output.splitlines()]
     for suite, _ in _C.conformance_suites():
         assert all([suite, backend] in lines for backend in _C.available_backends())
 

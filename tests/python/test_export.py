@@ -9,7 +9,7 @@ import gatherops
 import tiny_detectors
 import tiny_language_models
 from deform_attn_oracle import make_problem
-from support import run_python
+from support import run_python, sweep
 
 
 class Detector(torch.nn.Module):
@@ -94,7 +94,7 @@ def test_a_patched_language_model_exports_for_any_length(family, padding, tmp_pa
         run_python(code=elsewhere, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("family", ["deformable_detr", "d_fine"])
+@pytest.mark.parametrize("family", sweep(["deformable_detr", "d_fine"], ["deformable_detr"]))
 def test_a_patched_detector_runs_in_onnxruntime(family, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")  # ONNX has no assertions.
     model, inputs, _ = tiny_detectors.build(family)

@@ -11,7 +11,7 @@ from gatherops import _C, _kernels
 from gatherops.__main__ import main
 from gatherops._bench import command, measure, rope
 from gatherops._bench.case import Case
-from support import ROOT, run_python
+from support import run_python
 
 KERNELS = _kernels.listed(_C.available_backends()[0])
 PROGRAM = """
@@ -49,12 +49,10 @@ def test_an_unknown_name_is_repeated_with_the_known_ones():
         assert f"GATHEROPS_KERNELS must name {message}" in process.stderr
 
 
-def test_info_and_the_manual_list_every_kernel(capsys):
+def test_info_lists_every_kernel(capsys):
     assert main(["info"]) == 0
     lines = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
     assert all([kernel.name, kernel.call, kernel.device] in lines for kernel in KERNELS)
-    manual = (ROOT / "docs/kernels.md").read_text()
-    assert [kernel.name for kernel in KERNELS if f"`{kernel.name}`" not in manual] == []
 
 
 def test_a_preferred_kernel_runs_even_where_it_is_not_the_default():

@@ -20,7 +20,7 @@ MAY_INCLUDE = {
     "frontend": LIBRARY - {"entry"},
     "entry": LIBRARY,
     "probes": HELPERS | {"frontend", "probes"},
-    "conformance": HELPERS | {"frontend", "conformance"},
+    "conformance": HELPERS | {"frontend", "call", "conformance"},
 }
 # Of an operator's own files, these are no part of its front end, whatever they include.
 BELOW_THE_FRONT_END = re.compile(r"(\w+_)?call\.\w+|problem\.h|reference\w*\.cc")

@@ -1,5 +1,6 @@
 """The manual's Python, commands and links. The installed-package test builds its C++."""
 
+import multiprocessing
 import re
 import shlex
 import subprocess
@@ -8,14 +9,22 @@ import pytest
 import torch
 
 from gatherops.__main__ import main
-from support import ROOT, run_python, snippets
+from support import ROOT, snippets
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
 def test_its_python_runs(page):
-    assert "Warning: patch" not in run_python(code="\n".join(snippets(page, "python"))).stderr
+    # Each page gets a process of its own, and all share one import of torch.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch"])
+    strict = "import warnings; warnings.filterwarnings('error', 'patch')"
+    program = "\n".join([strict, *snippets(page, "python")])
+    process = processes.Process(target=exec, args=(program, {"__name__": "__main__"}))
+    process.start()
+    process.join(600)
+    assert process.exitcode == 0
 
 
 def test_its_commands_name_what_exists(tmp_path, monkeypatch):

@@ -10,13 +10,14 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import gatherops
-from support import counted_ops, run_python
+from support import counted_ops, run_python, sweep
 from tiny_detectors import FAMILIES, build, predictions
 
 FORWARD = "gatherops::deform_attn"
 every_family = pytest.mark.parametrize("family", FAMILIES)
 # One family for each way in which transformers reaches the operator.
 ENTRY_POINTS = ["deformable_detr", "rt_detr_v2", "d_fine", "mask2former"]
+entry_points_first = pytest.mark.parametrize("family", sweep(FAMILIES, ENTRY_POINTS))
 every_entry_point = pytest.mark.parametrize("family", ENTRY_POINTS)
 
 
@@ -93,7 +94,7 @@ def test_our_kernels_run_and_match_stock(family):
         assert_close(gradients[name], gradient, rtol=0, atol=tolerance, msg=name)
 
 
-@every_family
+@entry_points_first
 def test_only_this_model_changes_and_undo_restores_it(family):
     model, inputs, _ = build(family)
     sibling = type(model)(model.config).eval()
@@ -113,7 +114,7 @@ def test_only_this_model_changes_and_undo_restores_it(family):
     assert [type(module) for module in model.modules()] == classes
 
 
-@every_family
+@entry_points_first
 def test_copies_and_pickles_stay_patched(family):
     model, inputs, layers = build(family)
     patch = gatherops.patch(model)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gatherops import _kernels
 from gatherops._bench import gpu_measure, measure
-from gatherops._bench.case import TOLERANCES, Call, Case, Contender, on_one_thread
+from gatherops._bench.case import TOLERANCES, Call, Case, Contender, Work, on_one_thread
 
 OURS = "gatherops"
 

@@ -27,7 +27,7 @@ struct Shape {
 };
 
 template <class S>
-struct Shared {
+struct FlashShared {
   using KeyTile = SharedTile<typename S::Cache, S::kKeys, S::kHead>;
   SharedTile<typename S::Q, S::kRows, S::kHead> q;
   std::array<KeyTile, 2> k;
@@ -67,7 +67,7 @@ GATHEROPS_DEVICE int block_row(int i) {
 }
 
 template <class S>
-GATHEROPS_DEVICE void start_queries(const KernelArguments& a, Shared<S>& shared) {
+GATHEROPS_DEVICE void start_queries(const KernelArguments& a, FlashShared<S>& shared) {
   constexpr int kPacks = S::kHead / 8;
   const int pack = thread_index() % kPacks;
   GATHEROPS_NO_UNROLL
@@ -81,7 +81,7 @@ GATHEROPS_DEVICE void start_queries(const KernelArguments& a, Shared<S>& shared)
 }
 
 template <class S>
-GATHEROPS_DEVICE void note_queries(const KernelArguments& a, Shared<S>& shared) {
+GATHEROPS_DEVICE void note_queries(const KernelArguments& a, FlashShared<S>& shared) {
   if (thread_index() >= S::kRows) return;
   const Work& work = shared.work;
   const int first = QueryRow(a, work, 0).query;
@@ -94,9 +94,9 @@ GATHEROPS_DEVICE void note_queries(const KernelArguments& a, Shared<S>& shared) 
 }
 
 template <class S>
-GATHEROPS_DEVICE void start_keys(const KernelArguments& a, Shared<S>& shared, int stage) {
+GATHEROPS_DEVICE void start_keys(const KernelArguments& a, FlashShared<S>& shared, int stage) {
   using T = S::Cache;
-  Shared<S>::KeyTile::template for_each_pack<S::kThreads>([&](int key, int pack) {
+  FlashShared<S>::KeyTile::template for_each_pack<S::kThreads>([&](int key, int pack) {
     const KeyPlace place = shared.places[stage][key];
     const int channel = 8 * pack;
     const bool exists = place.k != KeyPlace::kNowhere;
@@ -134,7 +134,7 @@ GATHEROPS_DEVICE void adjust(const KernelArguments& a, const Work& work, int fir
 
 /// Masks the keys outside each row's window, and outside the block's share.
 template <class S>
-GATHEROPS_DEVICE void mask_edges(const Shared<S>& shared, int first_key, Scores<S>& scores) {
+GATHEROPS_DEVICE void mask_edges(const FlashShared<S>& shared, int first_key, Scores<S>& scores) {
   const int own_key = first_key + Scores<S>::column_of(0);
   GATHEROPS_UNROLL
   for (int i = 0; i < Scores<S>::kLaneRows; ++i) {
@@ -171,7 +171,7 @@ GATHEROPS_DEVICE void softmax_step(float to_exponent, Scores<S>& scores, Softmax
 }
 
 template <class S>
-GATHEROPS_DEVICE void write_rows(const KernelArguments& a, const Shared<S>& shared, float unit,
+GATHEROPS_DEVICE void write_rows(const KernelArguments& a, const FlashShared<S>& shared, float unit,
                                  const SoftmaxState<S>& state) {
   using T = S::Output;
   const Work& work = shared.work;
@@ -210,7 +210,7 @@ GATHEROPS_DEVICE void write_rows(const KernelArguments& a, const Shared<S>& shar
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     flash_kernel(const __grid_constant__ KernelArguments a) {
-  auto& shared = *reinterpret_cast<Shared<S>*>(shared_memory());
+  auto& shared = *reinterpret_cast<FlashShared<S>*>(shared_memory());
   if (thread_index() == 0) {
     shared.work = find_work<S::kRows>(a, block_index(), S::kSplit);
     shared.broken = shared.work.broken;
@@ -269,9 +269,9 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 template <class T, std::size_t kTile>
 void launch_tile(const Queue& queue, const KernelArguments& a) {
   using S = Shape<T, T, T, kTile>;
-  static_assert(sizeof(Shared<S>) <= kFlashTiles[kTile].shared_bytes());
+  static_assert(sizeof(FlashShared<S>) <= kFlashTiles[kTile].shared_bytes());
   queue.launch(flash_kernel<S>,
-               {block_count(a, S::kRows, S::kSplit), S::kThreads, sizeof(Shared<S>)}, a);
+               {block_count(a, S::kRows, S::kSplit), S::kThreads, sizeof(FlashShared<S>)}, a);
 }
 
 template <class T, std::size_t... kTiles>
@@ -279,7 +279,7 @@ auto launchers(std::index_sequence<kTiles...> /*tiles*/) {
   return std::array{&launch_tile<T, kTiles>...};
 }
 
-void launch_blocks(const Queue& queue, const KernelArguments& a, const Config& config, bool split) {
+void launch_flash(const Queue& queue, const KernelArguments& a, const Config& config, bool split) {
   const Index tile = config[split ? "split_tile" : "long_tile"];
   with_element_type(a.q.dtype, [&]<class T>(T) {
     if constexpr (sizeof(T) == 2) {
@@ -293,7 +293,7 @@ void launch_blocks(const Queue& queue, const KernelArguments& a, const Config& c
 }  // namespace
 
 void flash_sm80(Queue& queue, const Call& call, const Config& config) {
-  launch_and_combine(queue, call, config, launch_blocks);
+  launch_and_combine(queue, call, config, launch_flash);
 }
 
 }  // namespace gatherops::attend

@@ -8,7 +8,7 @@ namespace {
 
 using namespace cuda;  // NOLINT(google-build-using-namespace)
 
-struct Arguments {
+struct MergeArguments {
   LeadingAxes<6> rows;  ///< The outputs, then the LSEs.
   std::array<View<1>, 3> outs;
   std::array<View<1>, 3> lses;
@@ -18,7 +18,7 @@ struct Arguments {
 };
 
 template <class T, bool kAligned>
-__global__ void merge_kernel(const __grid_constant__ Arguments args) {
+__global__ void merge_kernel(const __grid_constant__ MergeArguments args) {
   using Real = Sum<T>;
   const Index row = global_thread() / args.packs;
   if (row >= args.count) return;
@@ -59,7 +59,7 @@ void merge_cuda(Queue& queue, const MergeCall& call, const Config& config) {
   const std::array<TensorView, 3> outs{call.outs[0], call.outs[1], call.out};
   const std::array<TensorView, 3> lses{call.lses[0], call.lses[1], call.lse};
   const Index channels = outs[0].shape()[outs[0].rank() - 1];
-  const Arguments args{
+  const MergeArguments args{
       .rows = {lses[0].shape(), {outs.data(), &outs[1], &outs[2], lses.data(), &lses[1], &lses[2]}},
       .outs = {outs[0], outs[1], outs[2]},
       .lses = {lses[0], lses[1], lses[2]},

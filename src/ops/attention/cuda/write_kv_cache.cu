@@ -14,7 +14,7 @@ struct Part {
   Index packs;  ///< In one head.
 };
 
-struct Arguments {
+struct CacheWriteArguments {
   std::array<Part, 2> parts;
   View<1> slots;
   Index tokens;
@@ -25,7 +25,7 @@ struct Arguments {
 
 /// A thread copies one pack of K and the same one of V. Only T's size matters.
 template <class T, bool kAligned>
-__global__ void write_kernel(const __grid_constant__ Arguments args) {
+__global__ void write_kernel(const __grid_constant__ CacheWriteArguments args) {
   const Index packs = std::max(args.parts[0].packs, args.parts[1].packs);
   const Index row = global_thread() / packs;
   const Index channel = (global_thread() - row * packs) * kPack<T>;
@@ -55,8 +55,8 @@ __global__ void write_kernel(const __grid_constant__ Arguments args) {
 void launch_parts(const Queue& queue, const CacheWriteCall& call, const std::array<Part, 2>& parts,
                   bool aligned) {
   const Dims& cache = call.caches[0].shape();
-  const Arguments args{parts,    call.slots, call.slots.shape()[0],
-                       cache[2], cache[1],   cache[0] * cache[1]};
+  const CacheWriteArguments args{parts,    call.slots, call.slots.shape()[0],
+                                 cache[2], cache[1],   cache[0] * cache[1]};
   with_element_type(parts[0].cache.dtype, [&]<class T>(T) {
     using Bits = std::conditional_t<sizeof(T) == 2, Half, T>;
     queue.launch(aligned ? write_kernel<Bits, sizeof(T) != 8> : write_kernel<Bits, false>,

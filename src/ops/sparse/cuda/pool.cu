@@ -14,7 +14,7 @@ struct Winner {
   Row input;  ///< A position.
 };
 
-struct Arguments {
+struct PoolArguments {
   Pairs pairs;
   View<2> sources;  ///< May be absent in the forward kernel, which then only counts.
   View<2> targets;  ///< Likewise, for a run that is only for the next two.
@@ -46,9 +46,9 @@ GATHEROPS_DEVICE void for_each_pair(const Pairs& pairs, Index position, const Bo
   }
 }
 
-constexpr Index warps_in_a_row(const Arguments& a) { return ceil_div(a.channels, kWarp); }
+constexpr Index warps_in_a_row(const PoolArguments& a) { return ceil_div(a.channels, kWarp); }
 
-__global__ void pool_kernel(const __grid_constant__ Arguments a) {
+__global__ void pool_kernel(const __grid_constant__ PoolArguments a) {
   const Index position = global_thread() / kWarp / warps_in_a_row(a);
   const Index channel = global_thread() - position * warps_in_a_row(a) * kWarp;
   if (position >= a.pairs.num_targets) return;
@@ -75,7 +75,7 @@ __global__ void pool_kernel(const __grid_constant__ Arguments a) {
   }
 }
 
-__global__ void gradient_kernel(const __grid_constant__ Arguments a) {
+__global__ void gradient_kernel(const __grid_constant__ PoolArguments a) {
   const Index position = global_thread() / kWarp / warps_in_a_row(a);
   const Index channel = global_thread() - position * warps_in_a_row(a) * kWarp;
   if (position >= a.pairs.num_targets) return;
@@ -94,7 +94,7 @@ __global__ void gradient_kernel(const __grid_constant__ Arguments a) {
   if (channel < a.channels && row != kNoRow) a.targets.set(total, row, channel);
 }
 
-void launch_rows(const Queue& queue, void (*kernel)(Arguments), const Arguments& a) {
+void launch_rows(const Queue& queue, void (*kernel)(PoolArguments), const PoolArguments& a) {
   queue.launch(kernel, threads_for(a.pairs.num_targets * warps_in_a_row(a) * kWarp), a);
 }
 

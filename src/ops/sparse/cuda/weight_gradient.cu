@@ -12,7 +12,7 @@ namespace {
 constexpr int kSide = 64;  // Of a block's tile, which four warps share.
 constexpr int kPairsAtOnce = 512;
 
-struct Arguments {
+struct GradientArguments {
   Pairs pairs;
   Gathered features;
   Gathered incoming;
@@ -23,7 +23,7 @@ struct Arguments {
 };
 
 template <class T>
-struct Shared {
+struct GradientShared {
   std::array<SharedTile<T, kDepth<T>, kSide>, kStages> features;
   std::array<SharedTile<T, kDepth<T>, kSide>, kStages> incoming;
   std::array<std::array<Row, 2>, kPairsAtOnce> rows;
@@ -32,8 +32,8 @@ struct Shared {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
-    weight_gradient_kernel(const __grid_constant__ Arguments a) {
-  auto& shared = *reinterpret_cast<Shared<T>*>(shared_memory());
+    weight_gradient_kernel(const __grid_constant__ GradientArguments a) {
+  auto& shared = *reinterpret_cast<GradientShared<T>*>(shared_memory());
   const Index first_column = block_index() % a.column_tiles * kSide;
   const Index first_row = block_index() / a.column_tiles % a.row_tiles * kSide;
   const Index matrix = block_index() / a.column_tiles / a.row_tiles;
@@ -99,12 +99,13 @@ void weight_gradient_cuda(Queue& queue, const WeightGradientCall& call, const Co
   const DType dtype = sum_dtype(features.dtype());
   void* const sums =
       queue.scratch<std::byte>(checked_bytes(dtype, {chunks, pairs.taps, rows, columns}));
-  const Arguments a{
+  const GradientArguments a{
       pairs, features, grad_output, sums, chunk, ceil_div(rows, kSide), ceil_div(columns, kSide)};
   with_element_type(features.dtype(), [&]<class T>(T) {
-    queue.launch(weight_gradient_kernel<T>,
-                 {chunks * pairs.taps * a.row_tiles * a.column_tiles, kThreads, sizeof(Shared<T>)},
-                 a);
+    queue.launch(
+        weight_gradient_kernel<T>,
+        {chunks * pairs.taps * a.row_tiles * a.column_tiles, kThreads, sizeof(GradientShared<T>)},
+        a);
   });
 
   const TapMatrices to(call.gradient);
