@@ -83,12 +83,12 @@ sparse::KernelMap borrow_map(const Borrower& borrow, const nb::tuple& tensors,
        .trusted = false});
 }
 
-void conv(nb::handle features, nb::handle weight, nb::handle bias, const nb::tuple& kmap,
+void conv(nb::handle features, nb::handle weight, nb::handle bias, nb::handle residual, bool relu, const nb::tuple& kmap,
           nb::handle output) {
   const Borrower borrow("sparse.conv");
   const TensorView x = borrow("features", features);
   const TensorView w = borrow("weight", weight);
-  const sparse::ConvOptions options{.bias = borrow.unless_none("bias", bias)};
+  const sparse::ConvOptions options{.bias = borrow.unless_none("bias", bias), .residual = borrow.unless_none("residual", residual), .activation = relu ? sparse::Activation::kRelu : sparse::Activation::kNone};
   const sparse::KernelMap map = borrow_map(borrow, kmap, &w);
   const MutableTensorView out = borrow("output", output);
   borrow.run([&](const Context& context) { sparse::conv(context, x, w, map, out, options); });
@@ -150,7 +150,7 @@ void bind_sparse(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("sparse_kernel_map", kernel_map);
   module.def("sparse_map_from_pairs", map_from_pairs);
-  module.def("sparse_conv", conv, any, any, optional, any, any);
+  module.def("sparse_conv", conv, any, any, optional, optional, any, any, any);
   module.def("sparse_conv_backward", conv_backward);
   module.def("sparse_pool", pool);
   module.def("sparse_pool_backward", pool_backward, optional, any, any, any);

@@ -56,5 +56,40 @@ void deform_attn_backward(const Context& context, const TensorView& value,
                           const DeformAttnGradients& gradients,
                           const DeformAttnOptions& options = {});
 
+struct FusedDeformAttnOptions {
+  /// As in DeformAttnOptions.
+  std::optional<TensorView> level_start_index{};
+  std::optional<std::vector<std::int64_t>> points_per_level{};
+  double box_scale = 0.5;
+};
+
+/// Bilinear deform_attn, with a layer's softmax and location arithmetic inside. The three inputs
+/// after `spatial_shapes` may have any floating dtype, but float64 only beside a float64 value.
+///
+/// @param reference_points  [B, Q, L or 1, 2], for locations of reference + offset / (W, H); or
+///                          [B, Q, L or 1, 4] boxes (x, y, w, h), for (x, y) + offset / the
+///                          level's point count * (w, h) * box_scale
+/// @param offsets           shaped as deform_attn's locations
+/// @param logits            shaped as its weights; the softmax runs over all of a head's points
+void fused_deform_attn(const Context& context, const TensorView& value,
+                       const TensorView& spatial_shapes, const TensorView& reference_points,
+                       const TensorView& offsets, const TensorView& logits,
+                       const MutableTensorView& output, const FusedDeformAttnOptions& options = {});
+
+/// The gradients to compute. Each has its input's shape and dtype, and is overwritten.
+struct FusedDeformAttnGradients {
+  std::optional<MutableTensorView> value{};
+  std::optional<MutableTensorView> reference_points{};
+  std::optional<MutableTensorView> offsets{};
+  std::optional<MutableTensorView> logits{};
+};
+
+void fused_deform_attn_backward(const Context& context, const TensorView& value,
+                                const TensorView& spatial_shapes,
+                                const TensorView& reference_points, const TensorView& offsets,
+                                const TensorView& logits, const TensorView& grad_output,
+                                const FusedDeformAttnGradients& gradients,
+                                const FusedDeformAttnOptions& options = {});
+
 }  // namespace gatherops
 #pragma GCC visibility pop

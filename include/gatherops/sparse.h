@@ -76,8 +76,13 @@ class KernelMap {
 [[nodiscard]] KernelMap kernel_map(const Context& context, const TensorView& coords,
                                    const Dims& spatial_shape, const KernelMapOptions& options);
 
+enum class Activation : std::uint8_t { kNone, kRelu };
+
+/// The output is activation(sum + bias + residual), rounded once.
 struct ConvOptions {
   std::optional<TensorView> bias{};  ///< [Cout]
+  std::optional<TensorView> residual{};  ///< [Nout, Cout]
+  Activation activation = Activation::kNone;
 };
 
 /// For each pair, adds features[in_row] * weight[tap] to output[out_row]. All have one dtype.
@@ -95,6 +100,8 @@ struct ConvGradients {
   std::optional<MutableTensorView> bias{};
 };
 
+/// `grad_output` is that of the sum: after a ReLU, zero it where the output is zero. It is then the
+/// residual's gradient too.
 void conv_backward(const Context& context, const TensorView& features, const TensorView& weight,
                    const KernelMap& map, const TensorView& grad_output,
                    const ConvGradients& gradients);

@@ -16,6 +16,14 @@ def deform_attn_backward(
     deterministic: bool,
     /,
 ) -> None: ...
+def fused_deform_attn(inputs: tuple[Any, ...], output: Tensor, /) -> None: ...
+def fused_deform_attn_backward(
+    inputs: tuple[Any, ...],
+    grad_output: Tensor,
+    gradients: tuple[Tensor | None, ...],
+    deterministic: bool,
+    /,
+) -> None: ...
 def attention(
     inputs: tuple[Any, ...], output: Tensor, lse: Tensor | None, heads_first: bool = False, /
 ) -> None: ...
@@ -72,7 +80,14 @@ def sparse_map_from_pairs(
     /,
 ) -> tuple[Tensor, ...]: ...
 def sparse_conv(
-    features: Tensor, weight: Tensor, bias: Tensor | None, kmap: _Map, output: Tensor, /
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    relu: bool,
+    kmap: _Map,
+    output: Tensor,
+    /,
 ) -> None: ...
 def sparse_conv_backward(
     features: Tensor,

@@ -3,6 +3,7 @@
 from gatherops import _flops, compat, sparse
 from gatherops._attention import attention, paged_attention, varlen_attention
 from gatherops._deform_attn import deform_attn
+from gatherops._fused_deform_attn import fused_deform_attn
 from gatherops._integrations import transformers_attention as _transformers_attention
 from gatherops._kv_cache import merge_attention, write_kv_cache
 from gatherops._patch import Patch, patch
@@ -16,6 +17,7 @@ __all__ = [
     "attention",
     "compat",
     "deform_attn",
+    "fused_deform_attn",
     "merge_attention",
     "paged_attention",
     "patch",

@@ -13,10 +13,13 @@ _NAME = "deform_attn"
 
 # A level table travels as a tensor or as a list, as it was given: converting would cost a host sync
 # one way and a copy to the device the other.
+LEVELS_SCHEMA = (
+    "Tensor? spatial_shapes, Tensor? level_start_index, SymInt[]? shape_list, "
+    "SymInt[]? start_list, SymInt[]? points_per_level"
+)
 _INPUTS = (
-    "Tensor value, Tensor sampling_locations, Tensor attention_weights, Tensor? spatial_shapes, "
-    "Tensor? level_start_index, SymInt[]? shape_list, SymInt[]? start_list, "
-    "SymInt[]? points_per_level, bool discrete"
+    "Tensor value, Tensor sampling_locations, Tensor attention_weights, "
+    f"{LEVELS_SCHEMA}, bool discrete"
 )
 _TENSOR_INPUTS = 5
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -48,7 +51,7 @@ def deform_attn(
             and must fill S exactly.
         points_per_level: L counts. With them the locations are `[B, Q, M, sum, 2]` and the
             weights `[B, Q, M, sum]`.
-        mode: "bilinear" interpolates round pixel `x * W - 0.5`. "discrete" reads pixel
+        mode: "bilinear" interpolates around pixel `x * W - 0.5`. "discrete" reads pixel
             `clamp(trunc(x * W + 0.5))` and has a zero location gradient.
 
     Returns:
@@ -87,27 +90,37 @@ def op_inputs(
     )
     if mode not in ("bilinear", "discrete"):
         raise ValueError(f"{_NAME}: mode must be 'bilinear' or 'discrete', got {mode!r}")
+    levels = level_inputs(_NAME, spatial_shapes, level_start_index, points_per_level)
+    return (value, locations, weights, *levels, mode == "discrete")
+
+
+def level_inputs(
+    op_name: str,
+    spatial_shapes: Tensor | Sequence[Sequence[int]],
+    level_start_index: Tensor | Sequence[int] | None,
+    points_per_level: Sequence[int] | None,
+) -> tuple[Any, ...]:
+    """The level tables, in the order and types of `LEVELS_SCHEMA`."""
     shapes, shape_list, starts, start_list = None, None, None, None
     if isinstance(spatial_shapes, Tensor):
         shapes = spatial_shapes
     else:
-        shape_list = _flatten_pairs(spatial_shapes)
+        shape_list = _flatten_pairs(op_name, spatial_shapes)
     if level_start_index is None or isinstance(level_start_index, Tensor):
         starts = level_start_index
     else:
-        start_list = _library.int_list(_NAME, "level_start_index", level_start_index)
+        start_list = _library.int_list(op_name, "level_start_index", level_start_index)
     if points_per_level is not None:
-        points_per_level = _library.int_list(_NAME, "points_per_level", points_per_level)
-    tables = (shapes, starts, shape_list, start_list, points_per_level)
-    return (value, locations, weights, *tables, mode == "discrete")
+        points_per_level = _library.int_list(op_name, "points_per_level", points_per_level)
+    return shapes, starts, shape_list, start_list, points_per_level
 
 
-def _flatten_pairs(pairs: Sequence[Sequence[int]]) -> list[int]:
+def _flatten_pairs(op_name: str, pairs: Sequence[Sequence[int]]) -> list[int]:
     try:
         sides = [side for height, width in pairs for side in (height, width)]
     except (TypeError, ValueError):
-        raise ValueError(f"{_NAME}: spatial_shapes must be (H, W) pairs, got {pairs!r}") from None
-    return _library.int_list(_NAME, "spatial_shapes", sides)
+        raise ValueError(f"{op_name}: spatial_shapes must be (H, W) pairs, got {pairs!r}") from None
+    return _library.int_list(op_name, "spatial_shapes", sides)
 
 
 def _new_output(value: Tensor, locations: Tensor) -> Tensor:
@@ -133,11 +146,7 @@ def _forward_fake(*inputs: Any) -> Tensor:
 
 
 def _new_gradients(_: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Tensor, ...]:
-    """A gradient that is not wanted is empty: an op cannot return None."""
-    return tuple(
-        tensor.new_empty(tensor.shape if needed else 0)
-        for tensor, needed in zip(inputs[:3], wanted, strict=True)
-    )
+    return _library.new_gradients(inputs[:3], wanted)
 
 
 def _backward(grad_output: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Tensor, ...]:

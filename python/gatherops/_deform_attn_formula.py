@@ -1,6 +1,7 @@
-"""Deformable attention in operators that ONNX has, for its exporter."""
+"""Deformable attention in operators that ONNX has, for its exporter and second derivatives."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +52,33 @@ def formula(
             shares = torch.where(inside, weights.to(wide) * x_share * y_share, 0)
             total = total + shares.unsqueeze(-2) @ torch.nn.functional.embedding(index, rows)
     return total.flatten(2).to(value.dtype)
+
+
+def fused_formula(
+    value: Tensor, references: Tensor, offsets: Tensor, logits: Tensor, *settings: Any
+) -> Tensor:
+    """Takes the fused op's arguments."""
+    shapes, starts, shape_list, start_list, counts, box_scale = settings
+    if counts is None:
+        counts = [offsets.shape[4]] * offsets.shape[3]
+        offsets, logits = offsets.flatten(3, 4), logits.flatten(3, 4)
+    sides = torch.tensor(shape_list, device=value.device).view(-1, 2) if shapes is None else shapes
+    wide = torch.promote_types(value.dtype, torch.float32)
+    locations = locations_of(references.to(wide), offsets.to(wide), sides, counts, box_scale)
+    weights = logits.to(wide).softmax(-1)
+    return formula(value, locations, weights, shapes, starts, shape_list, start_list, counts, False)
+
+
+def locations_of(
+    references: Tensor, offsets: Tensor, sides: Tensor, counts: Sequence[int], box_scale: float
+) -> Tensor:
+    """`[B, Q, M, K, 2]`, from offsets of that shape and each level's (H, W)."""
+    levels = [level for level, count in enumerate(counts) for _ in range(count)]
+    each = references.expand(-1, -1, len(counts), -1)[:, :, None, levels]
+    if references.shape[3] == 2:
+        return each + offsets / sides.to(offsets.device)[levels].flip(1)
+    shares = offsets.new_tensor([box_scale / counts[level] for level in levels])
+    return each[..., :2] + offsets * shares[:, None] * each[..., 2:]
 
 
 def _neighbours(

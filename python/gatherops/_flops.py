@@ -42,7 +42,15 @@ def _deform_attn_backward(_: Tensor, wanted: list[bool], *inputs: Any) -> Any:
     return (wanted[0] + any(wanted[1:])) * _deform_attn(*inputs)
 
 
-def _conv(_: Tensor, weight: Tensor, __: Any, *kmap: Tensor) -> Any:
+def _fused_deform_attn(value: Tensor, _: Tensor, offsets: Tensor, logits: Tensor, *__: Any) -> Any:
+    return _deform_attn(value, offsets, logits, False)
+
+
+def _fused_deform_attn_backward(_: Tensor, wanted: list[bool], *inputs: Any) -> Any:
+    return (wanted[0] + any(wanted[1:])) * _fused_deform_attn(*inputs)
+
+
+def _conv(_: Tensor, weight: Tensor, __: Any, *kmap: Any) -> Any:
     return 2 * kmap[-1].shape[0] * weight.shape[-2] * weight.shape[-1]
 
 
@@ -73,7 +81,10 @@ _FORMULAS: dict[str, Any] = {
     "merge_attention": lambda out, *_: 3 * out.numel(),
     "deform_attn": _deform_attn,
     "deform_attn_backward": _deform_attn_backward,
+    "fused_deform_attn": _fused_deform_attn,
+    "fused_deform_attn_backward": _fused_deform_attn_backward,
     "sparse_conv": _conv,
+    "sparse_conv_fused": _conv,
     "sparse_conv_backward": _conv_backward,
     "sparse_pool": _pool,
     "sparse_pool_backward": _pool,

@@ -100,6 +100,12 @@ def forbid_double_backward(backward_op: Any, op_name: str) -> None:
     )
 
 
+def new_gradients(inputs: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor, ...]:
+    """Uninitialised gradients. One that is not wanted is empty: an op cannot return None."""
+    pairs = zip(inputs, wanted, strict=True)
+    return tuple(tensor.new_empty(tensor.shape if needed else 0) for tensor, needed in pairs)
+
+
 def only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """None in place of each gradient that is not wanted."""
     return tuple(g if needed else None for g, needed in zip(gradients, wanted, strict=True))

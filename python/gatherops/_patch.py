@@ -8,14 +8,14 @@ from torch import nn
 
 from gatherops._integrations import (
     fallback,
-    transformers_deform_attn,
+    transformers_fused_deform,
     transformers_layers,
     transformers_rope,
 )
 from gatherops._integrations.rewire import Switch, Undo, each_module
 
 _SWITCHES: dict[str, Switch] = {
-    "deform_attn": each_module(transformers_deform_attn.switch),
+    "deform_attn": each_module(transformers_fused_deform.switch),
     "attention": transformers_layers.switch,
     "rope": each_module(transformers_rope.switch),
 }

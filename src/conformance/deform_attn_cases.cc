@@ -84,12 +84,32 @@ std::vector<double> random_locations(Random& random, const Sizes& sizes) {
   return locations;
 }
 
-enum Slot : std::uint8_t { kValue, kShapes, kLocations, kWeights, kStarts, kOutput, kGradients };
+/// In eighths of a pixel, or of a box, so that no rounding decides on which side of a centre a point
+/// lies, and many lie exactly on one.
+std::vector<double> random_offsets(Random& random, const Dims& shape) {
+  std::vector<double> offsets(element_count(shape));
+  for (double& offset : offsets) {
+    offset = random.chance(0.02) ? random.pick({kNaN, kInf, -1e30, 3e4})
+                                 : static_cast<double>(random.integer(-24, 24)) / 8;
+  }
+  return offsets;
+}
+
+std::vector<double> random_references(Random& random, const Dims& shape) {
+  std::vector<double> references = random.reals(shape, 0, 1);
+  for (double& reference : references) {
+    if (shape[3] == 2 && random.chance(0.3)) reference = random.pick({0.25, 0.5});
+    if (random.chance(0.01)) reference = random.pick({kNaN, -kInf, 3e4});
+  }
+  return references;
+}
+
+enum Slot : std::uint8_t { kValue, kShapes, kLocations, kWeights, kStarts, kReferences };
 
 /// Draws what the forward and backward cases share.
 class DeformDraft {
  public:
-  explicit DeformDraft(int index) : random_(index) {
+  DeformDraft(int index, bool fused) : random_(index), fused_(fused) {
     // Each chosen size comes twice, in float32 and in a 16-bit dtype.
     const bool chosen = index < 2 * std::ssize(chosen_sizes());
     const Sizes sizes = chosen ? chosen_sizes()[index / 2] : random_sizes(random_);
@@ -97,7 +117,7 @@ class DeformDraft {
         index % 2 == 0 ? DType::kFloat32 : random_.pick({DType::kFloat16, DType::kBFloat16});
     if (!chosen && random_.chance(0.05)) dtype = DType::kFloat64;
     if (!chosen && random_.chance(0.3)) poison_ = random_.pick({kNaN, kNaN, kInf});
-    if (!chosen && random_.chance(0.2)) options_.mode = SamplingMode::kDiscrete;
+    if (!chosen && !fused && random_.chance(0.2)) options_.mode = SamplingMode::kDiscrete;
 
     const Index total = std::accumulate(sizes.points.begin(), sizes.points.end(), Index{0});
     const Index each = total / std::max<Index>(sizes.levels(), 1);
@@ -118,9 +138,18 @@ class DeformDraft {
     add_random("value", dtype, {sizes.batch, pixels_, sizes.heads, sizes.channels});
     add("spatial_shapes", index_dtype, {sizes.levels(), 2},
         std::vector<double>(sizes.sides.begin(), sizes.sides.end()));
-    add("sampling_locations", point_dtype(), locations, random_locations(random_, sizes));
-    add_random("attention_weights", point_dtype(), weights);
+    if (fused) {
+      add("offsets", point_dtype(), locations, random_offsets(random_, locations));
+    } else {
+      add("sampling_locations", point_dtype(), locations, random_locations(random_, sizes));
+    }
+    add_random(fused ? "logits" : "attention_weights", point_dtype(), weights);
     add("level_start_index", index_dtype, {sizes.levels()}, starts);
+    if (fused) {
+      const Dims shape{sizes.batch, sizes.queries, random_.pick({Index{1}, sizes.levels()}),
+                       random_.pick({2, 4})};
+      add("reference_points", point_dtype(), shape, random_references(random_, shape));
+    }
 
     output_shape_ = {sizes.batch, sizes.queries, sizes.heads * sizes.channels};
     description_ = concat("case ", index, " (", dtype, " value ", operands_[kValue].shape,
@@ -129,36 +158,53 @@ class DeformDraft {
 
   Case forward() && {
     add("output", operands_[kValue].dtype, output_shape_, std::nullopt);
-    return finish([](const Context& context, Views views, const DeformAttnOptions& options) {
+    return finish([fused = fused_](const Context& context, Views views, const DeformAttnOptions& options) {
+      if (fused) {
+        return fused_deform_attn(context, views[kValue], views[kShapes], views[kReferences],
+                                 views[kLocations], views[kWeights], views.back(), fused_options(options));
+      }
       deform_attn(context, views[kValue], views[kShapes], views[kLocations], views[kWeights],
-                  views[kOutput], options);
+                  views.back(), options);
     });
   }
 
   Case backward() && {
+    const std::size_t incoming = operands_.size();
     add_random("grad_output", operands_[kValue].dtype, output_shape_);
-    const Index subset = random_.chance(0.7) ? 7 : random_.integer(1, 6);
+    const Index all = fused_ ? 15 : 7;
+    const Index subset = random_.chance(0.7) ? all : random_.integer(1, all - 1);
     std::vector<Slot> wanted;
-    for (int bit = 0; const Slot slot : {kValue, kLocations, kWeights}) {
+    for (int bit = 0; const Slot slot : {kValue, kLocations, kWeights, kReferences}) {
       if ((subset >> bit++) % 2 == 0) continue;
       wanted.push_back(slot);
-      const Operand& input = operands_[slot];
+      const Operand input = operands_[slot];
       add("the gradient of " + input.name, input.dtype, input.shape, std::nullopt);
     }
-    return finish([wanted](const Context& context, Views views, const DeformAttnOptions& options) {
+    return finish([wanted, incoming, fused = fused_](const Context& context, Views views, const DeformAttnOptions& options) {
       const auto gradient = [&](Slot slot) -> std::optional<MutableTensorView> {
         const auto place = std::ranges::find(wanted, slot);
         if (place == wanted.end()) return std::nullopt;
-        return views[kGradients + (place - wanted.begin())];
+        return views[incoming + 1 + (place - wanted.begin())];
       };
+      if (fused) {
+        return fused_deform_attn_backward(
+            context, views[kValue], views[kShapes], views[kReferences], views[kLocations],
+            views[kWeights], views[incoming],
+            {gradient(kValue), gradient(kReferences), gradient(kLocations), gradient(kWeights)},
+            fused_options(options));
+      }
       deform_attn_backward(context, views[kValue], views[kShapes], views[kLocations],
-                           views[kWeights], views[kOutput],
+                           views[kWeights], views[incoming],
                            {gradient(kValue), gradient(kLocations), gradient(kWeights)}, options);
     });
   }
 
  private:
   using Views = std::span<const MutableTensorView>;
+
+  static FusedDeformAttnOptions fused_options(const DeformAttnOptions& options) {
+    return {options.level_start_index, options.points_per_level, 0.7};
+  }
 
   /// With a start table the levels lie in reverse order, with gaps or overlaps between them.
   std::vector<double> place_levels(const Sizes& sizes) {
@@ -201,6 +247,7 @@ class DeformDraft {
   }
 
   Random random_;
+  bool fused_;
   std::optional<double> poison_;  // Planted in the values, weights and incoming gradient.
   bool with_starts_ = false;
   Index pixels_ = 0;
@@ -216,13 +263,21 @@ constexpr int kCases = 200;
 
 Suite deform_attn_suite() {
   return {.name = "deform_attn", .cases = kCases, .make_case = [](int index) {
-            return DeformDraft(index).forward();
+            return DeformDraft(index, false).forward();
           }};
 }
 
 Suite deform_attn_backward_suite() {
   return {.name = "deform_attn_backward", .cases = kCases, .make_case = [](int index) {
-            return DeformDraft(index).backward();
+            return DeformDraft(index, false).backward();
+          }};
+}
+
+Suite fused_deform_attn_suite() {
+  return {.name = "fused_deform_attn", .cases = kCases, .make_case = [](int index) {
+            // Each chosen size gets both passes, as index / 2 picks it.
+            DeformDraft draft(index, true);
+            return (index + index / 2) % 2 == 0 ? std::move(draft).forward() : std::move(draft).backward();
           }};
 }
 

@@ -170,10 +170,14 @@ Case conv_case(int index) {
   const std::array gradients{maybe("features' gradient", feature_shape),
                              maybe("weight's gradient", weight_shape),
                              maybe("bias's gradient", {outputs})};
+  const std::size_t residual = draft.add_random("residual", draft.dtype, output_shape);
+  const bool with_residual = random.chance(0.4);
+  const auto activation = random.pick({sparse::Activation::kNone, sparse::Activation::kRelu});
   return {concat("case ", index, " (", draft.dtype, " ", feature_shape, " by ", weight_shape, ")"),
           std::move(draft.list), [=](const Context& context, Views views) {
             const KernelMap map = make(context, views);
-            sparse::ConvOptions options;
+            sparse::ConvOptions options{.activation = activation};
+            if (with_residual) options.residual = views[residual];
             if (with_bias) options.bias = views[bias];
             sparse::conv(context, views[features], views[weight], map, views[output], options);
             const auto wanted = [&](std::optional<std::size_t> at) {

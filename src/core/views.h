@@ -27,11 +27,15 @@ inline Dims with_last(const Dims& dims, Index value) {
   return with_inserted(dims, dims.size(), value);
 }
 
-/// Adds an axis of one in front.
+template <class Void>
+BasicTensorView<Void> with_unit_axis(const BasicTensorView<Void>& view, int axis) {
+  return {view.data(), view.dtype(), with_inserted(view.shape(), axis, 1),
+          with_inserted(view.strides(), axis, 0), view.device()};
+}
+
 template <class Void>
 BasicTensorView<Void> as_one_sample(const BasicTensorView<Void>& view) {
-  return {view.data(), view.dtype(), with_inserted(view.shape(), 0, 1),
-          with_inserted(view.strides(), 0, 0), view.device()};
+  return with_unit_axis(view, 0);
 }
 
 inline TensorView transposed(const TensorView& view, int a, int b) {

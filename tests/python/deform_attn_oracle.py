@@ -102,3 +102,17 @@ def formula(value, shapes, locations, weights, *, points_per_level, mode):
     ]
     total = (torch.cat(samples, dim=3) * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(3)
     return total.reshape(value.shape[0], -1, locations.shape[1]).transpose(1, 2)
+
+
+def fused_formula(value, shapes, references, offsets, logits, *, points_per_level, box_scale=0.5):
+    by_level = zip(shapes, offsets.split(points_per_level, dim=3), strict=True)
+    locations = []
+    for level, ((height, width), moves) in enumerate(by_level):
+        reference = references[:, :, None, None, level % references.shape[2]]
+        if references.shape[3] == 2:
+            locations.append(reference + moves / moves.new_tensor([width, height]))
+        else:
+            sides = reference[..., 2:] * box_scale
+            locations.append(reference[..., :2] + moves / moves.shape[3] * sides)
+    options = {"points_per_level": points_per_level, "mode": "bilinear"}
+    return formula(value, shapes, torch.cat(locations, dim=3), logits.softmax(-1), **options)

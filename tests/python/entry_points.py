@@ -68,11 +68,25 @@ def deformable():
         options = {"level_start_index": starts, "points_per_level": points, "mode": mode}
         return gatherops.deform_attn(value, shapes, locations, weights, **options)
 
+    def fused(value, shapes, references, offsets, logits, points, box_scale):
+        options = {"points_per_level": points, "box_scale": box_scale}
+        return gatherops.fused_deform_attn(value, shapes, references, offsets, logits, **options)
+
+    def unfused(value, shapes, references, offsets, logits, points, box_scale):
+        options = {"points_per_level": list(map(int, points)), "box_scale": float(box_scale)}
+        shapes = [tuple(map(int, shape)) for shape in shapes]
+        return deform_attn_oracle.fused_formula(
+            value, shapes, references, offsets, logits, **options
+        )
+
+    raw = {"references": torch.rand(2, 3, 2, 4), "offsets": problem.locations}
+    raw |= {"logits": problem.weights, "points": [1, 3], "box_scale": 0.5}
     flat = {"locations": problem.locations, "weights": problem.weights, "points": [1, 3]}
     lists = {"shapes": shapes, "starts": [12, 0]}
     return {
         "deform_attn": EntryPoint(direct, sample, five | flat | {"mode": "bilinear"}),
         "deform_attn lists": EntryPoint(direct, sample, five | flat | lists | {"mode": "discrete"}),
+        "fused_deform_attn": EntryPoint(fused, unfused, {"value": value, "shapes": shapes} | raw),
         "ms_deform_attn_forward": EntryPoint(
             drop_in(_ms_deform_attn.ms_deform_attn_forward, 64), sample, five
         ),
@@ -392,6 +406,19 @@ def convolving():
                 features, weight, *fixed, bias=bias, **window
             ),
             {"features": x, "weight": weight, "kmap": kmap, "bias": torch.randn(4)},
+        ),
+        "conv with a residual": EntryPoint(
+            lambda **given: sparse.conv(**given, kmap=kmap),
+            lambda features, weight, residual, activation: (
+                convolved(features, weight, *fixed, bias=None, **window)
+                + (0 if residual is None else residual)
+            ).clamp(min=0 if activation else -math.inf),
+            {
+                "features": x,
+                "weight": weight,
+                "residual": torch.randn(kmap.num_out, 4),
+                "activation": "relu",
+            },
         ),
         "max_pool": pool(sparse.max_pool, torch.amax),
         "avg_pool": pool(sparse.avg_pool, torch.mean),

@@ -31,11 +31,19 @@ DEFORM_SHAPES = [(1, 6, 2, 4), (1, 3, 2, 1, 2, 2), (1, 3, 2, 1, 2)]
 # Each call, and the shapes of the tensors that it is differentiable in.
 CALLS = {
     "deform_attn": (lambda v, *at: gatherops.deform_attn(v, [(2, 3)], *at), DEFORM_SHAPES),
+    "fused_deform_attn": (
+        lambda v, *at: gatherops.fused_deform_attn(v, [(2, 3)], *at),
+        [DEFORM_SHAPES[0], (1, 3, 1, 4), *DEFORM_SHAPES[1:]],
+    ),
     "mmcv": (
         lambda v, *at: mmcv.multi_scale_deformable_attn_pytorch(v, torch.tensor([[2, 3]]), *at),
         DEFORM_SHAPES,
     ),
     "conv": (lambda x, w, b: sparse.conv(x, w, KMAP, b), [(20, 2), (3, 3, 3, 2, 3), (3,)]),
+    "conv and relu": (
+        lambda x, w, r: sparse.conv(x - 0.6, w, KMAP, residual=r, activation="relu"),
+        [(20, 2), (3, 3, 3, 2, 3), (KMAP.num_out, 3)],
+    ),
     "max_pool": (lambda x: sparse.max_pool(x, KMAP), [(20, 2)]),
     "avg_pool": (lambda x: sparse.avg_pool(x, KMAP), [(20, 2)]),
     "modules": (lambda x: NATIVE(sparse.SparseTensor(x, COORDS, GRID)).features, [(20, 2)]),

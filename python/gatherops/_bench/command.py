@@ -17,6 +17,7 @@ from gatherops._bench import (
     attention,
     chart,
     deform_attn,
+    fused_deform_attn,
     gpu_cases,
     gpu_measure,
     harness,
@@ -32,8 +33,8 @@ from gatherops._bench.case import Case
 
 def all_cases(scan: Path | None = None) -> list[Case]:
     """Every operator's cases, and whole models."""
-    operators = (*deform_attn.cases(), *attention.cases(), *rope.cases(), *sparse.cases(scan))
-    return [*operators, *models.cases()]
+    deformable = (*deform_attn.cases(), *fused_deform_attn.cases())
+    return [*deformable, *attention.cases(), *rope.cases(), *sparse.cases(scan), *models.cases()]
 
 
 def _positive(text: str) -> int:

@@ -77,7 +77,10 @@ def _torch_ms_deform_attn(workload: Workload) -> Formula:
     )
 
 
-def _bind(formula: Formula, inputs: Sequence[Tensor], grad_output: Tensor | None) -> Call:
+def bind(
+    formula: Callable[..., Tensor], inputs: Sequence[Tensor], grad_output: Tensor | None
+) -> Call:
+    """The call to time: the forward pass, and with an incoming gradient the backward too."""
     if grad_output is None:
         return lambda: [formula(*inputs)]
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
@@ -97,7 +100,7 @@ def build(workload: Workload, backward: bool) -> Work:
 
     def prepare(make: Callable[[Workload], Formula], dtype: torch.dtype = torch.float32) -> Call:
         incoming = grad_output.to(dtype) if backward else None
-        return _bind(make(workload), (value.to(dtype), locations, weights), incoming)
+        return bind(make(workload), (value.to(dtype), locations, weights), incoming)
 
     contenders = [
         *(

@@ -16,7 +16,7 @@ class Workload:
     """One layer's sizes.
 
     `queries` of None means one query for each pixel, as in an encoder. `spread` says where a query
-    samples: a few "pixels" from its reference point, or anywhere in a "box" round it.
+    samples: a few "pixels" from its reference point, or anywhere in a "box" around it.
     """
 
     name: str
@@ -59,7 +59,8 @@ WORKLOADS = (
 )
 
 
-def _pixel_centres(levels: Levels) -> Tensor:
+def pixel_centres(levels: Levels) -> Tensor:
+    """Each pixel's (x, y), with the maps spanning 0 to 1."""
     grids = (
         torch.cartesian_prod((torch.arange(h) + 0.5) / h, (torch.arange(w) + 0.5) / w).flip(-1)
         for h, w in levels
@@ -77,7 +78,7 @@ def make_inputs(workload: Workload) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     shape = (batch, queries, heads, sum(counts), 2)
 
     if workload.queries is None:
-        centres = _pixel_centres(workload.levels)[None, :, None, None]
+        centres = pixel_centres(workload.levels)[None, :, None, None]
     else:
         centres = torch.rand(batch, queries, 1, 1, 2, generator=random)
     if workload.spread == "pixels":

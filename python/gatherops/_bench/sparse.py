@@ -151,9 +151,12 @@ def _build_network(
         else partial(torch.autocast, coords.device.type, dtype)
     )
 
-    def call(spconv: Any, scans: int = 1) -> Call:
+    def call(spconv: Any, scans: int = 1, fuse: bool = not training) -> Call:
         model = network(spconv).train(training)
         model.load_state_dict(state)
+        # spconv's CPU kernels take neither a bias nor an activation in inference.
+        if fuse and spconv is drop_in:
+            model = sparse.fuse(model)
         batch = torch.cat([coords + torch.tensor([i, 0, 0, 0]).int() for i in range(scans)])
         inputs = features.repeat(scans, 1)
 
@@ -190,6 +193,8 @@ def _build_network(
         Contender("spconv", spconv, requires=("spconv",)),
         Contender("10 scans", partial(call, drop_in, 10), tolerance=None, by_default=False),
     ]
+    if not training:
+        contenders.append(Contender("unfused", partial(call, drop_in, fuse=False), ours=True))
     return Work(call(drop_in), contenders, flops * (3 if training else 1), 0)
 
 

@@ -6,7 +6,7 @@ Pickles of patched models refer to this module's public functions by name.
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -38,14 +38,14 @@ class _TwiceDifferentiable(torch.autograd.Function):
     """Our kernels, but the stock code for a gradient that is to be differentiated again."""
 
     @staticmethod
-    def forward(ctx: Any, stock: Callable[..., Tensor], *inputs: Any) -> Tensor:
-        ctx.stock, ctx.tables = stock, inputs[3:]
-        ctx.save_for_backward(*inputs[:3])
-        return _library.call(forward_op, *inputs)  # type: ignore[no-any-return]
+    def forward(ctx: Any, ops: Any, stock: Any, settings: Any, *tensors: Tensor) -> Tensor:
+        ctx.backward_op, ctx.stock, ctx.settings = ops[1], stock, settings
+        ctx.save_for_backward(*tensors)
+        return _library.call(ops[0], *tensors, *settings)  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:4]
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
         if torch.is_grad_enabled():
             # Aliases, so that one input's gradient does not also flow through another made of it.
             wide = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
@@ -58,9 +58,18 @@ class _TwiceDifferentiable(torch.autograd.Function):
             )
             gradients = tuple(next(found) if needed else None for needed in wanted)
         else:
-            results = backward_op(grad, wanted, *tensors, *ctx.tables)
+            results = ctx.backward_op(grad, wanted, *tensors, *ctx.settings)
             gradients = _library.only_wanted(results, wanted)
-        return None, *gradients, *[None] * len(ctx.tables)
+        return None, None, None, *gradients
+
+
+def call_twice_differentiably(
+    ops: tuple[Any, Any], stock: Callable[..., Tensor], tensors: Sequence[Tensor], settings: Any
+) -> Tensor:
+    """Call the first of a forward and a backward op, which computes `stock(*tensors)`."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():  # type: ignore[attr-defined,no-untyped-call]
+        return _library.call(ops[0], *tensors, *settings)  # type: ignore[no-any-return]
+    return _TwiceDifferentiable.apply(ops, stock, settings, *tensors)  # type: ignore[no-any-return]
 
 
 def _run(
@@ -76,9 +85,7 @@ def _run(
         return stock(value, locations, weights)
     locations, weights = widen_to_fit(value, locations, weights)
     inputs = op_inputs(value, shapes, locations, weights, **options)
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():  # type: ignore[attr-defined,no-untyped-call]
-        return _library.call(forward_op, *inputs)  # type: ignore[no-any-return]
-    return _TwiceDifferentiable.apply(stock, *inputs)  # type: ignore[no-any-return]
+    return call_twice_differentiably((forward_op, backward_op), stock, inputs[:3], inputs[3:])
 
 
 def core_recipe(stock: type[nn.Module]) -> Callable[..., Tensor]:
@@ -167,6 +174,37 @@ def global_recipe(stock: type[nn.Module]) -> Callable[..., Any]:
         return stand_in
 
     return rewire.with_global(stock.forward, name, stand_in_for)
+
+
+def plain_sampling_test(stock: type[nn.Module], callee: str) -> Callable[[Any], bool]:
+    """Tells whether a layer's call of `callee` would be our bilinear kernel, seen by nobody."""
+    scope, probed = stock.forward.__globals__, rewire.global_used_by(stock.forward, callee)
+    every_module = torch.nn.modules.module
+
+    def by_module(layer: Any) -> bool:
+        core = layer.attn
+        return core_recipe in rewire.recipes_of(core) and not (
+            "forward" in core.__dict__
+            or core._forward_hooks
+            or core._forward_pre_hooks
+            or core._backward_hooks
+            or core._backward_pre_hooks
+            or every_module._global_forward_hooks
+            or every_module._global_forward_pre_hooks
+        )
+
+    def by_attribute(layer: Any) -> bool:
+        core = getattr(layer, _CORE_ATTRIBUTE)
+        is_ours = isinstance(core, functools.partial) and core.func is v2
+        return is_ours and layer.decoder_method == "default"
+
+    def by_global(layer: Any) -> bool:
+        return scope[callee] is probed and (callee == _V1 or layer.method == "default")
+
+    if callee in _STAND_INS:
+        return by_global
+    tests = {"self.attn": by_module, f"self.{_CORE_ATTRIBUTE}": by_attribute}
+    return tests.get(callee, lambda _: False)
 
 
 def switch(module: nn.Module) -> rewire.Undo | None:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
+from gatherops.compat import _same_indices
 from gatherops.compat._keyed_tensor import Record, SparseConvTensor
 from gatherops.sparse._conv import reset_uniform
+from gatherops.sparse._foldable import Chain, Foldable
 from gatherops.sparse._kernel_map import PerAxis, can_be_cached, kernel_sizes, per_axis
 from gatherops.sparse._tensor import apply_to_rows
 
@@ -29,7 +31,7 @@ def is_spconv_module(module: Any) -> bool:
     return isinstance(module, SparseModule)
 
 
-class SparseSequential(SparseModule):
+class SparseSequential(SparseModule, Chain):
     """Runs modules in turn. One that is not a `SparseModule` gets the features."""
 
     def __init__(self, *args: Any, **kwargs: torch.nn.Module) -> None:
@@ -108,7 +110,7 @@ class KeyedLayer(SparseModule):
         if not self.subm:
             assert kmap.out_coords is not None
             assert kmap.out_shape is not None
-            output.indices = kmap.out_coords.clone()
+            output.indices = _same_indices.copy_of(kmap.out_coords)
             output.spatial_shape = list(kmap.out_shape)
         return output
 
@@ -128,6 +130,7 @@ class KeyedLayer(SparseModule):
         if record is None:
             kmap = sparse.kernel_map(x.indices, shape, self.kernel_size, **window)
             record = Record(settings, kmap, self.subm)
+            _same_indices.note_equal(record.built_from, x.indices)
             if can_be_cached(kmap, x.indices):
                 x._recent_maps[settings] = record
         # A key that names a change of sites stays with it, for the inverse layer to find.
@@ -150,7 +153,7 @@ class KeyedLayer(SparseModule):
                 f"{kind}: kernel_size must be that of the layer {self.indice_key!r}, "
                 f"{list(kmap.kernel_size)}, got {self.kernel_size}"
             )
-        if not torch.equal(x.indices, kmap.out_coords):
+        if not _same_indices.are_equal(x.indices, kmap.out_coords):
             raise ValueError(
                 f"{kind}: input must have the indices that the layer {self.indice_key!r} gave, "
                 "in their order"
@@ -158,7 +161,7 @@ class KeyedLayer(SparseModule):
         return kmap
 
 
-class KeyedConvolution(KeyedLayer):
+class KeyedConvolution(KeyedLayer, Foldable):
     """Adds the parameters. A subclass may store the weight in another layout."""
 
     def _add_parameters(
@@ -169,7 +172,6 @@ class KeyedConvolution(KeyedLayer):
         self.in_channels, self.out_channels = channels
         self.groups = groups
         self.weight = torch.nn.Parameter(torch.empty(self._weight_shape(), **placement))
-        self.bias: Tensor | None
         self.register_parameter(
             "bias", torch.nn.Parameter(self.weight.new_empty(channels[1])) if bias else None
         )
@@ -183,11 +185,12 @@ class KeyedConvolution(KeyedLayer):
         reset_uniform(self.in_channels * math.prod(self.kernel_size), self.weight, self.bias)
 
     def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
-        return sparse.conv(features, self.weight, kmap, self.bias)
+        return sparse.conv(features, self.weight, kmap, self.bias, activation=self._activation)
 
     def extra_repr(self) -> str:
         """The layer's settings."""
         return (
             f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
             f"stride={self.stride}, padding={self.padding}, indice_key={self.indice_key!r}"
+            f"{', with ReLU' if self._activation else ''}"
         )

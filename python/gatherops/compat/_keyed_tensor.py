@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gatherops import _library, sparse
+from gatherops.compat import _same_indices
 from gatherops.sparse._containers import declare_fields, register_node
 from gatherops.sparse._tensor import to_dense
 
@@ -22,13 +23,18 @@ class Record(NamedTuple):
     kmap: sparse.KernelMap
     subm: bool
 
+    @property
+    def built_from(self) -> Tensor:
+        coords = self.kmap.inverse().out_coords
+        assert coords is not None
+        return coords
+
     def serves(self, settings: tuple[Any, ...], indices: Tensor) -> bool:
-        built_from = self.kmap.inverse().out_coords
-        assert built_from is not None
+        built_from = self.built_from
         return (
             settings == self.settings
             and (indices.dtype, indices.device) == (built_from.dtype, built_from.device)
-            and torch.equal(indices, built_from)
+            and _same_indices.are_equal(indices, built_from)
         )
 
 

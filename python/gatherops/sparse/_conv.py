@@ -12,17 +12,27 @@ from gatherops.sparse._kernel_map import MAP_SCHEMA, OUT_ORDER, KernelMap, map_t
 _NAME = "sparse.conv"
 
 
-def conv(features: Tensor, weight: Tensor, kmap: KernelMap, bias: Tensor | None = None) -> Tensor:
+def conv(
+    features: Tensor,
+    weight: Tensor,
+    kmap: KernelMap,
+    bias: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
     """For each pair of the map, add `features[in_row] @ weight[tap]` to `out_row`.
 
     The result is that of a dense convolution, read at the map's output sites. Differentiable once
-    in `features`, `weight` and `bias`. Autocast narrows all three, as it does for `conv3d`.
+    in every tensor. Autocast narrows them all, as it does for `conv3d`.
 
     Args:
         features: `[N, Cin]`.
         weight: `[*kernel_size, Cin, Cout]`, with any strides, so another layout is a `permute`.
         kmap: From `kernel_map` or `KernelMap.from_pairs`.
         bias: `[Cout]`.
+        residual: `[kmap.num_out, Cout]`.
+        activation: None or "relu". The result is `activation(sum + bias + residual)`, in one pass.
 
     Returns:
         `[kmap.num_out, Cout]`.
@@ -31,14 +41,20 @@ def conv(features: Tensor, weight: Tensor, kmap: KernelMap, bias: Tensor | None 
         TypeError: For a wrong type or dtype.
         ValueError: For any other bad argument.
     """
-    _library.require_tensors(_NAME, features=features, weight=weight, **_library.present(bias=bias))
+    optional = _library.present(bias=bias, residual=residual)
+    _library.require_tensors(_NAME, features=features, weight=weight, **optional)
+    if activation is not None and not (isinstance(activation, str) and activation == "relu"):
+        raise ValueError(f"{_NAME}: activation must be None or 'relu', got {activation!r}")
     tensors = map_tensors(_NAME, kmap)
     if weight.shape[:-2] != kmap.kernel_size:
         raise ValueError(
             f"{_NAME}: weight must have shape [*kernel_size, Cin, Cout] with the map's kernel size "
             f"{list(kmap.kernel_size)}, got {list(weight.shape)}"
         )
-    return _library.call(_forward_op, features, weight, bias, *tensors)  # type: ignore[no-any-return]
+    if residual is None and activation is None:
+        return _library.call(_forward_op, features, weight, bias, *tensors)  # type: ignore[no-any-return]
+    relu = activation is not None
+    return _library.call(_fused_op, features, weight, bias, residual, relu, *tensors)  # type: ignore[no-any-return]
 
 
 def reset_uniform(fan_in: int, *parameters: Tensor | None) -> None:
@@ -54,9 +70,25 @@ def _new_output(features: Tensor, weight: Tensor, kmap: Sequence[Tensor]) -> Ten
 
 
 def _forward(features: Tensor, weight: Tensor, bias: Tensor | None, *kmap: Tensor) -> Tensor:
+    return _fused(features, weight, bias, None, False, *kmap)
+
+
+def _fused(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    relu: bool,
+    *kmap: Tensor,
+) -> Tensor:
     output = _new_output(features, weight, kmap)
-    _C.sparse_conv(features, weight, bias, kmap, output)
+    _C.sparse_conv(features, weight, bias, residual, relu, kmap, output)
     return output
+
+
+def _fused_fake(*inputs: Any) -> Tensor:
+    _library.require_one_device(_fused_op, inputs)
+    return _new_output(inputs[0], inputs[1], inputs[5:])
 
 
 def _forward_fake(features: Tensor, weight: Tensor, bias: Tensor | None, *kmap: Tensor) -> Tensor:
@@ -104,16 +136,38 @@ def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     return _library.only_wanted(gradients, wanted)
 
 
+def _save_fused(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    features, weight, _, _, relu, *kmap = inputs
+    ctx.save_for_backward(output if relu else None, features, weight, *kmap)
+
+
+def _differentiate_fused(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    rectified, *saved = ctx.saved_tensors
+    if rectified is not None:
+        grad_output = torch.ops.aten.threshold_backward(grad_output, rectified, 0)
+    wanted = ctx.needs_input_grad[:3]
+    gradients = _library.only_wanted(_backward_op(grad_output, wanted, *saved), wanted)
+    return *gradients, grad_output if ctx.needs_input_grad[3] else None
+
+
 def _autocast(*inputs: Any) -> tuple[Any, ...]:
     narrow = torch.get_autocast_dtype(inputs[0].device.type)
     eligible = (torch.float32, torch.float16, torch.bfloat16)
-    return tuple(t.to(narrow) if t is not None and t.dtype in eligible else t for t in inputs)
+    return tuple(
+        t.to(narrow) if isinstance(t, Tensor) and t.dtype in eligible else t for t in inputs
+    )
 
 
 _forward_op = _library.define(
     f"sparse_conv(Tensor features, Tensor weight, Tensor? bias, {MAP_SCHEMA}) -> Tensor",
     _forward,
     _forward_fake,
+)
+_fused_op = _library.define(
+    "sparse_conv_fused(Tensor features, Tensor weight, Tensor? bias, Tensor? residual, bool relu, "
+    f"{MAP_SCHEMA}) -> Tensor",
+    _fused,
+    _fused_fake,
 )
 _backward_op = _library.define(
     "sparse_conv_backward(Tensor grad_output, bool[3] wanted, Tensor features, Tensor weight, "
@@ -123,4 +177,6 @@ _backward_op = _library.define(
 )
 _library.define_gradient(_forward_op, _differentiate, _save)
 _library.define_autocast(_forward_op, _autocast)
+_library.define_gradient(_fused_op, _differentiate_fused, _save_fused)
+_library.define_autocast(_fused_op, _autocast)
 _library.forbid_double_backward(_backward_op, _NAME)

@@ -104,7 +104,7 @@ class KernelMap:
         return self._outputs.own.shape[0]
 
     def inverse(self) -> "KernelMap":
-        """The same pairs and taps the other way round: back to the input rows, in their order."""
+        """The same pairs and taps the other way around: back to the input rows, in their order."""
         return KernelMap(self._kernel_size, self._tap_starts, self._outputs, self._inputs)
 
     def pairs(self) -> tuple[Tensor, Tensor, Tensor]:

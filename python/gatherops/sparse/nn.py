@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gatherops.sparse._conv import conv, reset_uniform
+from gatherops.sparse._foldable import Chain, Foldable
 from gatherops.sparse._kernel_map import KernelMap, PerAxis, kernel_sizes, per_axis
 from gatherops.sparse._pool import avg_pool, max_pool
 from gatherops.sparse._sites import Sites
@@ -39,7 +40,7 @@ class Module(torch.nn.Module):
     """Derive from this to make `Sequential` hand a module the whole `SparseTensor`."""
 
 
-class Sequential(torch.nn.Sequential, Module):
+class Sequential(torch.nn.Sequential, Module, Chain):
     """Runs modules in turn. A plain one, such as `BatchNorm1d`, gets just the features."""
 
     def forward(self, input: Any) -> Any:
@@ -92,7 +93,7 @@ class _Windowed(Module):
         return ", ".join(f"{name}={value}" for name, value in self._window().items())
 
 
-class _Weighted(_Windowed):
+class _Weighted(_Windowed, Foldable):
     def __init__(
         self, channels: tuple[int, int], bias: bool, device: Any, dtype: Any, **window: PerAxis
     ) -> None:
@@ -100,7 +101,6 @@ class _Weighted(_Windowed):
         self.in_channels, self.out_channels = channels
         weight = torch.empty((*self.kernel_size, *channels), device=device, dtype=dtype)
         self.weight = torch.nn.Parameter(weight)
-        self.bias: Tensor | None
         self.register_parameter(
             "bias", torch.nn.Parameter(weight.new_empty(self.out_channels)) if bias else None
         )
@@ -111,11 +111,12 @@ class _Weighted(_Windowed):
         reset_uniform(math.prod(self.weight.shape[:-1]), self.weight, self.bias)
 
     def _compute(self, features: Tensor, kmap: KernelMap) -> Tensor:
-        return conv(features, self.weight, kmap, self.bias)
+        return conv(features, self.weight, kmap, self.bias, activation=self._activation)
 
     def extra_repr(self) -> str:
         no_bias = ", bias=False" if self.bias is None else ""
-        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{no_bias}"
+        relu = ", with ReLU" if self._activation else ""
+        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{no_bias}{relu}"
 
 
 class _SubMConv(_Weighted):
@@ -253,13 +254,13 @@ class ConvTranspose3d(_ConvTranspose):
 
 
 class InverseConv2d(_InverseConv):
-    """Goes back to the rows before the latest change of sites that is not yet undone."""
+    """Restores the sites from before the matching strided layer."""
 
     _axes = 2
 
 
 class InverseConv3d(_InverseConv):
-    """Goes back to the rows before the latest change of sites that is not yet undone."""
+    """Restores the sites from before the matching strided layer."""
 
     _axes = 3
 

@@ -22,6 +22,9 @@ struct Call {
   TensorView weights;
   std::vector<Index> point_ends;  ///< For each level, where its points end among the K.
   SamplingMode mode;
+  /// [B, Q, L or 1, 2 or 4]. With them, `locations` are offsets and `weights` are logits.
+  std::optional<TensorView> references{};
+  double box_scale = 0;
 
   [[nodiscard]] Index points() const { return point_ends.empty() ? 0 : point_ends.back(); }
 };
@@ -34,6 +37,7 @@ struct BackwardCall : Call {
   TensorView grad_output;  ///< [B, Q, M, D]
   DeformAttnGradients gradients;
   bool deterministic;
+  std::optional<MutableTensorView> grad_references{};
 };
 
 }  // namespace gatherops::deform

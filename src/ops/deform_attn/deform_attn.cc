@@ -3,10 +3,13 @@
 #include "gatherops/deform_attn.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <optional>
 #include <vector>
 
 #include "core/element.h"
+#include "core/views.h"
 #include "frontend/dispatcher.h"
 #include "ops/deform_attn/cpu/choose.h"
 #include "ops/deform_attn/cuda/choose.h"
@@ -15,25 +18,42 @@ namespace gatherops {
 namespace deform {
 namespace {
 
+/// A call's tensors under their names. The fused call's offsets and logits are the last two.
 struct Inputs {
   Argument value;
   Argument shapes;
   Argument locations;
   Argument weights;
-
-  Inputs(const TensorView& value_view, const TensorView& shapes_view,
-         const TensorView& locations_view, const TensorView& weights_view)
-      : value{.name = "value", .view = value_view},
-        shapes{.name = "spatial_shapes", .view = shapes_view},
-        locations{.name = "sampling_locations", .view = locations_view},
-        weights{.name = "attention_weights", .view = weights_view} {}
+  const TensorView* references = nullptr;
+  double box_scale = 0;
 };
 
 void check_dtypes(const Checker& check, const Inputs& inputs) {
   check.floating(inputs.value);
   check.index(inputs.shapes);
-  check.same_or_float32(inputs.locations, inputs.value);
-  check.same_or_float32(inputs.weights, inputs.value);
+  if (inputs.references == nullptr) {
+    check.same_or_float32(inputs.locations, inputs.value);
+    check.same_or_float32(inputs.weights, inputs.value);
+    return;
+  }
+  for (const Argument& points :
+       {{"reference_points", *inputs.references}, inputs.locations, inputs.weights}) {
+    check.floating(points);
+    if (points.view.dtype() == DType::kFloat64) check.same_or_float32(points, inputs.value);
+  }
+}
+
+void check_references(const Checker& check, const Inputs& inputs, Index levels) {
+  const Dims& offsets = inputs.locations.view.shape();
+  const Dims& shape = inputs.references->shape();
+  if (shape.size() != 4 || shape[0] != offsets[0] || shape[1] != offsets[1] ||
+      (shape[2] != levels && shape[2] != 1) || (shape[3] != 2 && shape[3] != 4)) {
+    check.fail("reference_points must have shape [B, Q, L or 1, 2 or 4], with B, Q and L = ",
+               Dims{offsets[0], offsets[1], levels}, ", got ", shape);
+  }
+  if (!(std::abs(inputs.box_scale) <= std::numeric_limits<float>::max())) {
+    check.fail("box_scale must be finite, got ", inputs.box_scale);
+  }
 }
 
 /// Returns K.
@@ -88,7 +108,7 @@ std::vector<Level> read_levels(const Checker& check, const TensorView& shapes,
 }
 
 /// Where each level's points end among the K.
-std::vector<Index> check_points(const Checker& check, Index levels, Index points,
+std::vector<Index> check_points(const Checker& check, std::string_view name, Index levels, Index points,
                                 const std::optional<std::vector<Index>>& points_per_level) {
   if (points_per_level && std::ssize(*points_per_level) != levels) {
     check.fail("points_per_level must have one count for each of the L = ", levels, " levels, got ",
@@ -100,13 +120,13 @@ std::vector<Index> check_points(const Checker& check, Index levels, Index points
     const Index count = points_per_level ? (*points_per_level)[i] : points / levels;
     if (count < 0 || count > points) {
       check.fail("points_per_level must hold counts from 0 to the ", points,
-                 " points of sampling_locations, got ", count, " for level ", i);
+                 " points of ", name, ", got ", count, " for level ", i);
     }
     ends[i] = assigned = std::min(assigned + count, Index{1} << 62);
   }
   if (assigned != points) {
     check.fail("points_per_level must add up to the ", points,
-               " points of sampling_locations, got ", assigned);
+               " points of ", name, ", got ", assigned);
   }
   return ends;
 }
@@ -114,10 +134,12 @@ std::vector<Index> check_points(const Checker& check, Index levels, Index points
 /// Checks all but the values in the level tables.
 Call check_arguments(Checker& check, const Inputs& inputs, const DeformAttnOptions& options) {
   for (const Argument& input : {inputs.value, inputs.locations, inputs.weights}) check.input(input);
+  if (inputs.references != nullptr) check.input({"reference_points", *inputs.references});
   check.table(inputs.shapes);
   check_dtypes(check, inputs);
   const Index points = check_shapes(check, inputs, options.points_per_level.has_value());
   const Index levels = inputs.shapes.view.shape()[0];
+  if (inputs.references != nullptr) check_references(check, inputs, levels);
   if (options.level_start_index) {
     const Argument starts{.name = "level_start_index", .view = *options.level_start_index};
     check.table(starts);
@@ -137,8 +159,10 @@ Call check_arguments(Checker& check, const Inputs& inputs, const DeformAttnOptio
           .starts = options.level_start_index,
           .locations = inputs.locations.view,
           .weights = inputs.weights.view,
-          .point_ends = check_points(check, levels, points, options.points_per_level),
-          .mode = options.mode};
+          .point_ends = check_points(check, inputs.locations.name, levels, points, options.points_per_level),
+          .mode = options.mode,
+.references = inputs.references != nullptr ? std::optional(*inputs.references) : std::nullopt,
+.box_scale = inputs.box_scale};
 }
 
 /// Nothing if that would need a wait for the GPU, which the context does not ask for.
@@ -160,6 +184,11 @@ Problem make_problem(const Call& call, std::vector<Level> levels) {
     levels[i].first_point = i > 0 ? call.point_ends[i - 1] : 0;
     levels[i].points = call.point_ends[i] - levels[i].first_point;
   }
+  std::optional<References> references;
+  if (call.references) {
+    references = {HeadRows(with_unit_axis(*call.references, 2)), call.references->shape()[2],
+                  call.references->shape()[3], call.box_scale};
+  }
   const Dims& value = call.value.shape();
   return {.batch = value[0],
           .pixels = value[1],
@@ -171,7 +200,8 @@ Problem make_problem(const Call& call, std::vector<Level> levels) {
           .mode = call.mode,
           .value = HeadRows(call.value),
           .locations = HeadRows(call.locations),
-          .weights = HeadRows(call.weights)};
+          .weights = HeadRows(call.weights),
+.references = std::move(references)};
 }
 
 /// Checks the output or its gradient, [B, Q, M * D], and returns it as [B, Q, M, D].
@@ -191,6 +221,68 @@ BasicTensorView<Void> split_heads(const Checker& check, std::string_view name,
           view.device()};
 }
 
+void forward(Checker& check, const Context& context, const Inputs& inputs,
+             const DeformAttnOptions& options, const MutableTensorView& output) {
+  const Call call = check_arguments(check, inputs, options);
+  std::vector<Level> levels = check_levels(check, context, call);
+  check.output({.name = "output", .view = output});
+  const MutableTensorView by_head = split_heads(check, "output", output, inputs);
+  Dispatcher dispatcher(check, context);
+
+  if (output.empty()) return;
+  if (check.on_gpu()) return dispatcher.run(kCudaForward, {call, by_head});
+  dispatcher.run(kCpuForward, {make_problem(call, std::move(levels)), MutableHeadRows(by_head)});
+}
+
+/// The gradients of the locations and weights travel as `offsets` and `logits`.
+void backward(Checker& check, const Context& context, const Inputs& inputs,
+              const DeformAttnOptions& options, const TensorView& grad_output,
+              const FusedDeformAttnGradients& gradients) {
+  const Call call = check_arguments(check, inputs, options);
+  std::vector<Level> levels = check_levels(check, context, call);
+  check.input({.name = "grad_output", .view = grad_output});
+  const TensorView incoming = split_heads(check, "grad_output", grad_output, inputs);
+  const auto admit = [&](std::string_view name, const std::optional<MutableTensorView>& gradient,
+                         const Argument& input) {
+    return check.gradient(name, gradient, input, input.view.shape());
+  };
+  const bool fused = call.references.has_value();
+  const DeformAttnGradients wanted{
+      admit("gradients.value", gradients.value, inputs.value),
+      admit(fused ? "gradients.offsets" : "gradients.sampling_locations", gradients.offsets,
+            inputs.locations),
+      admit(fused ? "gradients.logits" : "gradients.attention_weights", gradients.logits,
+            inputs.weights)};
+  const auto references = call.references
+                              ? admit("gradients.reference_points", gradients.reference_points,
+                                      {"reference_points", *call.references})
+                              : std::nullopt;
+  Dispatcher dispatcher(check, context);
+
+  if (!wanted.value && !wanted.sampling_locations && !wanted.attention_weights && !references) return;
+  if (check.on_gpu()) {
+    return dispatcher.run(kCudaBackward, {call, incoming, wanted, context.deterministic, references});
+  }
+  using Wanted = std::optional<MutableHeadRows>;
+  dispatcher.run(kCpuBackward,
+                 {make_problem(call, std::move(levels)), HeadRows(incoming),
+                  {Wanted(wanted.value), Wanted(wanted.sampling_locations),
+                   Wanted(wanted.attention_weights),
+                   references ? Wanted(with_unit_axis(*references, 2)) : std::nullopt}});
+}
+
+Inputs plain_inputs(const TensorView& value, const TensorView& shapes, const TensorView& locations,
+                    const TensorView& weights) {
+  return {{"value", value}, {"spatial_shapes", shapes}, {"sampling_locations", locations},
+          {"attention_weights", weights}};
+}
+
+Inputs fused_inputs(const TensorView& value, const TensorView& shapes, const TensorView& references,
+                    const TensorView& offsets, const TensorView& logits, double box_scale) {
+  return {{"value", value}, {"spatial_shapes", shapes}, {"offsets", offsets}, {"logits", logits},
+          &references, box_scale};
+}
+
 }  // namespace
 }  // namespace deform
 
@@ -198,17 +290,9 @@ void deform_attn(const Context& context, const TensorView& value, const TensorVi
                  const TensorView& sampling_locations, const TensorView& attention_weights,
                  const MutableTensorView& output, const DeformAttnOptions& options) {
   Checker check("deform_attn");
-  const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
-  const deform::Call call = check_arguments(check, inputs, options);
-  std::vector<deform::Level> levels = deform::check_levels(check, context, call);
-  check.output({.name = "output", .view = output});
-  const MutableTensorView by_head = split_heads(check, "output", output, inputs);
-  Dispatcher dispatcher(check, context);
-
-  if (output.empty()) return;
-  if (check.on_gpu()) return dispatcher.run(deform::kCudaForward, {call, by_head});
-  dispatcher.run(deform::kCpuForward,
-                 {deform::make_problem(call, std::move(levels)), MutableHeadRows(by_head)});
+  deform::forward(check, context,
+                  deform::plain_inputs(value, spatial_shapes, sampling_locations, attention_weights),
+                  options, output);
 }
 
 void deform_attn_backward(const Context& context, const TensorView& value,
@@ -216,28 +300,33 @@ void deform_attn_backward(const Context& context, const TensorView& value,
                           const TensorView& attention_weights, const TensorView& grad_output,
                           const DeformAttnGradients& gradients, const DeformAttnOptions& options) {
   Checker check("deform_attn_backward");
-  const deform::Inputs inputs(value, spatial_shapes, sampling_locations, attention_weights);
-  const deform::Call call = check_arguments(check, inputs, options);
-  std::vector<deform::Level> levels = deform::check_levels(check, context, call);
-  check.input({.name = "grad_output", .view = grad_output});
-  const TensorView incoming = split_heads(check, "grad_output", grad_output, inputs);
-  const DeformAttnGradients wanted{
-      check.gradient("gradients.value", gradients.value, inputs.value, inputs.value.view.shape()),
-      check.gradient("gradients.sampling_locations", gradients.sampling_locations, inputs.locations,
-                     inputs.locations.view.shape()),
-      check.gradient("gradients.attention_weights", gradients.attention_weights, inputs.weights,
-                     inputs.weights.view.shape())};
-  Dispatcher dispatcher(check, context);
+  deform::backward(check, context,
+                   deform::plain_inputs(value, spatial_shapes, sampling_locations, attention_weights),
+                   options, grad_output,
+                   {.value = gradients.value, .offsets = gradients.sampling_locations,
+                    .logits = gradients.attention_weights});
+}
 
-  if (!wanted.value && !wanted.sampling_locations && !wanted.attention_weights) return;
-  if (check.on_gpu()) {
-    return dispatcher.run(deform::kCudaBackward, {call, incoming, wanted, context.deterministic});
-  }
-  using Wanted = std::optional<MutableHeadRows>;
-  dispatcher.run(deform::kCpuBackward, {deform::make_problem(call, std::move(levels)),
-                                        HeadRows(incoming),
-                                        {Wanted(wanted.value), Wanted(wanted.sampling_locations),
-                                         Wanted(wanted.attention_weights)}});
+void fused_deform_attn(const Context& context, const TensorView& value,
+                       const TensorView& spatial_shapes, const TensorView& reference_points,
+                       const TensorView& offsets, const TensorView& logits,
+                       const MutableTensorView& output, const FusedDeformAttnOptions& options) {
+  Checker check("fused_deform_attn");
+  deform::forward(check, context,
+                  deform::fused_inputs(value, spatial_shapes, reference_points, offsets, logits, options.box_scale),
+                  {options.level_start_index, options.points_per_level}, output);
+}
+
+void fused_deform_attn_backward(const Context& context, const TensorView& value,
+                                const TensorView& spatial_shapes,
+                                const TensorView& reference_points, const TensorView& offsets,
+                                const TensorView& logits, const TensorView& grad_output,
+                                const FusedDeformAttnGradients& gradients,
+                                const FusedDeformAttnOptions& options) {
+  Checker check("fused_deform_attn_backward");
+  deform::backward(check, context,
+                   deform::fused_inputs(value, spatial_shapes, reference_points, offsets, logits, options.box_scale),
+                   {options.level_start_index, options.points_per_level}, grad_output, gradients);
 }
 
 }  // namespace gatherops

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -19,6 +20,22 @@ struct Level {
   [[nodiscard]] Index area() const { return height * width; }
 };
 
+/// The reference points of fused_deform_attn.
+struct References {
+  HeadRows rows;  ///< [B, Q, 1, columns]
+  Index levels;   ///< L or 1
+  Index size;     ///< 2 or 4
+  double box_scale;
+
+  [[nodiscard]] bool has_boxes() const { return size == 4; }
+  [[nodiscard]] Index columns() const { return levels * size; }
+  [[nodiscard]] Index column_of(Index level) const { return levels > 1 ? level * size : 0; }
+  /// What part of a box's side an offset of 1 is.
+  [[nodiscard]] double box_share(const Level& level) const {
+    return box_scale / static_cast<double>(std::max<Index>(level.points, 1));
+  }
+};
+
 /// A Call as the host reads it, with its levels checked.
 struct Problem {
   Index batch;     ///< B
@@ -32,6 +49,7 @@ struct Problem {
   HeadRows value;      ///< [B, S, M, D]
   HeadRows locations;  ///< [B, Q, M, 2K]
   HeadRows weights;    ///< [B, Q, M, K]
+  std::optional<References> references{};  ///< With them, those two are offsets and logits.
 
   /// B * M: each is independent of the others.
   [[nodiscard]] Index all_heads() const { return batch * heads; }
@@ -47,6 +65,7 @@ struct Gradients {
   std::optional<MutableHeadRows> value;
   std::optional<MutableHeadRows> locations;
   std::optional<MutableHeadRows> weights;
+  std::optional<MutableHeadRows> references{};
 };
 
 struct ForwardProblem : Problem {

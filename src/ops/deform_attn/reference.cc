@@ -1,13 +1,16 @@
 // The definition of deformable attention: scalar, in double. It also serves float64 tensors.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <limits>
 
 #include "core/config.h"
 #include "core/element.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
 #include "ops/deform_attn/problem.h"
+#include "ops/deform_attn/reference_sums.h"
 
 namespace gatherops::deform {
 namespace {
@@ -20,10 +23,18 @@ struct Corner {
   double share_by_y = 0;
 };
 
-/// Calls `visit` for each pixel inside the map that the location (x, y) reads.
+struct Point {
+  Index number;
+  Index level;
+  std::array<double, 2> at;  ///< x and y, in pixels from the map's top left edge.
+  double weight;
+};
+
+/// Calls `visit` for each pixel inside the map that a point reads.
 template <class Visit>
-void for_each_corner(SamplingMode mode, const Level& level, double x, double y,
-                     const Visit& visit) {
+void for_each_corner(const Problem& problem, const Point& point, const Visit& visit) {
+  const Level& level = problem.levels[point.level];
+  const auto [x, y] = point.at;
   if (!std::isfinite(x) || !std::isfinite(y) || level.area() == 0) return;
   const auto width = static_cast<double>(level.width);
   const auto height = static_cast<double>(level.height);
@@ -31,15 +42,15 @@ void for_each_corner(SamplingMode mode, const Level& level, double x, double y,
     return level.first_pixel + static_cast<Index>(row) * level.width + static_cast<Index>(column);
   };
 
-  if (mode == SamplingMode::kDiscrete) {
-    visit(Corner{.pixel = pixel_at(std::clamp(std::trunc(x * width + 0.5), 0.0, width - 1),
-                                   std::clamp(std::trunc(y * height + 0.5), 0.0, height - 1)),
+  if (problem.mode == SamplingMode::kDiscrete) {
+    visit(Corner{.pixel = pixel_at(std::clamp(std::trunc(x + 0.5), 0.0, width - 1),
+                                   std::clamp(std::trunc(y + 0.5), 0.0, height - 1)),
                  .share = 1});
     return;
   }
 
-  const double pixel_x = x * width - 0.5;
-  const double pixel_y = y * height - 0.5;
+  const double pixel_x = x - 0.5;
+  const double pixel_y = y - 0.5;
   for (const bool below : {false, true}) {
     for (const bool right : {false, true}) {
       const double column = std::floor(pixel_x) + (right ? 1 : 0);
@@ -55,15 +66,47 @@ void for_each_corner(SamplingMode mode, const Level& level, double x, double y,
   }
 }
 
-/// Calls `visit(point, level, x, y, weight)` for each point of a query.
+double side_of(const Level& level, int axis) {
+  return static_cast<double>(axis == 0 ? level.width : level.height);
+}
+
+/// How many pixels an offset of 1 moves a point of a fused call.
+double pixels_per_offset(const Problem& problem, const References& references, const Rows& row,
+                         Index level, int axis) {
+  if (!references.has_boxes()) return 1;
+  return get(row, 0, references.column_of(level) + 2 + axis) *
+         references.box_share(problem.levels[level]) * side_of(problem.levels[level], axis);
+}
+
+/// Calls `visit(point)` for each point of a query.
 template <class Visit>
 void for_each_point(const Problem& problem, Index head, Index query, const Visit& visit) {
-  const Rows locations = problem.locations.head(head);
-  const Rows weights = problem.weights.head(head);
-  for (const Level& level : problem.levels) {
-    for (Index point = level.first_point; point < level.first_point + level.points; ++point) {
-      visit(point, level, get(locations, query, 2 * point), get(locations, query, 2 * point + 1),
-            get(weights, query, point));
+  const Rows locations = problem.locations.head(head).from_row(query);
+  const Rows weights = problem.weights.head(head).from_row(query);
+  double row_max = -std::numeric_limits<double>::infinity();
+  double row_sum = 0;
+  if (problem.references) {
+    for (Index k = 0; k < problem.points; ++k) row_max = std::max(row_max, get(weights, 0, k));
+    for (Index k = 0; k < problem.points; ++k) row_sum += std::exp(get(weights, 0, k) - row_max);
+  }
+  for (Index l = 0; l < std::ssize(problem.levels); ++l) {
+    const Level& level = problem.levels[l];
+    for (Index k = level.first_point; k < level.first_point + level.points; ++k) {
+      Point point{.number = k, .level = l, .at = {}, .weight = get(weights, 0, k)};
+      if (problem.references) point.weight = std::exp(point.weight - row_max) / row_sum;
+      for (const int axis : {0, 1}) {
+        const double given = get(locations, 0, 2 * k + axis);
+        if (const auto& references = problem.references) {
+          const Rows row = references->rows.from(head / problem.heads, query, 0);
+          point.at[axis] = get(row, 0, references->column_of(l) + axis) * side_of(level, axis) +
+                           given * pixels_per_offset(problem, *references, row, l, axis);
+        } else {
+          // A finite location stays finite: discrete mode clamps it onto the map.
+          point.at[axis] = (std::isfinite(given) ? std::clamp(given, -2.0, 2.0) : given) *
+                           side_of(level, axis);
+        }
+      }
+      visit(point);
     }
   }
 }
@@ -77,14 +120,13 @@ class Forward {
     const Rows value = problem_.value.head(head);
     for (Index query = 0; query < problem_.queries; ++query) {
       std::fill_n(sums_.data(), problem_.channels, 0.0);
-      for_each_point(problem_, head, query,
-                     [&](Index /*point*/, const Level& level, double x, double y, double weight) {
-                       for_each_corner(problem_.mode, level, x, y, [&](const Corner& corner) {
-                         for (Index c = 0; c < problem_.channels; ++c) {
-                           sums_[c] += weight * corner.share * get(value, corner.pixel, c);
-                         }
-                       });
-                     });
+      for_each_point(problem_, head, query, [&](const Point& point) {
+        for_each_corner(problem_, point, [&](const Corner& corner) {
+          for (Index c = 0; c < problem_.channels; ++c) {
+            sums_[c] += point.weight * corner.share * get(value, corner.pixel, c);
+          }
+        });
+      });
       const MutableRows output = output_.head(head);
       for (Index c = 0; c < problem_.channels; ++c) set(output, query, c, sums_[c]);
     }
@@ -98,20 +140,28 @@ class Forward {
 
 class Backward {
  public:
-  Backward(const Context& context, const Problem& problem, const HeadRows& grad_output,
-           const Gradients& gradients)
+  Backward(const Context& context, const BackwardProblem& problem,
+           const ReferenceSums<double>& reference_sums)
       : problem_(problem),
-        grad_output_(grad_output),
-        gradients_(gradients),
-        value_sums_(context, gradients.value ? problem.pixels * problem.channels : 0) {}
+        gradients_(problem.gradients),
+        reference_sums_(reference_sums),
+        value_sums_(context, gradients_.value ? problem.pixels * problem.channels : 0),
+        by_weight_(context, problem.queries > 0 ? problem.points : 0) {}
 
   void run(Index head) {
     if (gradients_.value) std::fill_n(value_sums_.data(), problem_.pixels * problem_.channels, 0.0);
     for (Index query = 0; query < problem_.queries && problem_.points > 0; ++query) {
-      for_each_point(problem_, head, query,
-                     [&](Index point, const Level& level, double x, double y, double weight) {
-                       differentiate(head, query, point, level, x, y, weight);
-                     });
+      double mean = 0;
+      for_each_point(problem_, head, query, [&](const Point& point) {
+        by_weight_[point.number] = differentiate(head, query, point);
+        mean += point.weight * by_weight_[point.number];
+      });
+      if (!gradients_.weights) continue;
+      for_each_point(problem_, head, query, [&](const Point& point) {
+        const double gradient = by_weight_[point.number];
+        set(gradients_.weights->head(head), query, point.number,
+            problem_.references ? point.weight * (gradient - mean) : gradient);
+      });
     }
     if (!gradients_.value) return;
     const MutableRows grad_value = gradients_.value->head(head);
@@ -123,39 +173,63 @@ class Backward {
   }
 
  private:
-  void differentiate(Index head, Index query, Index point, const Level& level, double x, double y,
-                     double weight) {
+  /// Returns the gradient of the point's weight.
+  double differentiate(Index head, Index query, const Point& point) {
     const Rows value = problem_.value.head(head);
-    const Rows grad_output = grad_output_.head(head);
-    double grad_weight = 0;
-    double grad_x = 0;
-    double grad_y = 0;
-    for_each_corner(problem_.mode, level, x, y, [&](const Corner& corner) {
+    const Rows grad_output = problem_.grad_output.head(head);
+    double by_weight = 0;
+    std::array<double, 2> by_location{};
+    bool reads = false;
+    for_each_corner(problem_, point, [&](const Corner& corner) {
       double dot = 0;
       for (Index c = 0; c < problem_.channels; ++c) {
         const double incoming = get(grad_output, query, c);
         dot += incoming * get(value, corner.pixel, c);
         if (gradients_.value) {
-          value_sums_[corner.pixel * problem_.channels + c] += weight * corner.share * incoming;
+          value_sums_[corner.pixel * problem_.channels + c] += point.weight * corner.share * incoming;
         }
       }
-      grad_weight += corner.share * dot;
+      reads = true;
+      by_weight += corner.share * dot;
       if (problem_.mode == SamplingMode::kBilinear) {
-        grad_x += weight * corner.share_by_x * dot;
-        grad_y += weight * corner.share_by_y * dot;
+        by_location[0] += point.weight * corner.share_by_x * dot;
+        by_location[1] += point.weight * corner.share_by_y * dot;
       }
     });
-    if (gradients_.weights) set(gradients_.weights->head(head), query, point, grad_weight);
-    if (gradients_.locations) {
-      set(gradients_.locations->head(head), query, 2 * point, grad_x);
-      set(gradients_.locations->head(head), query, 2 * point + 1, grad_y);
+    for (const int axis : {0, 1}) {
+      double gradient = by_location[axis];
+      if (problem_.references && reads) {
+        gradient = through_references(*problem_.references, head, query, point, axis, gradient);
+      }
+      if (gradients_.locations) {
+        set(gradients_.locations->head(head), query, 2 * point.number + axis, gradient);
+      }
     }
+    return by_weight;
   }
 
-  const Problem& problem_;
-  const HeadRows& grad_output_;
+  /// Adds to the gradient of the reference point, and returns that of the offset.
+  [[nodiscard]] double through_references(const References& references, Index head, Index query,
+                                          const Point& point, int axis, double by_location) const {
+    const Level& level = problem_.levels[point.level];
+    if (reference_sums_.wanted()) {
+      double* const sums = reference_sums_.at(head, query) + references.column_of(point.level);
+      sums[axis] += by_location;
+      if (references.has_boxes()) {
+        sums[2 + axis] += by_location * references.box_share(level) *
+                          get(problem_.locations.head(head), query, 2 * point.number + axis);
+      }
+    }
+    const Rows row = references.rows.from(head / problem_.heads, query, 0);
+    return by_location / side_of(level, axis) *
+           pixels_per_offset(problem_, references, row, point.level, axis);
+  }
+
+  const BackwardProblem& problem_;
   const Gradients& gradients_;
+  const ReferenceSums<double>& reference_sums_;
   Scratch<double> value_sums_;  // [S, D]
+  Scratch<double> by_weight_;   // [K]
 };
 
 }  // namespace
@@ -168,9 +242,11 @@ void deform_reference(const Context& context, const ForwardProblem& problem,
 
 void deform_backward_reference(const Context& context, const BackwardProblem& problem,
                                const Config& /*config*/) {
+  const ReferenceSums<double> reference_sums(context, problem);
+  const bool has_work = problem.points > 0 || problem.gradients.value;
   run_workers<Backward>(context, useful_threads(context, problem.multiply_adds()),
-                        problem.all_heads(), context, problem, problem.grad_output,
-                        problem.gradients);
+                        has_work ? problem.all_heads() : 0, context, problem, reference_sums);
+  reference_sums.write(context);
 }
 
 }  // namespace gatherops::deform

@@ -20,6 +20,8 @@ struct ConvCall {
   TensorView weight;   ///< [*kernel_size, depth, columns]
   std::optional<TensorView> bias;
   MutableTensorView targets;  ///< [num_targets, columns]
+  std::optional<TensorView> residual{};  ///< Added to the targets, before the ReLU.
+  bool relu = false;
 };
 
 struct WeightGradientCall {

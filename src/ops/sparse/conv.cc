@@ -39,13 +39,21 @@ void conv(const Context& context, const TensorView& features, const TensorView& 
     check.input({"bias", *options.bias});
     check.like({"bias", *options.bias}, {"features", features}, {channels}, "[Cout]");
   }
+  if (options.residual) {
+    check.input({"residual", *options.residual});
+    check.like({"residual", *options.residual}, {"features", features}, {map.num_out(), channels},
+               "[num_out, Cout]");
+  }
+  if (options.activation != Activation::kNone && options.activation != Activation::kRelu) {
+    check.fail("activation must be none or ReLU, got ", static_cast<int>(options.activation));
+  }
   check.output({"output", output});
   check.like({"output", output}, {"features", features}, {map.num_out(), channels},
              "[num_out, Cout]");
   Dispatcher dispatcher(check, context);
 
   if (output.empty()) return;
-  const ConvCall call{pairs_towards(data, data.outputs), features, weight, options.bias, output};
+  const ConvCall call{pairs_towards(data, data.outputs), features, weight, options.bias, output, options.residual, options.activation == Activation::kRelu};
   if (check.on_gpu()) return dispatcher.run(kCudaConv, call);
   dispatcher.run(kCpuConv, ConvProblem(call));
 }

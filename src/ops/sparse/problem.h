@@ -15,13 +15,15 @@ struct ConvProblem {
         sources(call.sources),
         weight(call.weight),
         bias(call.bias),
-        targets(call.targets) {}
+        targets(call.targets), residual(call.residual), relu(call.relu) {}
 
   Pairs pairs;
   TensorRows sources;
   TensorView weight;
   std::optional<TensorRows> bias;
   MutableTensorRows targets;
+  std::optional<TensorRows> residual;
+  bool relu;
 };
 
 struct WeightGradientProblem {

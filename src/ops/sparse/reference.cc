@@ -71,7 +71,7 @@ void for_each_share(const Pairs& pairs, const std::optional<Rows>& max_of, Index
 
 void conv_reference(const Context& /*context*/, const ConvProblem& problem,
                     const Config& /*config*/) {
-  const auto& [pairs, sources, weight, bias, targets] = problem;
+  const auto& [pairs, sources, weight, bias, targets, residual, relu] = problem;
   const Index depth = sources.columns;
   const Index columns = targets.columns;
   Matrix x(sources, pairs.num_sources);
@@ -88,6 +88,12 @@ void conv_reference(const Context& /*context*/, const ConvProblem& problem,
         for (Index c = 0; c < columns; ++c) sums(target, c) += element * w(k, c);
       }
     });
+  }
+  for (Index row = 0; row < pairs.num_targets; ++row) {
+    for (Index c = 0; c < columns; ++c) {
+      if (residual) sums(row, c) += get(*residual, row, c);
+      if (relu && sums(row, c) < 0) sums(row, c) = 0;
+    }
   }
   sums.store(targets);
 }

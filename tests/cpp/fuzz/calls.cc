@@ -33,15 +33,26 @@ bool deformable(Arguments& draw) {
   const TensorView weights = draw.tensor(point_dtype, each);
   const auto output = draw.tensor(dtype, {batch, queries, heads * channels});
   const Context context = draw.context();
+  const Dims boxes{batch, queries, draw.flag() ? levels : 1, draw.flag() ? 2 : 4};
+  const auto new_references = [&] { return draw.tensor(point_dtype, boxes); };
+  const auto references = draw.maybe(new_references);
+  const FusedDeformAttnOptions fused{options.level_start_index, options.points_per_level, draw.real(0.5)};
   if (draw.flag()) {
-    return draw.attempt(
-        [&] { deform_attn(context, value, shapes, locations, weights, output, options); });
+    return draw.attempt([&] {
+      if (!references) return deform_attn(context, value, shapes, locations, weights, output, options);
+      fused_deform_attn(context, value, shapes, *references, locations, weights, output, fused);
+    });
   }
   const DeformAttnGradients gradients{
       draw.maybe([&] { return draw.tensor(dtype, pixels); }),
       draw.maybe([&] { return draw.tensor(point_dtype, with_last(each, 2)); }),
       draw.maybe([&] { return draw.tensor(point_dtype, each); })};
+  const FusedDeformAttnGradients all{gradients.value, draw.maybe(new_references),
+                                     gradients.sampling_locations, gradients.attention_weights};
   return draw.attempt([&] {
+    if (references) {
+      return fused_deform_attn_backward(context, value, shapes, *references, locations, weights, output, all, fused);
+    }
     deform_attn_backward(context, value, shapes, locations, weights, output, gradients, options);
   });
 }
@@ -211,7 +222,12 @@ bool use_map(Arguments& draw, const sparse::KernelMap& built) {
   };
   const auto weight = weights();
   const auto bias = draw.maybe([&] { return draw.tensor(dtype, {width}); });
-  if (pass < 2) return draw.attempt([&] { sparse::conv(context, x, weight, map, y, {bias}); });
+  if (pass < 2) {
+    const sparse::ConvOptions options{
+        bias, draw.maybe([&] { return draw.tensor(dtype, {map.num_out(), width}); }),
+        draw.flag() ? sparse::Activation::kRelu : sparse::Activation::kNone};
+    return draw.attempt([&] { sparse::conv(context, x, weight, map, y, options); });
+  }
   const sparse::ConvGradients gradients{draw.maybe(features), draw.maybe(weights), bias};
   return draw.attempt([&] { sparse::conv_backward(context, x, weight, map, y, gradients); });
 }

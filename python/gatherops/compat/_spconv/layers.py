@@ -77,17 +77,22 @@ class SparseConvolution(KeyedConvolution):
         return (self.out_channels, *self.kernel_size, self.in_channels)
 
     def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
-        return sparse.conv(features, self.weight.movedim(0, -1), kmap, self.bias)
+        weight = self.weight.movedim(0, -1)
+        return sparse.conv(features, weight, kmap, self.bias, activation=self._activation)
+
+    def _outputs_last(self, weight: Tensor) -> Tensor:
+        if self.conv1x1:
+            # spconv reads a single tap's memory as [Cin, Cout], and checkpoints were trained so.
+            return weight.reshape(self.in_channels, self.out_channels)
+        return weight.movedim(0, -1)
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         """Apply the layer."""
         if not (self.conv1x1 and isinstance(input, SparseConvTensor)):
             return super().forward(input)
-        # spconv reads a single tap's memory as [Cin, Cout], and checkpoints were trained that way.
-        weight = self.weight.reshape(self.in_channels, self.out_channels)
-        return input.replace_feature(
-            torch.nn.functional.linear(input.features, weight.T, self.bias)
-        )
+        weight = self._outputs_last(self.weight)
+        features = torch.nn.functional.linear(input.features, weight.T, self.bias)
+        return input.replace_feature(features.relu_() if self._activation else features)
 
 
 class _Conv(SparseConvolution):

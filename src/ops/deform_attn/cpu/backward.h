@@ -8,7 +8,7 @@
 
 namespace gatherops::deform {
 
-/// The location and weight gradients, whichever are present.
+/// All the gradients that are wanted but the value's.
 void point_gradients(const Context& context, const BackwardProblem& problem,
                      const GatherPlan& plan);
 

@@ -14,6 +14,7 @@
 #include "core/parallel.h"
 #include "ops/deform_attn/cpu/backward.h"
 #include "ops/deform_attn/cpu/value-inl.h"
+#include "ops/deform_attn/reference_sums.h"
 #include "simd/shuffles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -109,21 +110,32 @@ HWY_NOINLINE void combine_dots(const Tile& tile, SamplingMode mode, const float*
   }
 }
 
+HWY_NOINLINE void offset_gradients(const Tile& tile, const FusedPoints& fused,
+                                   const float* by_location, float* by_offset) {
+  for (Index lane = 0; lane < tile.size(); lane += kLanes) {
+    const XY gradients = fused.offset_gradients(
+        lane, load_xy(by_location, lane), load(tile.widths() + lane), load(tile.heights() + lane),
+        hn::RebindMask(kFloats, any_inside(tile.load_pixels(lane))));
+    hn::StoreInterleaved2(gradients.x, gradients.y, kFloats, by_offset + 2 * lane);
+  }
+}
+
 class PointGradientsWorker {
  public:
-  PointGradientsWorker(const Context& context, const Problem& problem, const GatherPlan& plan,
-                       const HeadRows& grad_output, const Gradients& gradients)
+  PointGradientsWorker(const Context& context, const BackwardProblem& problem, const GatherPlan& plan, const ReferenceSums<float>& reference_sums)
       : problem_(problem),
         plan_(plan),
-        grad_output_(grad_output),
-        gradients_(gradients),
+        grad_output_(problem.grad_output),
+        gradients_(problem.gradients),
+ reference_sums_(reference_sums),
         tile_(context, problem),
         value_(context, problem, plan.packed),
         incoming_(context, Tile::kMaxQueries * value_.stride()),
         dots_(context, kDots * tile_.capacity(), 0.0F),
         lost_(context, kDots * tile_.capacity()),
         grad_locations_(context, 2 * tile_.capacity(), 0.0F),
-        grad_weights_(context, tile_.capacity(), 0.0F) {}
+        grad_weights_(context, tile_.capacity(), 0.0F),
+grad_offsets_(context, problem.references ? 2 * tile_.capacity() : 0, 0.0F) {}
 
   void run(Index task) {
     const Index head = plan_.head_of(task);
@@ -146,8 +158,17 @@ class PointGradientsWorker {
       });
       combine_dots(tile_, problem_.mode, dots_.data(), grad_locations_.data(),
                    grad_weights_.data());
+      const auto& fused = tile_.fused();
+      if (fused) {
+        offset_gradients(tile_, *fused, grad_locations_.data(), grad_offsets_.data());
+        fused->logit_gradients(tile_.queries(), tile_.attention(), grad_weights_.data());
+        if (reference_sums_.wanted()) {
+          fused->add_reference_gradients(tile_.queries(), grad_locations_.data(),
+                                         reference_sums_.at(head, first_query));
+        }
+      }
       if (locations)
-        tile_.write(grad_locations_.data(), 2 * problem_.points, *locations, first_query);
+        tile_.write((fused ? grad_offsets_ : grad_locations_).data(), 2 * problem_.points, *locations, first_query);
       if (weights) tile_.write(grad_weights_.data(), problem_.points, *weights, first_query);
     });
   }
@@ -157,6 +178,7 @@ class PointGradientsWorker {
   const GatherPlan& plan_;
   const HeadRows& grad_output_;
   const Gradients& gradients_;
+  const ReferenceSums<float>& reference_sums_;
   Tile tile_;
   ValueReader value_;
   Scratch<float> incoming_;  // [tile's queries, padded D]
@@ -164,11 +186,14 @@ class PointGradientsWorker {
   Scratch<float> lost_;
   Scratch<float> grad_locations_;
   Scratch<float> grad_weights_;
+  Scratch<float> grad_offsets_;
 };
 
 void run(const Context& context, const BackwardProblem& problem, const GatherPlan& plan) {
+  const ReferenceSums<float> reference_sums(context, problem);
   run_workers<PointGradientsWorker>(context, plan.threads, problem.all_heads() * plan.parts,
-                                    context, problem, plan, problem.grad_output, problem.gradients);
+                                    context, problem, plan, reference_sums);
+  reference_sums.write(context);
 }
 
 }  // namespace

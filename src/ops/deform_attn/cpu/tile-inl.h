@@ -11,8 +11,10 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "core/scratch.h"
+#include "ops/deform_attn/cpu/fused-inl.h"
 #include "ops/deform_attn/cpu/plan.h"
 #include "ops/deform_attn/problem.h"
 #include "simd/rows-inl.h"
@@ -65,6 +67,24 @@ HWY_INLINE Position position_of(Floats location, Floats size) {
   return {.pixel = hn::Sub(pixel, borrow), .fraction = hn::Add(fraction, borrow)};
 }
 
+/// reference * size + shift - 0.5, counted from the nearest pixel and with the shift's whole pixels
+/// apart, so that a point on a pixel's centre also lands as in exact arithmetic.
+HWY_INLINE Position position_of(Floats reference, Floats shift, Floats size) {
+  const Floats minus_half = hn::Set(kFloats, -0.5F);
+  const Floats one = hn::Set(kFloats, 1.0F);
+  const Floats nearest = hn::Round(fused_mul_add(reference, size, hn::Add(shift, minus_half)));
+  const Floats whole = hn::Round(shift);
+  const Floats rest =
+      hn::Add(fused_mul_add(reference, size, hn::Add(hn::Sub(whole, nearest), minus_half)),
+              hn::Sub(shift, whole));
+  const Floats borrow = hn::IfThenElseZero(hn::Lt(rest, hn::Zero(kFloats)), one);
+  // Further out a point reads nothing. NaN fails the comparison and goes there too.
+  const Floats beyond = hn::Add(size, one);
+  const auto near = hn::Lt(hn::Abs(nearest), beyond);
+  return {.pixel = hn::IfThenElse(near, hn::Sub(nearest, borrow), beyond),
+          .fraction = hn::IfThenElseZero(near, hn::Add(rest, borrow))};
+}
+
 /// One vector of points, placed on their maps.
 struct Cells {
   Floats fraction_x;
@@ -84,13 +104,17 @@ class Tile {
         floats_(context, kFloatArrays * capacity_, 0.0F),
         ints_(context, kIntArrays * capacity_, 0) {
     select_points({.begin = 0, .end = problem.points});
+    if (problem.references) {
+      fused_.emplace(context, problem, *problem.references, max_queries_, capacity_);
+    }
   }
 
   /// Restricts the tile to some of each query's points; `points` is not empty.
   void select_points(Range points) {
     if (points.begin == points_.begin && points.end == points_.end) return;
     points_ = points;
-    max_queries_ = std::clamp<Index>(kPoints / points.size(), 1, kMaxQueries);
+    const Index read = problem_.references ? problem_.points : points.size();  // For the softmax.
+    max_queries_ = std::clamp<Index>(kPoints / read, 1, kMaxQueries);
     Index lane = 0;
     for (Index query = 0; query < max_queries_; ++query) {
       for (const Level& level : problem_.levels) {
@@ -115,8 +139,12 @@ class Tile {
     for (Index first = queries.begin; first < queries.end; first += max_queries_) {
       ahead_ = queries.end - first;
       queries_ = std::min(max_queries_, ahead_);
+      if (fused_) {
+        fused_->load_tile(head, first, queries_, ahead_, points_, array(kLocations), array(kAttention));
+      } else {
       widen_rows(locations.from_row(first), queries_, ahead_, array(kLocations), 2 * points);
       widen_rows(weights.from_row(first), queries_, ahead_, array(kAttention), points);
+      }
       body(first);
     }
   }
@@ -159,6 +187,7 @@ class Tile {
 
   static constexpr Index kMaxQueries = 32;
 
+  [[nodiscard]] const std::optional<FusedPoints>& fused() const { return fused_; }
   [[nodiscard]] Index queries() const { return queries_; }
   [[nodiscard]] Index points_per_query() const { return points_.size(); }
   [[nodiscard]] Index size() const { return queries_ * points_.size(); }
@@ -199,7 +228,9 @@ class Tile {
   template <class Body>
   HWY_INLINE void for_each_cells(const Body& body) const {
     const Index lanes = size();
-    if (problem_.mode == SamplingMode::kBilinear) {
+    if (fused_) {
+      for (Index lane = 0; lane < lanes; lane += kLanes) body(lane, fused_cells(*fused_, lane));
+    } else if (problem_.mode == SamplingMode::kBilinear) {
       for (Index lane = 0; lane < lanes; lane += kLanes) body(lane, bilinear_cells(lane));
     } else {
       for (Index lane = 0; lane < lanes; lane += kLanes) body(lane, discrete_cells(lane));
@@ -207,16 +238,27 @@ class Tile {
   }
 
   [[nodiscard]] HWY_INLINE Cells bilinear_cells(Index lane) const {
-    Floats x;
-    Floats y;
-    hn::LoadInterleaved2(kFloats, array(kLocations) + 2 * lane, x, y);
+    const auto [x, y] = load_xy(array(kLocations), lane);
     // At 2 a point is outside any map. NaN fails the comparison and goes there too.
     const Floats far = hn::Set(kFloats, 2.0F);
     const Floats width = hn::Load(kFloats, widths() + lane);
     const Floats height = hn::Load(kFloats, heights() + lane);
     const Position column = position_of(hn::IfThenElse(hn::Lt(hn::Abs(x), far), x, far), width);
     const Position row = position_of(hn::IfThenElse(hn::Lt(hn::Abs(y), far), y, far), height);
+    return cells_at(lane, column, row, width, height);
+  }
 
+  [[nodiscard]] HWY_INLINE Cells fused_cells(const FusedPoints& fused, Index lane) const {
+    const Floats width = hn::Load(kFloats, widths() + lane);
+    const Floats height = hn::Load(kFloats, heights() + lane);
+    const XY reference = load_xy(array(kLocations), lane);
+    const XY shift = fused.shifts(lane, width, height);
+    return cells_at(lane, position_of(reference.x, shift.x, width),
+                    position_of(reference.y, shift.y, height), width, height);
+  }
+
+  [[nodiscard]] HWY_INLINE Cells cells_at(Index lane, Position column, Position row, Floats width,
+                                          Floats height) const {
     const Floats one = hn::Set(kFloats, 1.0F);
     const auto left = within(column.pixel, width);
     const auto right = within(hn::Add(column.pixel, one), width);
@@ -231,9 +273,7 @@ class Tile {
   }
 
   [[nodiscard]] HWY_INLINE Cells discrete_cells(Index lane) const {
-    Floats x;
-    Floats y;
-    hn::LoadInterleaved2(kFloats, array(kLocations) + 2 * lane, x, y);
+    const auto [x, y] = load_xy(array(kLocations), lane);
     const auto finite = hn::And(hn::IsFinite(x), hn::IsFinite(y));
     const Floats width = hn::Load(kFloats, widths() + lane);
     const Floats height = hn::Load(kFloats, heights() + lane);
@@ -283,6 +323,7 @@ class Tile {
   Index capacity_;
   Scratch<float> floats_;
   Scratch<std::int32_t> ints_;
+  std::optional<FusedPoints> fused_;
   Range points_{.begin = 0, .end = 0};
   Index max_queries_ = 0;
   Index queries_ = 0;

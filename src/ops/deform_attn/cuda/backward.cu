@@ -1,7 +1,7 @@
 // One kernel gathers for the location and weight gradients, and scatters for the value's. Scattered
 // sums are float atomics; or for repeatable bits, 64-bit integers, whose sum has no order.
 
-#include "ops/deform_attn/cuda/sampling.h"
+#include "ops/deform_attn/cuda/fused_gradients.h"
 
 namespace gatherops::deform {
 namespace {
@@ -46,6 +46,7 @@ struct Backward {
   View<4> grad_output;
   PointView grad_locations;
   PointView grad_weights;
+  FusedParts fused{};
   /// The value's gradient as [B, S, M, padded] sums, in one of two forms or neither.
   void* float_sums = nullptr;
   FixedSums fixed{};
@@ -110,28 +111,40 @@ GATHEROPS_DEVICE void gather_dots(const Backward& args, const Place& place, int 
 
 template <class Real>
 GATHEROPS_DEVICE void write_point(const Backward& args, const Place& place, int point,
-                                  const Sample<Real>& sample, const LevelEntry& level,
+                                  const Sample<Real>& sample, const LevelEntry* levels,
                                   const Corners<Real>& dots) {
   Real by_weight = sample.broken ? kNaN<Real> : 0;
   Real by_x = by_weight;
   Real by_y = by_weight;
+  bool reads = sample.broken;
   GATHEROPS_UNROLL
   for (int corner = 0; corner < kCorners; ++corner) {
     if (sample.pixels[corner] < 0) continue;
+    reads = true;
     const Real dot = args.sampling.channels > 0 ? dots.at[corner] : 0;
     by_weight += sample.share_x(corner) * sample.share_y(corner) * dot;
     if (args.sampling.discrete) continue;
     by_x += sample.weight * sample.share_y(corner) * (corner % 2 == 0 ? -dot : dot);
     by_y += sample.weight * sample.share_x(corner) * (corner / 2 == 0 ? -dot : dot);
   }
-  if (const View<6>& to = args.grad_weights.view; to.present()) {
+  const LevelEntry& level = levels[sample.level];
+  if (args.sampling.fused()) {
+    const std::array<Real, 2> by_offset = note_fused_point(
+        args.sampling, args.fused, place, point, sample, levels, reads, by_weight, {by_x, by_y});
+    by_x = by_offset[0];
+    by_y = by_offset[1];
+  } else {
+    by_x *= static_cast<Real>(level.width);
+    by_y *= static_cast<Real>(level.height);
+  }
+  if (const View<6>& to = args.grad_weights.view; to.present() && !args.sampling.fused()) {
     store_number(to.data, to.dtype, place.offset(args.grad_weights, sample.level, point),
                  by_weight);
   }
   if (const View<6>& to = args.grad_locations.view; to.present()) {
     const Index at = place.offset(args.grad_locations, sample.level, point);
-    store_number(to.data, to.dtype, at, by_x * static_cast<Real>(level.width));
-    store_number(to.data, to.dtype, at + to.step(), by_y * static_cast<Real>(level.height));
+    store_number(to.data, to.dtype, at, by_x);
+    store_number(to.data, to.dtype, at + to.step(), by_y);
   }
 }
 
@@ -195,17 +208,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<SharedBackward<Sum<T>>*>(shared_memory());
   read_levels(s, shared.samples.levels());
   const Place place(s);
+  const auto softmax = s.fused() ? Softmax<Sum<T>>(s, place) : Softmax<Sum<T>>();
   const int pass = kPointsPerLane * s.lanes();
   for (int first = 0; first < s.points; first += pass) {
     const int points = std::min(pass, s.points - first);
-    const auto samples = share_pass(s, place, first, shared.samples);
-    if (args.grad_locations.view.present() || args.grad_weights.view.present()) {
+    const auto samples = share_pass(s, place, softmax, first, shared.samples);
+    if (args.grad_locations.view.present() || args.grad_weights.view.present() || args.fused.by_reference != nullptr) {
       gather_dots<T, kAligned>(args, place, points, shared);
       GATHEROPS_UNROLL
       for (int i = 0; i < kPointsPerLane; ++i) {
         const int point = first + i * s.lanes() + place.lane;
         if (!place.active || point >= s.points) continue;
-        write_point(args, place, point, samples[i], shared.samples.levels()[samples[i].level],
+        write_point(args, place, point, samples[i], shared.samples.levels(),
                     shared.dots[i * kThreads + thread_index()]);
       }
     }
@@ -221,14 +235,13 @@ __global__ void __launch_bounds__(kThreads, 1) bound_kernel(const __grid_constan
     return std::isfinite(x) ? std::fmax(most, std::fabs(x)) : most;
   };
   double gradient = 0;
-  double weight = 0;
+  double weight = s.fused() ? 1 : 0;
   for (Index c = place.lane; c < s.channels; c += s.lanes()) {
     gradient =
         larger(gradient, args.grad_output.get<double>(place.sample, place.query, place.head, c));
   }
-  for (int point = place.lane; point < s.points; point += s.lanes()) {
-    const int level = s.weights.level_points > 0 ? point / s.weights.level_points : 0;
-    const Index at = place.offset(s.weights, level, point);
+  for (int point = place.lane; point < s.points && !s.fused(); point += s.lanes()) {
+    const Index at = s.weights.offset(place.sample, place.query, place.head, point);
     weight = larger(weight, load_number<double>(s.weights.view.data, s.weights.view.dtype, at));
   }
   gradient = max_of_lanes(gradient, s.lanes());
@@ -292,6 +305,7 @@ void run(Queue& queue, const BackwardCall& call, const Config& config, bool fixe
                 .grad_locations = PointView(gradients.sampling_locations, true),
                 .grad_weights = PointView(gradients.attention_weights, false)};
   const Sampling& s = args.sampling;
+  args.fused = new_fused_parts<Sum<T>>(queue, s, call);
   const Index samples = call.value.shape()[0];
   const Index value_rows = samples * s.pixels * s.heads;
   bool sums_in_place = false;
@@ -314,6 +328,7 @@ void run(Queue& queue, const BackwardCall& call, const Config& config, bool fixe
   const Index shared = SharedSamples<Sum<T>>::bytes(s) + sizeof(SharedBackward<Sum<T>>::dots);
   queue.launch(aligned ? backward_kernel<T, kWorthAligning> : backward_kernel<T, false>,
                {s.blocks(), kThreads, shared}, args);
+  finish_fused_gradients<Sum<T>>(queue, s, args.fused, call);
 
   if (!gradients.value || sums_in_place) return;
   queue.launch(has_aligned_packs(*gradients.value) ? finish_kernel<T, kWorthAligning>

@@ -17,6 +17,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<SharedSamples<Sum<T>>*>(shared_memory());
   read_levels(s, shared.levels());
   const Place place(s);
+  const auto softmax = s.fused() ? Softmax<Sum<T>>(s, place) : Softmax<Sum<T>>();
   const int pass = kPointsPerLane * s.lanes();
 
   for (Index start = 0; start < s.channels; start += Index{kWarp} * kPack<T>) {
@@ -25,7 +26,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const T* const value = s.value.at<T>(place.sample, 0, place.head, count > 0 ? channel : 0);
     Values<T> sums{};
     for (int first = 0; first < s.points; first += pass) {
-      share_pass(s, place, first, shared);
+      share_pass(s, place, softmax, first, shared);
       GATHEROPS_NO_UNROLL
       for (int i = 0; i < std::min(pass, s.points - first); i += kAtOnce) {
         std::array<std::array<Words, kCorners>, kAtOnce> packs;

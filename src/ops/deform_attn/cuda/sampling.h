@@ -6,6 +6,7 @@
 
 #include <bit>
 
+#include "core/views.h"
 #include "cuda/table.h"
 #include "ops/deform_attn/cuda/choose.h"
 
@@ -22,7 +23,7 @@ struct PointView {
   PointView() = default;
   PointView(const std::optional<TensorView>& tensor, bool has_xy) {
     if (!tensor) return;
-    const View<6> whole = has_xy ? *tensor : with_unit_axis(*tensor);
+    const View<6> whole = has_xy ? *tensor : with_unit_axis(*tensor, tensor->rank());
     const bool by_level = tensor->rank() == (has_xy ? 6 : 5);
     view = whole;
     if (!by_level)
@@ -31,8 +32,10 @@ struct PointView {
     level_points = by_level ? static_cast<int>(tensor->shape()[4]) : 0;
   }
 
-  static TensorView with_unit_axis(const TensorView& t) {
-    return {t.data(), t.dtype(), with_last(t.shape(), 1), with_last(t.strides(), 0), t.device()};
+  /// Without a level table at hand.
+  [[nodiscard]] GATHEROPS_DEVICE Index offset(Index sample, Index query, Index head, int point) const {
+    const int level = level_points > 0 ? point / level_points : 0;
+    return view.offset(sample, query, head, level, point - level * level_points);
   }
 
   View<6> view;
@@ -44,6 +47,8 @@ struct Sampling {
       : value(call.value),
         locations(call.locations, true),
         weights(call.weights, false),
+        references(call.references),
+        box_scale(call.box_scale),
         shapes(queue, call.shapes),
         starts(call.starts ? Table(queue, *call.starts) : Table()),
         point_ends(queue, {call.point_ends.data(), {std::ssize(call.point_ends)}}),
@@ -55,14 +60,18 @@ struct Sampling {
         levels(static_cast<int>(call.point_ends.size())),
         points(static_cast<int>(call.points())),
         lane_bits(std::countr_zero(static_cast<unsigned>(config["lanes"]))),
+        reference_size(call.references ? static_cast<int>(call.references->shape()[3]) : 0),
         discrete(call.mode == SamplingMode::kDiscrete) {}
 
   [[nodiscard]] constexpr int lanes() const { return 1 << lane_bits; }
+  [[nodiscard]] constexpr bool fused() const { return reference_size > 0; }
   [[nodiscard]] Index blocks() const { return ceil_div(rows, kThreads >> lane_bits); }
 
   View<4> value;
   PointView locations;
   PointView weights;
+  View<4> references;  ///< With them, the two above are offsets and logits.
+  double box_scale;
   Table shapes;
   Table starts;
   Table point_ends;
@@ -74,6 +83,7 @@ struct Sampling {
   int levels;
   int points;
   int lane_bits;
+  int reference_size;  ///< 2 or 4, or 0 if the call is not fused.
   bool discrete;
 };
 
@@ -179,8 +189,7 @@ GATHEROPS_DEVICE void read_levels(const Sampling& s, LevelEntry* levels) {
 /// The first of the two pixels along an axis, and how far the point lies towards the second. In
 /// double, which is exact: a gradient jumps where the pixel changes.
 template <class Real>
-GATHEROPS_DEVICE int first_pixel(Real location, int size, bool discrete, Real& towards) {
-  const double scaled = static_cast<double>(location) * size;
+GATHEROPS_DEVICE int first_pixel(double scaled, int size, bool discrete, Real& towards) {
   if (discrete) return static_cast<int>(std::fmin(std::fmax(scaled + 0.5, 0.0), size - 1.0));
   const double pixel = std::fmin(std::fmax(scaled - 0.5, -2.0), static_cast<double>(size));
   const double first = std::floor(pixel);
@@ -212,20 +221,75 @@ GATHEROPS_DEVICE Point<Real> read_point(const Sampling& s, const Place& place,
           level};
 }
 
+/// What turns a row's logits into weights.
 template <class Real>
-GATHEROPS_DEVICE Sample<Real> locate(const Sampling& s, const LevelEntry* levels,
+struct Softmax {
+  Softmax() = default;
+
+  /// With the other lanes of the row's group.
+  GATHEROPS_DEVICE Softmax(const Sampling& s, const Place& place) : row_max(-kInfinity<Real>) {
+    const auto logit = [&](int point) {
+      return load_number<Real>(s.weights.view.data, s.weights.view.dtype,
+                               s.weights.offset(place.sample, place.query, place.head, point));
+    };
+    for (int i = place.lane; i < s.points; i += s.lanes()) row_max = std::fmax(row_max, logit(i));
+    row_max = max_of_lanes(row_max, s.lanes());
+    for (int i = place.lane; i < s.points; i += s.lanes()) row_sum += std::exp(logit(i) - row_max);
+    row_sum = sum_of_lanes(row_sum, s.lanes());
+  }
+
+  [[nodiscard]] GATHEROPS_DEVICE Real weight(Real logit) const {
+    return std::exp(logit - row_max) / row_sum;
+  }
+
+  Real row_max = 0;
+  Real row_sum = 0;
+};
+
+/// What part of a box's side an offset of 1 is, on a level that has points.
+template <class Real>
+GATHEROPS_DEVICE Real box_share(const Sampling& s, const LevelEntry* levels, int level) {
+  const int points = levels[level].point_end - (level > 0 ? levels[level - 1].point_end : 0);
+  return static_cast<Real>(s.box_scale) / static_cast<Real>(points);
+}
+
+/// How many pixels an offset of 1 moves a point of a fused call, along an axis of `size`.
+template <class Real>
+GATHEROPS_DEVICE Real pixels_per_offset(const Sampling& s, const Place& place,
+                                        const LevelEntry* levels, int level, int axis, int size) {
+  if (s.reference_size != 4) return 1;
+  return s.references.get<Real>(place.sample, place.query, level, 2 + axis) *
+         box_share<Real>(s, levels, level) * static_cast<Real>(size);
+}
+
+/// A point's x or y, in pixels from the map's edge.
+template <class Real>
+GATHEROPS_DEVICE double in_pixels(const Sampling& s, const Place& place, const LevelEntry* levels,
+                                  int level, int axis, Real given) {
+  const int size = axis == 0 ? levels[level].width : levels[level].height;
+  if (!s.fused()) return static_cast<double>(given) * size;
+  return static_cast<double>(s.references.get<Real>(place.sample, place.query, level, axis)) * size +
+         static_cast<double>(given) * pixels_per_offset<Real>(s, place, levels, level, axis, size);
+}
+
+template <class Real>
+GATHEROPS_DEVICE Sample<Real> locate(const Sampling& s, const Place& place, const LevelEntry* levels,
+                                     const Softmax<Real>& softmax,
                                      const Point<Real>& point) {
   Sample<Real> sample;
   if (point.level < 0) return sample;
   const LevelEntry level = levels[point.level];
   sample.level = point.level;
-  sample.weight = point.weight;
+  sample.weight = s.fused() ? softmax.weight(point.weight) : point.weight;
   sample.broken = level.height < 0;
   if (level.height <= 0 || level.width == 0 || !std::isfinite(point.x) || !std::isfinite(point.y)) {
     return sample;
   }
-  const int column = first_pixel(point.x, level.width, s.discrete, sample.right);
-  const int row = first_pixel(point.y, level.height, s.discrete, sample.below);
+  const double scaled_x = in_pixels(s, place, levels, point.level, 0, point.x);
+  const double scaled_y = in_pixels(s, place, levels, point.level, 1, point.y);
+  // first_pixel puts a NaN, which a reference point may bring, outside the map.
+  const int column = first_pixel(scaled_x, level.width, s.discrete, sample.right);
+  const int row = first_pixel(scaled_y, level.height, s.discrete, sample.below);
   GATHEROPS_UNROLL
   for (int corner = 0; corner < kCorners; ++corner) {
     const int x = column + corner % 2;
@@ -240,7 +304,7 @@ GATHEROPS_DEVICE Sample<Real> locate(const Sampling& s, const LevelEntry* levels
 /// Locates the pass that begins at point `first`, and returns this lane's part of it.
 template <class Real>
 GATHEROPS_DEVICE std::array<Sample<Real>, kPointsPerLane> share_pass(const Sampling& s,
-                                                                     const Place& place, int first,
+                                                                     const Place& place, const Softmax<Real>& softmax, int first,
                                                                      SharedSamples<Real>& shared) {
   std::array<Point<Real>, kPointsPerLane> points;
   GATHEROPS_UNROLL
@@ -251,7 +315,7 @@ GATHEROPS_DEVICE std::array<Sample<Real>, kPointsPerLane> share_pass(const Sampl
   std::array<Sample<Real>, kPointsPerLane> samples;
   GATHEROPS_UNROLL
   for (int i = 0; i < kPointsPerLane; ++i) {
-    const Sample<Real> sample = samples[i] = locate(s, shared.levels(), points[i]);
+    const Sample<Real> sample = samples[i] = locate(s, place, shared.levels(), softmax, points[i]);
     Corners<Real> factors;
     GATHEROPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {

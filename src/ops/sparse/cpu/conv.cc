@@ -114,6 +114,7 @@ class Worker {
       }
     }
     flush();
+    if (problem_.residual || problem_.relu) finish(pairs.target_rows + positions.begin, positions.size());
     scatter_rows(sums_.data(), stride_, problem_.targets, pairs.target_rows + positions.begin,
                  positions.size());
   }
@@ -121,6 +122,26 @@ class Worker {
  private:
   [[nodiscard]] float* bias() const { return &sums_[block_ * stride_]; }
   [[nodiscard]] float* spare_row() const { return bias() + stride_; }
+
+  /// Adds the residual and applies the ReLU, while the block's sums are still in cache.
+  HWY_NOINLINE void finish(const Row* rows, Index count) const {
+    const auto& residual = problem_.residual;
+    float* const staged = spare_row();
+    for (Index i = 0; i < count; ++i) {
+      if (residual) {
+        if (i + kPicksAhead < count) prefetch_row<const std::byte>(*residual, rows[i + kPicksAhead]);
+        widen_rows(residual->from_row(rows[i]), 1, 0, staged, 0);
+      }
+      float* const sums = &sums_[i * stride_];
+      for (Index c = 0; c < stride_; c += kLanes) {
+        Floats sum = load(sums + c);
+        if (residual) sum = hn::Add(sum, load(staged + c));
+        // A comparison, as a maximum would drop NaN.
+        if (problem_.relu) sum = hn::IfThenZeroElse(hn::Lt(sum, hn::Zero(kFloats)), sum);
+        store(sum, sums + c);
+      }
+    }
+  }
 
   /// Batches wait in a queue so that each can prefetch the rows of the next.
   void enqueue(Index tap, Range range, Index first_position) {

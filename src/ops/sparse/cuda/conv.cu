@@ -22,6 +22,8 @@ struct Arguments {
   int depth;
   int panels;
   bool aligned_targets;
+  View<2> residual;
+  bool relu;
 };
 
 template <class T, int kColumns>
@@ -140,6 +142,12 @@ __global__ void __launch_bounds__(kThreads, 1) conv_kernel(const __grid_constant
       first += widen(*a.bias.at<T>(column));
       if (has_second) second += widen(*a.bias.at<T>(column + 1));
     }
+    if (a.residual.present()) {
+      first += widen(*a.residual.at<T>(row, column));
+      if (has_second) second += widen(*a.residual.at<T>(row, column + 1));
+    }
+    if (a.relu && first < 0) first = 0;
+    if (a.relu && second < 0) second = 0;
     T* const to = a.targets.at<T>(row, column);
     if constexpr (sizeof(T) == 2) {
       if (a.aligned_targets) {
@@ -197,7 +205,9 @@ void conv_implicit_gemm(Queue& queue, const ConvCall& call, const Config& config
                     .columns = call.targets.shape()[1],
                     .depth = 0,
                     .panels = 0,
-                    .aligned_targets = has_aligned_packs(call.targets)};
+                    .aligned_targets = has_aligned_packs(call.targets),
+.residual = call.residual,
+.relu = call.relu};
   with_element_type(call.sources.dtype(), [&]<class T>(T) {
     constexpr int kWide = sizeof(T) == 8 ? 32 : 64;
     (config["tile_columns"] == 32 ? run<T, 32> : run<T, kWide>)(queue, a, call.weight);

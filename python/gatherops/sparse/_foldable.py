@@ -1,0 +1,37 @@
+"""What `fuse` needs to know of a module, be it ours or a drop-in's."""
+
+import torch
+from torch import Tensor
+
+
+class Chain:
+    """Marks a class whose own `forward` runs its children in turn, plain ones on the features."""
+
+
+class Foldable(torch.nn.Module):
+    """A convolution that can take over the BatchNorm and ReLU after it."""
+
+    out_channels: int
+    weight: torch.nn.Parameter
+    bias: Tensor | None
+    _activation: str | None = None
+
+    def _outputs_last(self, weight: Tensor) -> Tensor:
+        """A view of a contiguous weight with the output channels on its last axis."""
+        return weight
+
+    def _can_fold(self) -> bool:
+        """Not if a subclass computes something else, or the weight is made anew for each call."""
+        methods = (getattr(type(self), name) for name in ("forward", "_compute"))
+        return {"weight", "bias"} <= self._parameters.keys() and all(
+            method.__module__.startswith("gatherops.") for method in methods
+        )
+
+    def _scale_and_shift(self, scale: Tensor, shift: Tensor) -> None:
+        """Make each output `output * scale + shift`, in new parameters."""
+        weight = self.weight.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+        self._outputs_last(weight).mul_(scale)
+        bias = shift if self.bias is None else self.bias * scale + shift
+        dtype, learns = self.weight.dtype, self.weight.requires_grad
+        self.weight = torch.nn.Parameter(weight.to(dtype), learns)
+        self.bias = torch.nn.Parameter(bias.to(dtype), learns)
