@@ -88,8 +88,8 @@ void backward(const nb::tuple& inputs, nb::handle grad_output, const nb::tuple& 
       .attention_weights = borrow.unless_none("gradients.attention_weights", gradients[2])};
   borrow.run([&](Context context) {
     context.deterministic = deterministic;
-    deform_attn_backward(context, in.value, in.levels.shapes, in.locations, in.weights, incoming, wanted,
-                         in.options);
+    deform_attn_backward(context, in.value, in.levels.shapes, in.locations, in.weights, incoming,
+                         wanted, in.options);
   });
 }
 
@@ -98,7 +98,8 @@ void fused_forward(const nb::tuple& inputs, nb::handle output) {
   const FusedInputs in(borrow, inputs);
   const MutableTensorView out = borrow("output", output);
   borrow.run([&](const Context& context) {
-    fused_deform_attn(context, in.value, in.levels.shapes, in.references, in.offsets, in.logits, out, in.options);
+    fused_deform_attn(context, in.value, in.levels.shapes, in.references, in.offsets, in.logits,
+                      out, in.options);
   });
 }
 
@@ -107,10 +108,11 @@ void fused_backward(const nb::tuple& inputs, nb::handle grad_output, const nb::t
   const Borrower borrow("fused_deform_attn_backward");
   const FusedInputs in(borrow, inputs);
   const TensorView incoming = borrow("grad_output", grad_output);
-  const FusedDeformAttnGradients wanted{borrow.unless_none("gradients.value", gradients[0]),
-                                        borrow.unless_none("gradients.reference_points", gradients[1]),
-                                        borrow.unless_none("gradients.offsets", gradients[2]),
-                                        borrow.unless_none("gradients.logits", gradients[3])};
+  const FusedDeformAttnGradients wanted{
+      borrow.unless_none("gradients.value", gradients[0]),
+      borrow.unless_none("gradients.reference_points", gradients[1]),
+      borrow.unless_none("gradients.offsets", gradients[2]),
+      borrow.unless_none("gradients.logits", gradients[3])};
   borrow.run([&](Context context) {
     context.deterministic = deterministic;
     fused_deform_attn_backward(context, in.value, in.levels.shapes, in.references, in.offsets,

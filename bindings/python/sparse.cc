@@ -83,12 +83,15 @@ sparse::KernelMap borrow_map(const Borrower& borrow, const nb::tuple& tensors,
        .trusted = false});
 }
 
-void conv(nb::handle features, nb::handle weight, nb::handle bias, nb::handle residual, bool relu, const nb::tuple& kmap,
-          nb::handle output) {
+void conv(nb::handle features, nb::handle weight, nb::handle bias, nb::handle residual, bool relu,
+          const nb::tuple& kmap, nb::handle output) {
   const Borrower borrow("sparse.conv");
   const TensorView x = borrow("features", features);
   const TensorView w = borrow("weight", weight);
-  const sparse::ConvOptions options{.bias = borrow.unless_none("bias", bias), .residual = borrow.unless_none("residual", residual), .activation = relu ? sparse::Activation::kRelu : sparse::Activation::kNone};
+  const sparse::ConvOptions options{
+      .bias = borrow.unless_none("bias", bias),
+      .residual = borrow.unless_none("residual", residual),
+      .activation = relu ? sparse::Activation::kRelu : sparse::Activation::kNone};
   const sparse::KernelMap map = borrow_map(borrow, kmap, &w);
   const MutableTensorView out = borrow("output", output);
   borrow.run([&](const Context& context) { sparse::conv(context, x, w, map, out, options); });

@@ -80,7 +80,7 @@ enum class Activation : std::uint8_t { kNone, kRelu };
 
 /// The output is activation(sum + bias + residual), rounded once.
 struct ConvOptions {
-  std::optional<TensorView> bias{};  ///< [Cout]
+  std::optional<TensorView> bias{};      ///< [Cout]
   std::optional<TensorView> residual{};  ///< [Nout, Cout]
   Activation activation = Activation::kNone;
 };

@@ -64,6 +64,27 @@ Sizes random_sizes(Random& random) {
   return sizes;
 }
 
+/// Sizes that a GPU's dense kernels take, beginning with those that reach each of their plans.
+Sizes dense_sizes(int index, Random& random) {
+  static const std::vector<Sizes> chosen = {
+      // Queries for pixels, in bands, and in several chunks.
+      {.queries = 19 * 27 + 5 * 3, .heads = 2, .sides = {19, 27, 5, 3}},
+      // Sorted queries, and a crowded level whose tiles are sorted in several rounds.
+      {.queries = 350, .heads = 3, .channels = 16, .sides = {9, 40, 1, 1}, .points = {1, 7}},
+      // Several strips to a level.
+      {.batch = 2, .queries = 20, .heads = 1, .channels = 16, .sides = {48, 50}, .points = {2}},
+      // Several passes over a row, unless it is fused.
+      {.queries = 5, .heads = 9, .points = {30, 11}},
+  };
+  if (index < std::ssize(chosen)) return chosen[index];
+  Sizes sizes = random_sizes(random);
+  sizes.channels = random.pick({16, 32});
+  sizes.sides.resize(2 * std::min<Index>(sizes.levels(), 4));
+  sizes.points.resize(sizes.sides.size() / 2);
+  for (Index& points : sizes.points) points = std::clamp<Index>(points, 1, 4);
+  return sizes;
+}
+
 /// Mostly anywhere on or near the map, but often on a pixel's centre or edge, where results jump.
 double random_coordinate(Random& random, Index side) {
   if (random.chance(0.03)) return random.pick({kNaN, kInf, -kInf, 1e30, -1e30, 3e4, -2.0, 2.0});
@@ -84,8 +105,8 @@ std::vector<double> random_locations(Random& random, const Sizes& sizes) {
   return locations;
 }
 
-/// In eighths of a pixel, or of a box, so that no rounding decides on which side of a centre a point
-/// lies, and many lie exactly on one.
+/// In eighths of a pixel, or of a box, so that no rounding decides on which side of a centre a
+/// point lies, and many lie exactly on one.
 std::vector<double> random_offsets(Random& random, const Dims& shape) {
   std::vector<double> offsets(element_count(shape));
   for (double& offset : offsets) {
@@ -109,15 +130,20 @@ enum Slot : std::uint8_t { kValue, kShapes, kLocations, kWeights, kStarts, kRefe
 /// Draws what the forward and backward cases share.
 class DeformDraft {
  public:
-  DeformDraft(int index, bool fused) : random_(index), fused_(fused) {
+  /// A dense case has contiguous tensors, and its level table on the host.
+  DeformDraft(int index, bool fused, bool dense = false)
+      : random_(index), fused_(fused), dense_(dense) {
     // Each chosen size comes twice, in float32 and in a 16-bit dtype.
-    const bool chosen = index < 2 * std::ssize(chosen_sizes());
-    const Sizes sizes = chosen ? chosen_sizes()[index / 2] : random_sizes(random_);
+    const bool chosen = index < (dense ? 8 : 2 * std::ssize(chosen_sizes()));
+    const Sizes sizes = dense    ? dense_sizes(index / 2, random_)
+                        : chosen ? chosen_sizes()[index / 2]
+                                 : random_sizes(random_);
+    if (dense) host_sides_ = sizes.sides;
     DType dtype =
         index % 2 == 0 ? DType::kFloat32 : random_.pick({DType::kFloat16, DType::kBFloat16});
-    if (!chosen && random_.chance(0.05)) dtype = DType::kFloat64;
+    if (!chosen && !dense && random_.chance(0.05)) dtype = DType::kFloat64;
     if (!chosen && random_.chance(0.3)) poison_ = random_.pick({kNaN, kNaN, kInf});
-    if (!chosen && !fused && random_.chance(0.2)) options_.mode = SamplingMode::kDiscrete;
+    if (!chosen && !fused && !dense && random_.chance(0.2)) options_.mode = SamplingMode::kDiscrete;
 
     const Index total = std::accumulate(sizes.points.begin(), sizes.points.end(), Index{0});
     const Index each = total / std::max<Index>(sizes.levels(), 1);
@@ -129,9 +155,10 @@ class DeformDraft {
       locations = {sizes.batch, sizes.queries, sizes.heads, total, 2};
     }
 
-    with_starts_ = random_.chance(0.3);
+    with_starts_ = !dense && random_.chance(0.3);
     const std::vector<double> starts = place_levels(sizes);
     const auto point_dtype = [&] {
+      if (dense) return fused ? dtype : DType::kFloat32;
       return is_half(dtype) && random_.chance(0.6) ? DType::kFloat32 : dtype;
     };
     const DType index_dtype = random_.pick({DType::kInt32, DType::kInt64});
@@ -148,7 +175,8 @@ class DeformDraft {
     if (fused) {
       const Dims shape{sizes.batch, sizes.queries, random_.pick({Index{1}, sizes.levels()}),
                        random_.pick({2, 4})};
-      add("reference_points", point_dtype(), shape, random_references(random_, shape));
+      add("reference_points", dense ? DType::kFloat32 : point_dtype(), shape,
+          random_references(random_, shape));
     }
 
     output_shape_ = {sizes.batch, sizes.queries, sizes.heads * sizes.channels};
@@ -158,20 +186,22 @@ class DeformDraft {
 
   Case forward() && {
     add("output", operands_[kValue].dtype, output_shape_, std::nullopt);
-    return finish([fused = fused_](const Context& context, Views views, const DeformAttnOptions& options) {
-      if (fused) {
-        return fused_deform_attn(context, views[kValue], views[kShapes], views[kReferences],
-                                 views[kLocations], views[kWeights], views.back(), fused_options(options));
-      }
-      deform_attn(context, views[kValue], views[kShapes], views[kLocations], views[kWeights],
-                  views.back(), options);
-    });
+    return finish(
+        [fused = fused_](const Context& context, Views views, const DeformAttnOptions& options) {
+          if (fused) {
+            return fused_deform_attn(context, views[kValue], views[kShapes], views[kReferences],
+                                     views[kLocations], views[kWeights], views.back(),
+                                     fused_options(options));
+          }
+          deform_attn(context, views[kValue], views[kShapes], views[kLocations], views[kWeights],
+                      views.back(), options);
+        });
   }
 
   Case backward() && {
     const std::size_t incoming = operands_.size();
     add_random("grad_output", operands_[kValue].dtype, output_shape_);
-    const Index all = fused_ ? 15 : 7;
+    const Index all = fused_ && !dense_ ? 15 : 7;
     const Index subset = random_.chance(0.7) ? all : random_.integer(1, all - 1);
     std::vector<Slot> wanted;
     for (int bit = 0; const Slot slot : {kValue, kLocations, kWeights, kReferences}) {
@@ -180,7 +210,8 @@ class DeformDraft {
       const Operand input = operands_[slot];
       add("the gradient of " + input.name, input.dtype, input.shape, std::nullopt);
     }
-    return finish([wanted, incoming, fused = fused_](const Context& context, Views views, const DeformAttnOptions& options) {
+    return finish([wanted, incoming, fused = fused_](const Context& context, Views views,
+                                                     const DeformAttnOptions& options) {
       const auto gradient = [&](Slot slot) -> std::optional<MutableTensorView> {
         const auto place = std::ranges::find(wanted, slot);
         if (place == wanted.end()) return std::nullopt;
@@ -219,7 +250,8 @@ class DeformDraft {
 
   void add(std::string name, DType dtype, const Dims& shape,
            std::optional<std::vector<double>> values) {
-    operands_.push_back({std::move(name), dtype, shape, random_.layout(), std::move(values)});
+    operands_.push_back({std::move(name), dtype, shape,
+                         dense_ ? Layout::kContiguous : random_.layout(), std::move(values)});
   }
 
   void add_random(std::string name, DType dtype, const Dims& shape) {
@@ -237,17 +269,22 @@ class DeformDraft {
     return {.description = std::move(description_),
             .operands = std::move(operands_),
             .call =
-                [call, options = options_, with_starts = with_starts_](const Context& context,
-                                                                       Views views) {
+                [call, options = options_, with_starts = with_starts_, sides = host_sides_](
+                    const Context& context, Views views) {
                   DeformAttnOptions all = options;
                   if (with_starts) all.level_start_index = views[kStarts];
-                  call(context, views, all);
+                  std::vector<MutableTensorView> given(views.begin(), views.end());
+                  std::vector<Index> table = sides;
+                  if (!table.empty()) given[kShapes] = {table.data(), views[kShapes].shape()};
+                  call(context, given, all);
                 },
             .sums_infinities = poison_ == kInf};
   }
 
   Random random_;
   bool fused_;
+  bool dense_;
+  std::vector<Index> host_sides_;
   std::optional<double> poison_;  // Planted in the values, weights and incoming gradient.
   bool with_starts_ = false;
   Index pixels_ = 0;
@@ -273,11 +310,19 @@ Suite deform_attn_backward_suite() {
           }};
 }
 
+Suite dense_deform_attn_suite() {
+  return {.name = "dense_deform_attn", .cases = 4 * 30, .make_case = [](int index) {
+            DeformDraft draft(index / 4, index % 4 >= 2, true);
+            return index % 2 == 0 ? std::move(draft).forward() : std::move(draft).backward();
+          }};
+}
+
 Suite fused_deform_attn_suite() {
-  return {.name = "fused_deform_attn", .cases = kCases, .make_case = [](int index) {
+  return {.name = "fused_deform_attn", .cases = kCases / 2, .make_case = [](int index) {
             // Each chosen size gets both passes, as index / 2 picks it.
             DeformDraft draft(index, true);
-            return (index + index / 2) % 2 == 0 ? std::move(draft).forward() : std::move(draft).backward();
+            return (index + index / 2) % 2 == 0 ? std::move(draft).forward()
+                                                : std::move(draft).backward();
           }};
 }
 

@@ -51,6 +51,7 @@ struct Suite {
 Suite deform_attn_suite();
 Suite deform_attn_backward_suite();
 Suite fused_deform_attn_suite();
+Suite dense_deform_attn_suite();
 Suite attention_suite();
 Suite varlen_attention_suite();
 Suite paged_attention_suite();
@@ -71,7 +72,9 @@ struct Operator {
 
 inline std::vector<Operator> all_operators() {
   return {
-      {"deform_attn", {deform_attn_suite(), deform_attn_backward_suite(), fused_deform_attn_suite()}},
+      {"deform_attn",
+       {deform_attn_suite(), deform_attn_backward_suite(), fused_deform_attn_suite(),
+        dense_deform_attn_suite()}},
       {"attention",
        {attention_suite(), varlen_attention_suite(), paged_attention_suite(),
         merge_attention_suite(), write_kv_cache_suite(), aligned_attention_suite()}},

@@ -9,6 +9,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <type_traits>
 
 #define GATHEROPS_DEVICE __device__ __forceinline__
 #define GATHEROPS_UNROLL _Pragma("unroll")
@@ -47,9 +49,59 @@ GATHEROPS_DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);
 }
 
+/// The lanes whose `key` has the same `bit` as this lane's.
+GATHEROPS_DEVICE unsigned lanes_alike(int key, int bit) {
+  unsigned lanes;
+  asm volatile(
+      "{.reg .pred p; and.b32 %0, %1, %2; setp.ne.u32 p, %0, 0;"
+      " vote.sync.ballot.b32 %0, p, 0xffffffff; @!p not.b32 %0, %0;}"
+      : "=&r"(lanes)
+      : "r"(key), "r"(1 << bit));
+  return lanes;
+}
+
+GATHEROPS_DEVICE int sum_of_warp(int value) { return __reduce_add_sync(kAllLanes, value); }
+
 GATHEROPS_DEVICE Words load16(const void* from) {
   const uint4 words = *static_cast<const uint4*>(from);
   return {words.x, words.y, words.z, words.w};
+}
+
+/// From memory that this kernel does not write.
+GATHEROPS_DEVICE Words load_constant16(const void* from) {
+  const uint4 words = __ldg(static_cast<const uint4*>(from));
+  return {words.x, words.y, words.z, words.w};
+}
+
+/// Likewise, and it leaves L1 to other data.
+template <class T>
+GATHEROPS_DEVICE T load_once(const T* from) {
+  static_assert(alignof(T) == sizeof(T));
+  std::array<std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>, (sizeof(T) + 3) / 4>
+      w;
+#define GATHEROPS_LOAD "ld.global.nc.L1::no_allocate"
+  if constexpr (sizeof(T) == 2) {
+    asm(GATHEROPS_LOAD ".b16 %0, [%1];" : "=h"(w[0]) : "l"(from));
+  } else if constexpr (sizeof(T) == 4) {
+    asm(GATHEROPS_LOAD ".b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+  } else if constexpr (sizeof(T) == 8) {
+    asm(GATHEROPS_LOAD ".v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+  } else {
+    asm(GATHEROPS_LOAD ".v4.b32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+        : "l"(from));
+  }
+#undef GATHEROPS_LOAD
+  T value;
+  memcpy(&value, &w, sizeof(T));
+  return value;
+}
+
+/// Keeps the compiler from taking a base address apart, and adding it up again for every load.
+template <class T>
+GATHEROPS_DEVICE T* pinned(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
 }
 
 GATHEROPS_DEVICE void store16(void* to, const Words& words) {
@@ -71,6 +123,9 @@ GATHEROPS_DEVICE void atomic_max(T* to, T value) {
   atomicMax(to, value);
 }
 
+/// Returns the count from before.
+GATHEROPS_DEVICE int take_ticket(int* counter) { return atomicAdd(counter, 1); }
+
 /// To 16 aligned bytes.
 GATHEROPS_DEVICE void atomic_add4(float* to, const std::array<float, 4>& values) {
 #if __CUDA_ARCH__ >= 900
@@ -81,6 +136,7 @@ GATHEROPS_DEVICE void atomic_add4(float* to, const std::array<float, 4>& values)
 #endif
 }
 
+GATHEROPS_DEVICE int count_bits(unsigned bits) { return __popc(bits); }
 GATHEROPS_DEVICE int lowest_bit(unsigned bits) { return __ffs(static_cast<int>(bits)) - 1; }
 
 GATHEROPS_DEVICE float fast_exp2(float x) {

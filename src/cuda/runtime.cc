@@ -131,13 +131,14 @@ std::optional<std::string> refusal(int device) {
 
 Capabilities capabilities(int device) {
   // Every call asks.
-  static std::array<std::atomic<Capabilities>, 128> known;
+  thread_local std::array<Capabilities, 128> known{};
   const bool remembered = device >= 0 && device < std::ssize(known);
-  Capabilities card = remembered ? known[device].load() : Capabilities{};
+  Capabilities card = remembered ? known[device] : Capabilities{};
   if (card.architecture != 0) return card;
   card = {.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
                           attribute(cudaDevAttrComputeCapabilityMinor, device),
-          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          .processors = attribute(cudaDevAttrMultiProcessorCount, device)};
   if (remembered) known[device] = card;
   return card;
 }
@@ -204,8 +205,9 @@ void launch(const Launch& launch) {
     check(cudaErrorInvalidConfiguration, "launching 2^31 blocks or more");
   }
   if (launch.shared_bytes > kSharedWithoutAsking) {
+    // All that there is, or another thread's smaller launch could take the allowance away.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(launch.shared_bytes)),
+                               capabilities(current_device()).shared_bytes),
           "asking for shared memory");
   }
   void* argument = const_cast<void*>(launch.argument);

@@ -26,6 +26,7 @@ std::optional<std::string> refusal(int device);
 struct Capabilities {
   int architecture;  ///< 90 for sm_90.
   int shared_bytes;  ///< The most that one block may have.
+  int processors;    ///< Multiprocessors.
 };
 
 /// Of a device that is not refused.

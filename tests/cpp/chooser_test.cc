@@ -41,8 +41,10 @@ constinit const simd::Chooser<int, int> kToy{
 
 namespace {
 
-constexpr cuda::Capabilities kH100{.architecture = 90, .shared_bytes = 227 << 10};
-constexpr cuda::Capabilities kRtx3090{.architecture = 86, .shared_bytes = 99 << 10};
+constexpr cuda::Capabilities kH100{
+    .architecture = 90, .shared_bytes = 227 << 10, .processors = 132};
+constexpr cuda::Capabilities kRtx3090{
+    .architecture = 86, .shared_bytes = 99 << 10, .processors = 82};
 
 template <class Chooser>
 std::string chosen(const Chooser& chooser, const typename Chooser::Call& call,
@@ -95,8 +97,10 @@ TEST(CudaAttentionChooser, SendsWhatFlashCannotTakeToTheSimtKernel) {
   };
   attend::Call call = dense_attention(DType::kFloat16, 100, 100, 256);
   EXPECT_EQ(name(call, kRtx3090), "flash_sm80");
-  EXPECT_EQ(name(call, {.architecture = 86, .shared_bytes = 64 << 10}), "attention_simt");
-  EXPECT_EQ(name(call, {.architecture = 75, .shared_bytes = 99 << 10}), "attention_simt");
+  EXPECT_EQ(name(call, {.architecture = 86, .shared_bytes = 64 << 10, .processors = 82}),
+            "attention_simt");
+  EXPECT_EQ(name(call, {.architecture = 75, .shared_bytes = 99 << 10, .processors = 40}),
+            "attention_simt");
   call.k = call.v = shaped(DType::kBFloat16, call.k.shape());
   EXPECT_EQ(name(call, kH100), "attention_simt");
   EXPECT_EQ(name(dense_attention(DType::kFloat32, 100, 100, 64), kH100), "attention_simt");
@@ -112,6 +116,57 @@ TEST(DeformChoosers, NoPreferenceBringsFloatAtomicsIntoADeterministicCall) {
   call.deterministic = true;
   EXPECT_EQ(chosen(deform::kCudaBackward, call, kH100, atomic),
             "deform_backward_fixed_point lanes=8 aligned=1");
+}
+
+/// Deformable DETR's, at 800 x 1333.
+deform::BackwardCall detr_call(Index queries) {
+  static constexpr std::array<Index, 8> kSides{100, 167, 50, 84, 25, 42, 13, 21};
+  const MutableTensorView value = shaped(DType::kFloat16, {1, 22'223, 8, 32});
+  const MutableTensorView locations = shaped(DType::kFloat32, {1, queries, 8, 4, 4, 2});
+  const MutableTensorView weights = shaped(DType::kFloat32, {1, queries, 8, 4, 4});
+  return {{value,
+           {kSides.data(), {4, 2}},
+           {},
+           locations,
+           weights,
+           {4, 8, 12, 16},
+           SamplingMode::kBilinear},
+          shaped(DType::kFloat16, {1, queries, 8, 32}),
+          {value, locations, weights},
+          false};
+}
+
+TEST(DeformChoosers, ACardFillsWholeWavesAndTilesOnlyWhenResultsMustRepeat) {
+  deform::BackwardCall call = detr_call(22'223);
+  EXPECT_EQ(chosen(deform::kCudaForward, {call, shaped(DType::kFloat16, call.grad_output.shape())},
+                   kH100),
+            "deform_rows threads=1024 span=674 order=1");
+  EXPECT_EQ(chosen(deform::kCudaBackward, call, kH100),
+            "deform_backward_rows threads=896 span=674 order=1");
+  call.deterministic = true;
+  EXPECT_EQ(chosen(deform::kCudaBackward, call, kH100),
+            "deform_backward_tiles threads=896 span=674 order=1");
+  EXPECT_EQ(chosen(deform::kCudaBackward, detr_call(300), kH100),
+            "deform_backward_strips threads=256 span=16 order=0");
+}
+
+TEST(DeformChoosers, WhatIsNotDenseGoesToTheGeneralKernel) {
+  const auto name = [](const auto& change) {
+    deform::BackwardCall call = detr_call(300);
+    change(call);
+    return deform::kCudaBackward.choose(call, kH100).kernel->name;
+  };
+  constexpr std::string_view kGeneral = "deform_backward_atomic";
+  EXPECT_EQ(name([](auto& call) { call.mode = SamplingMode::kDiscrete; }), kGeneral);
+  EXPECT_EQ(name([](auto& call) { call.point_ends = {4, 4, 12, 16}; }), kGeneral);
+  EXPECT_EQ(name([](auto& call) { call.weights = shaped(DType::kFloat16, call.weights.shape()); }),
+            kGeneral);
+  EXPECT_EQ(name([](auto& call) {
+              call.shapes = {nullptr, DType::kInt64, {4, 2}, {2, 1}, {DeviceType::kCuda}};
+            }),
+            kGeneral);
+  static constexpr std::array<Index, 4> kReversed{5523, 1323, 273, 0};
+  EXPECT_EQ(name([](auto& call) { call.starts = TensorView(kReversed.data(), {4}); }), kGeneral);
 }
 
 TEST(DeformChoosers, AnEncoderPacksItsHeadsAndADecoderDoesNot) {

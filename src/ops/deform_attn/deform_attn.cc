@@ -108,7 +108,8 @@ std::vector<Level> read_levels(const Checker& check, const TensorView& shapes,
 }
 
 /// Where each level's points end among the K.
-std::vector<Index> check_points(const Checker& check, std::string_view name, Index levels, Index points,
+std::vector<Index> check_points(const Checker& check, std::string_view name, Index levels,
+                                Index points,
                                 const std::optional<std::vector<Index>>& points_per_level) {
   if (points_per_level && std::ssize(*points_per_level) != levels) {
     check.fail("points_per_level must have one count for each of the L = ", levels, " levels, got ",
@@ -119,14 +120,14 @@ std::vector<Index> check_points(const Checker& check, std::string_view name, Ind
   for (Index i = 0; i < levels; ++i) {
     const Index count = points_per_level ? (*points_per_level)[i] : points / levels;
     if (count < 0 || count > points) {
-      check.fail("points_per_level must hold counts from 0 to the ", points,
-                 " points of ", name, ", got ", count, " for level ", i);
+      check.fail("points_per_level must hold counts from 0 to the ", points, " points of ", name,
+                 ", got ", count, " for level ", i);
     }
     ends[i] = assigned = std::min(assigned + count, Index{1} << 62);
   }
   if (assigned != points) {
-    check.fail("points_per_level must add up to the ", points,
-               " points of ", name, ", got ", assigned);
+    check.fail("points_per_level must add up to the ", points, " points of ", name, ", got ",
+               assigned);
   }
   return ends;
 }
@@ -154,15 +155,17 @@ Call check_arguments(Checker& check, const Inputs& inputs, const DeformAttnOptio
     check.fail("a GPU call must have at most ", kMaxCudaLevels,
                " levels, and 2^30 pixels and points, got ", levels, ", ", pixels, " and ", points);
   }
-  return {.value = inputs.value.view,
-          .shapes = inputs.shapes.view,
-          .starts = options.level_start_index,
-          .locations = inputs.locations.view,
-          .weights = inputs.weights.view,
-          .point_ends = check_points(check, inputs.locations.name, levels, points, options.points_per_level),
-          .mode = options.mode,
-.references = inputs.references != nullptr ? std::optional(*inputs.references) : std::nullopt,
-.box_scale = inputs.box_scale};
+  return {
+      .value = inputs.value.view,
+      .shapes = inputs.shapes.view,
+      .starts = options.level_start_index,
+      .locations = inputs.locations.view,
+      .weights = inputs.weights.view,
+      .point_ends =
+          check_points(check, inputs.locations.name, levels, points, options.points_per_level),
+      .mode = options.mode,
+      .references = inputs.references != nullptr ? std::optional(*inputs.references) : std::nullopt,
+      .box_scale = inputs.box_scale};
 }
 
 /// Nothing if that would need a wait for the GPU, which the context does not ask for.
@@ -201,7 +204,7 @@ Problem make_problem(const Call& call, std::vector<Level> levels) {
           .value = HeadRows(call.value),
           .locations = HeadRows(call.locations),
           .weights = HeadRows(call.weights),
-.references = std::move(references)};
+          .references = std::move(references)};
 }
 
 /// Checks the output or its gradient, [B, Q, M * D], and returns it as [B, Q, M, D].
@@ -259,28 +262,34 @@ void backward(Checker& check, const Context& context, const Inputs& inputs,
                               : std::nullopt;
   Dispatcher dispatcher(check, context);
 
-  if (!wanted.value && !wanted.sampling_locations && !wanted.attention_weights && !references) return;
+  if (!wanted.value && !wanted.sampling_locations && !wanted.attention_weights && !references)
+    return;
   if (check.on_gpu()) {
-    return dispatcher.run(kCudaBackward, {call, incoming, wanted, context.deterministic, references});
+    return dispatcher.run(kCudaBackward,
+                          {call, incoming, wanted, context.deterministic, references});
   }
   using Wanted = std::optional<MutableHeadRows>;
-  dispatcher.run(kCpuBackward,
-                 {make_problem(call, std::move(levels)), HeadRows(incoming),
-                  {Wanted(wanted.value), Wanted(wanted.sampling_locations),
-                   Wanted(wanted.attention_weights),
-                   references ? Wanted(with_unit_axis(*references, 2)) : std::nullopt}});
+  dispatcher.run(
+      kCpuBackward,
+      {make_problem(call, std::move(levels)),
+       HeadRows(incoming),
+       {Wanted(wanted.value), Wanted(wanted.sampling_locations), Wanted(wanted.attention_weights),
+        references ? Wanted(with_unit_axis(*references, 2)) : std::nullopt}});
 }
 
 Inputs plain_inputs(const TensorView& value, const TensorView& shapes, const TensorView& locations,
                     const TensorView& weights) {
-  return {{"value", value}, {"spatial_shapes", shapes}, {"sampling_locations", locations},
+  return {{"value", value},
+          {"spatial_shapes", shapes},
+          {"sampling_locations", locations},
           {"attention_weights", weights}};
 }
 
 Inputs fused_inputs(const TensorView& value, const TensorView& shapes, const TensorView& references,
                     const TensorView& offsets, const TensorView& logits, double box_scale) {
-  return {{"value", value}, {"spatial_shapes", shapes}, {"offsets", offsets}, {"logits", logits},
-          &references, box_scale};
+  return {{"value", value},     {"spatial_shapes", shapes},
+          {"offsets", offsets}, {"logits", logits},
+          &references,          box_scale};
 }
 
 }  // namespace
@@ -290,9 +299,10 @@ void deform_attn(const Context& context, const TensorView& value, const TensorVi
                  const TensorView& sampling_locations, const TensorView& attention_weights,
                  const MutableTensorView& output, const DeformAttnOptions& options) {
   Checker check("deform_attn");
-  deform::forward(check, context,
-                  deform::plain_inputs(value, spatial_shapes, sampling_locations, attention_weights),
-                  options, output);
+  deform::forward(
+      check, context,
+      deform::plain_inputs(value, spatial_shapes, sampling_locations, attention_weights), options,
+      output);
 }
 
 void deform_attn_backward(const Context& context, const TensorView& value,
@@ -300,11 +310,13 @@ void deform_attn_backward(const Context& context, const TensorView& value,
                           const TensorView& attention_weights, const TensorView& grad_output,
                           const DeformAttnGradients& gradients, const DeformAttnOptions& options) {
   Checker check("deform_attn_backward");
-  deform::backward(check, context,
-                   deform::plain_inputs(value, spatial_shapes, sampling_locations, attention_weights),
-                   options, grad_output,
-                   {.value = gradients.value, .offsets = gradients.sampling_locations,
-                    .logits = gradients.attention_weights});
+  deform::backward(
+      check, context,
+      deform::plain_inputs(value, spatial_shapes, sampling_locations, attention_weights), options,
+      grad_output,
+      {.value = gradients.value,
+       .offsets = gradients.sampling_locations,
+       .logits = gradients.attention_weights});
 }
 
 void fused_deform_attn(const Context& context, const TensorView& value,
@@ -313,7 +325,8 @@ void fused_deform_attn(const Context& context, const TensorView& value,
                        const MutableTensorView& output, const FusedDeformAttnOptions& options) {
   Checker check("fused_deform_attn");
   deform::forward(check, context,
-                  deform::fused_inputs(value, spatial_shapes, reference_points, offsets, logits, options.box_scale),
+                  deform::fused_inputs(value, spatial_shapes, reference_points, offsets, logits,
+                                       options.box_scale),
                   {options.level_start_index, options.points_per_level}, output);
 }
 
@@ -325,7 +338,8 @@ void fused_deform_attn_backward(const Context& context, const TensorView& value,
                                 const FusedDeformAttnOptions& options) {
   Checker check("fused_deform_attn_backward");
   deform::backward(check, context,
-                   deform::fused_inputs(value, spatial_shapes, reference_points, offsets, logits, options.box_scale),
+                   deform::fused_inputs(value, spatial_shapes, reference_points, offsets, logits,
+                                        options.box_scale),
                    {options.level_start_index, options.points_per_level}, grad_output, gradients);
 }
 

@@ -46,9 +46,9 @@ struct Problem {
   Index points;    ///< K, of all levels together
   std::vector<Level> levels;
   SamplingMode mode;
-  HeadRows value;      ///< [B, S, M, D]
-  HeadRows locations;  ///< [B, Q, M, 2K]
-  HeadRows weights;    ///< [B, Q, M, K]
+  HeadRows value;                          ///< [B, S, M, D]
+  HeadRows locations;                      ///< [B, Q, M, 2K]
+  HeadRows weights;                        ///< [B, Q, M, K]
   std::optional<References> references{};  ///< With them, those two are offsets and logits.
 
   /// B * M: each is independent of the others.

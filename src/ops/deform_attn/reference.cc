@@ -102,8 +102,8 @@ void for_each_point(const Problem& problem, Index head, Index query, const Visit
                            given * pixels_per_offset(problem, *references, row, l, axis);
         } else {
           // A finite location stays finite: discrete mode clamps it onto the map.
-          point.at[axis] = (std::isfinite(given) ? std::clamp(given, -2.0, 2.0) : given) *
-                           side_of(level, axis);
+          point.at[axis] =
+              (std::isfinite(given) ? std::clamp(given, -2.0, 2.0) : given) * side_of(level, axis);
         }
       }
       visit(point);
@@ -186,7 +186,8 @@ class Backward {
         const double incoming = get(grad_output, query, c);
         dot += incoming * get(value, corner.pixel, c);
         if (gradients_.value) {
-          value_sums_[corner.pixel * problem_.channels + c] += point.weight * corner.share * incoming;
+          value_sums_[corner.pixel * problem_.channels + c] +=
+              point.weight * corner.share * incoming;
         }
       }
       reads = true;

@@ -30,7 +30,8 @@ class ReferenceSums {
     if (!problem_.gradients.references) return;
     const MutableHeadRows& gradient = *problem_.gradients.references;
     const Index rows = problem_.batch * problem_.queries;
-    const int threads = useful_threads(context, static_cast<double>(rows * columns_ * (heads_ + 50)));
+    const int threads =
+        useful_threads(context, static_cast<double>(rows * columns_ * (heads_ + 50)));
     parallel_ranges(context, threads, rows, task_size(256), [&](int /*worker*/, Range range) {
       for (Index row = range.begin; row < range.end; ++row) {
         const Index sample = row / problem_.queries;

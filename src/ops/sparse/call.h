@@ -19,7 +19,7 @@ struct ConvCall {
   TensorView sources;  ///< [num_sources, depth]
   TensorView weight;   ///< [*kernel_size, depth, columns]
   std::optional<TensorView> bias;
-  MutableTensorView targets;  ///< [num_targets, columns]
+  MutableTensorView targets;             ///< [num_targets, columns]
   std::optional<TensorView> residual{};  ///< Added to the targets, before the ReLU.
   bool relu = false;
 };

@@ -53,7 +53,13 @@ void conv(const Context& context, const TensorView& features, const TensorView& 
   Dispatcher dispatcher(check, context);
 
   if (output.empty()) return;
-  const ConvCall call{pairs_towards(data, data.outputs), features, weight, options.bias, output, options.residual, options.activation == Activation::kRelu};
+  const ConvCall call{pairs_towards(data, data.outputs),
+                      features,
+                      weight,
+                      options.bias,
+                      output,
+                      options.residual,
+                      options.activation == Activation::kRelu};
   if (check.on_gpu()) return dispatcher.run(kCudaConv, call);
   dispatcher.run(kCpuConv, ConvProblem(call));
 }

@@ -15,7 +15,9 @@ struct ConvProblem {
         sources(call.sources),
         weight(call.weight),
         bias(call.bias),
-        targets(call.targets), residual(call.residual), relu(call.relu) {}
+        targets(call.targets),
+        residual(call.residual),
+        relu(call.relu) {}
 
   Pairs pairs;
   TensorRows sources;

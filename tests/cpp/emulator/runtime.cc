@@ -52,7 +52,8 @@ bool emulator::Buffer::guards_intact() const {
 
 std::string cuda::architectures() { return "emulated"; }  // NOLINT(modernize-use-string-view)
 cuda::Capabilities cuda::capabilities(int /*device*/) {
-  return {.architecture = 86, .shared_bytes = kMaxSharedBytes};
+  // With one multiprocessor, small cases reach the plans that fill a card.
+  return {.architecture = 86, .shared_bytes = kMaxSharedBytes, .processors = 1};
 }
 
 bool cuda::is_capturing(int /*device*/, void* /*stream*/) { return false; }

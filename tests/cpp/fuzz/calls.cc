@@ -36,10 +36,12 @@ bool deformable(Arguments& draw) {
   const Dims boxes{batch, queries, draw.flag() ? levels : 1, draw.flag() ? 2 : 4};
   const auto new_references = [&] { return draw.tensor(point_dtype, boxes); };
   const auto references = draw.maybe(new_references);
-  const FusedDeformAttnOptions fused{options.level_start_index, options.points_per_level, draw.real(0.5)};
+  const FusedDeformAttnOptions fused{options.level_start_index, options.points_per_level,
+                                     draw.real(0.5)};
   if (draw.flag()) {
     return draw.attempt([&] {
-      if (!references) return deform_attn(context, value, shapes, locations, weights, output, options);
+      if (!references)
+        return deform_attn(context, value, shapes, locations, weights, output, options);
       fused_deform_attn(context, value, shapes, *references, locations, weights, output, fused);
     });
   }
@@ -51,7 +53,8 @@ bool deformable(Arguments& draw) {
                                      gradients.sampling_locations, gradients.attention_weights};
   return draw.attempt([&] {
     if (references) {
-      return fused_deform_attn_backward(context, value, shapes, *references, locations, weights, output, all, fused);
+      return fused_deform_attn_backward(context, value, shapes, *references, locations, weights,
+                                        output, all, fused);
     }
     deform_attn_backward(context, value, shapes, locations, weights, output, gradients, options);
   });

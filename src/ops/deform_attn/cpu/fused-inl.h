@@ -46,8 +46,9 @@ HWY_INLINE Floats fold_row(const float* row, Index count, Floats neutral, const 
 }
 
 HWY_INLINE Floats sum_of_row(const float* row, Index count) {
-  return hn::SumOfLanes(kFloats, fold_row(row, count, hn::Zero(kFloats),
-                                          [](Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); }));
+  return hn::SumOfLanes(kFloats,
+                        fold_row(row, count, hn::Zero(kFloats),
+                                 [](Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); }));
 }
 
 /// Arrays are [query, point] as in the tile. Queries are written in order, each over what the

@@ -122,12 +122,13 @@ HWY_NOINLINE void offset_gradients(const Tile& tile, const FusedPoints& fused,
 
 class PointGradientsWorker {
  public:
-  PointGradientsWorker(const Context& context, const BackwardProblem& problem, const GatherPlan& plan, const ReferenceSums<float>& reference_sums)
+  PointGradientsWorker(const Context& context, const BackwardProblem& problem,
+                       const GatherPlan& plan, const ReferenceSums<float>& reference_sums)
       : problem_(problem),
         plan_(plan),
         grad_output_(problem.grad_output),
         gradients_(problem.gradients),
- reference_sums_(reference_sums),
+        reference_sums_(reference_sums),
         tile_(context, problem),
         value_(context, problem, plan.packed),
         incoming_(context, Tile::kMaxQueries * value_.stride()),
@@ -135,7 +136,7 @@ class PointGradientsWorker {
         lost_(context, kDots * tile_.capacity()),
         grad_locations_(context, 2 * tile_.capacity(), 0.0F),
         grad_weights_(context, tile_.capacity(), 0.0F),
-grad_offsets_(context, problem.references ? 2 * tile_.capacity() : 0, 0.0F) {}
+        grad_offsets_(context, problem.references ? 2 * tile_.capacity() : 0, 0.0F) {}
 
   void run(Index task) {
     const Index head = plan_.head_of(task);
@@ -168,7 +169,8 @@ grad_offsets_(context, problem.references ? 2 * tile_.capacity() : 0, 0.0F) {}
         }
       }
       if (locations)
-        tile_.write((fused ? grad_offsets_ : grad_locations_).data(), 2 * problem_.points, *locations, first_query);
+        tile_.write((fused ? grad_offsets_ : grad_locations_).data(), 2 * problem_.points,
+                    *locations, first_query);
       if (weights) tile_.write(grad_weights_.data(), problem_.points, *weights, first_query);
     });
   }

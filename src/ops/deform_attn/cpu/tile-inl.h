@@ -140,10 +140,11 @@ class Tile {
       ahead_ = queries.end - first;
       queries_ = std::min(max_queries_, ahead_);
       if (fused_) {
-        fused_->load_tile(head, first, queries_, ahead_, points_, array(kLocations), array(kAttention));
+        fused_->load_tile(head, first, queries_, ahead_, points_, array(kLocations),
+                          array(kAttention));
       } else {
-      widen_rows(locations.from_row(first), queries_, ahead_, array(kLocations), 2 * points);
-      widen_rows(weights.from_row(first), queries_, ahead_, array(kAttention), points);
+        widen_rows(locations.from_row(first), queries_, ahead_, array(kLocations), 2 * points);
+        widen_rows(weights.from_row(first), queries_, ahead_, array(kAttention), points);
       }
       body(first);
     }

@@ -213,7 +213,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int first = 0; first < s.points; first += pass) {
     const int points = std::min(pass, s.points - first);
     const auto samples = share_pass(s, place, softmax, first, shared.samples);
-    if (args.grad_locations.view.present() || args.grad_weights.view.present() || args.fused.by_reference != nullptr) {
+    if (args.grad_locations.view.present() || args.grad_weights.view.present() ||
+        args.fused.by_reference != nullptr) {
       gather_dots<T, kAligned>(args, place, points, shared);
       GATHEROPS_UNROLL
       for (int i = 0; i < kPointsPerLane; ++i) {

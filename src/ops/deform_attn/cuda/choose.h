@@ -8,4 +8,8 @@ namespace gatherops::deform {
 extern const cuda::Chooser<ForwardCall> kCudaForward;
 extern const cuda::Chooser<BackwardCall> kCudaBackward;
 
+/// deform_backward_rows leaves the value's gradient to this kernel.
+void deform_backward_atomic(cuda::Queue& queue, const BackwardCall& call, const Config& config);
+Config general_backward_config(const BackwardCall& call);
+
 }  // namespace gatherops::deform

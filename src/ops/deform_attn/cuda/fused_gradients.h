@@ -24,11 +24,14 @@ FusedParts new_fused_parts(Queue& queue, const Sampling& s, const BackwardCall& 
 
 /// Takes the gradient of a point's position in pixels, and returns that of its offset.
 template <class Real>
-GATHEROPS_DEVICE std::array<Real, 2> note_fused_point(
-    const Sampling& s, const FusedParts& parts, const Place& place, int point,
-    const Sample<Real>& sample, const LevelEntry* levels, bool reads, Real by_weight,
-    std::array<Real, 2> by_pixel) {
-  const Index at = ((place.sample * s.queries + place.query) * s.heads + place.head) * s.points + point;
+GATHEROPS_DEVICE std::array<Real, 2> note_fused_point(const Sampling& s, const FusedParts& parts,
+                                                      const Place& place, int point,
+                                                      const Sample<Real>& sample,
+                                                      const LevelEntry* levels, bool reads,
+                                                      Real by_weight,
+                                                      std::array<Real, 2> by_pixel) {
+  const Index at =
+      ((place.sample * s.queries + place.query) * s.heads + place.head) * s.points + point;
   if (auto* const to = static_cast<Real*>(parts.by_weight)) {
     to[2 * at] = sample.weight;
     to[2 * at + 1] = by_weight;
@@ -41,13 +44,15 @@ GATHEROPS_DEVICE std::array<Real, 2> note_fused_point(
       to[0] = by_pixel[axis] * static_cast<Real>(size);
       if (s.reference_size == 4) {
         const View<6>& offsets = s.locations.view;
-        const Index element = place.offset(s.locations, sample.level, point) + axis * offsets.step();
+        const Index element =
+            place.offset(s.locations, sample.level, point) + axis * offsets.step();
         to[2] = reads ? to[0] * box_share<Real>(s, levels, sample.level) *
                             load_number<Real>(offsets.data, offsets.dtype, element)
                       : 0;
       }
     }
-    if (reads) by_pixel[axis] *= pixels_per_offset<Real>(s, place, levels, sample.level, axis, size);
+    if (reads)
+      by_pixel[axis] *= pixels_per_offset<Real>(s, place, levels, sample.level, axis, size);
   }
   return by_pixel;
 }
@@ -63,8 +68,8 @@ void write_logit_gradients(const Queue& queue, const Sampling& s, const Real* pa
     Real mean = 0;
     for (Index i = 0; i < points; ++i) mean += own[2 * i] * own[2 * i + 1];
     for (Index i = 0; i < points; ++i) {
-      const Index at = to.offset(row / heads / queries, row / heads % queries, row % heads,
-                                 static_cast<int>(i));
+      const Index at =
+          to.offset(row / heads / queries, row / heads % queries, row % heads, static_cast<int>(i));
       store_number(to.view.data, to.view.dtype, at, own[2 * i] * (own[2 * i + 1] - mean));
     }
   });

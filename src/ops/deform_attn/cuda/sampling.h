@@ -33,7 +33,8 @@ struct PointView {
   }
 
   /// Without a level table at hand.
-  [[nodiscard]] GATHEROPS_DEVICE Index offset(Index sample, Index query, Index head, int point) const {
+  [[nodiscard]] GATHEROPS_DEVICE Index offset(Index sample, Index query, Index head,
+                                              int point) const {
     const int level = level_points > 0 ? point / level_points : 0;
     return view.offset(sample, query, head, level, point - level * level_points);
   }
@@ -268,13 +269,14 @@ GATHEROPS_DEVICE double in_pixels(const Sampling& s, const Place& place, const L
                                   int level, int axis, Real given) {
   const int size = axis == 0 ? levels[level].width : levels[level].height;
   if (!s.fused()) return static_cast<double>(given) * size;
-  return static_cast<double>(s.references.get<Real>(place.sample, place.query, level, axis)) * size +
+  return static_cast<double>(s.references.get<Real>(place.sample, place.query, level, axis)) *
+             size +
          static_cast<double>(given) * pixels_per_offset<Real>(s, place, levels, level, axis, size);
 }
 
 template <class Real>
-GATHEROPS_DEVICE Sample<Real> locate(const Sampling& s, const Place& place, const LevelEntry* levels,
-                                     const Softmax<Real>& softmax,
+GATHEROPS_DEVICE Sample<Real> locate(const Sampling& s, const Place& place,
+                                     const LevelEntry* levels, const Softmax<Real>& softmax,
                                      const Point<Real>& point) {
   Sample<Real> sample;
   if (point.level < 0) return sample;
@@ -304,7 +306,9 @@ GATHEROPS_DEVICE Sample<Real> locate(const Sampling& s, const Place& place, cons
 /// Locates the pass that begins at point `first`, and returns this lane's part of it.
 template <class Real>
 GATHEROPS_DEVICE std::array<Sample<Real>, kPointsPerLane> share_pass(const Sampling& s,
-                                                                     const Place& place, const Softmax<Real>& softmax, int first,
+                                                                     const Place& place,
+                                                                     const Softmax<Real>& softmax,
+                                                                     int first,
                                                                      SharedSamples<Real>& shared) {
   std::array<Point<Real>, kPointsPerLane> points;
   GATHEROPS_UNROLL

@@ -114,7 +114,8 @@ class Worker {
       }
     }
     flush();
-    if (problem_.residual || problem_.relu) finish(pairs.target_rows + positions.begin, positions.size());
+    if (problem_.residual || problem_.relu)
+      finish(pairs.target_rows + positions.begin, positions.size());
     scatter_rows(sums_.data(), stride_, problem_.targets, pairs.target_rows + positions.begin,
                  positions.size());
   }
@@ -129,7 +130,8 @@ class Worker {
     float* const staged = spare_row();
     for (Index i = 0; i < count; ++i) {
       if (residual) {
-        if (i + kPicksAhead < count) prefetch_row<const std::byte>(*residual, rows[i + kPicksAhead]);
+        if (i + kPicksAhead < count)
+          prefetch_row<const std::byte>(*residual, rows[i + kPicksAhead]);
         widen_rows(residual->from_row(rows[i]), 1, 0, staged, 0);
       }
       float* const sums = &sums_[i * stride_];

@@ -206,8 +206,8 @@ void conv_implicit_gemm(Queue& queue, const ConvCall& call, const Config& config
                     .depth = 0,
                     .panels = 0,
                     .aligned_targets = has_aligned_packs(call.targets),
-.residual = call.residual,
-.relu = call.relu};
+                    .residual = call.residual,
+                    .relu = call.relu};
   with_element_type(call.sources.dtype(), [&]<class T>(T) {
     constexpr int kWide = sizeof(T) == 8 ? 32 : 64;
     (config["tile_columns"] == 32 ? run<T, 32> : run<T, kWide>)(queue, a, call.weight);

@@ -69,11 +69,27 @@ T shuffle(T value, int lane, CallSite site = CallSite::current()) {
 
 template <class T>
 T shuffle_xor(T value, int mask, CallSite site = CallSite::current()) {
-  return shuffle(value, thread_index() ^ mask, site);
+  return cuda::shuffle(value, thread_index() ^ mask, site);
 }
 
-inline void require_aligned(const void* address) {
-  if (reinterpret_cast<std::uintptr_t>(address) % 16 != 0)
+inline unsigned lanes_alike(int key, int bit, CallSite site = CallSite::current()) {
+  const bool set = (key >> bit & 1) != 0;
+  const unsigned lanes = ballot(set, site);
+  return set ? lanes : ~lanes;
+}
+
+inline int sum_of_warp(int value, CallSite site = CallSite::current()) {
+  const auto add = [](const emulator::Lanes& lanes) {
+    int sum = 0;
+    for (void* const lane : lanes) sum += *static_cast<int*>(lane);
+    for (void* const lane : lanes) *static_cast<int*>(lane) = sum;
+  };
+  emulator::meet_warp(add, &value, site);
+  return value;
+}
+
+inline void require_aligned(const void* address, std::size_t bytes = 16) {
+  if (reinterpret_cast<std::uintptr_t>(address) % bytes != 0)
     emulator::fail("a misaligned vector access");
 }
 
@@ -82,6 +98,19 @@ inline Words load16(const void* from) {
   Words words;
   std::memcpy(words.data(), from, sizeof(words));
   return words;
+}
+
+inline Words load_constant16(const void* from) { return load16(from); }
+
+template <class T>
+T load_once(const T* from) {
+  require_aligned(from, sizeof(T));
+  return *from;
+}
+
+template <class T>
+T* pinned(T* pointer) {
+  return pointer;
 }
 
 inline void store16(void* to, const Words& words) {
@@ -109,6 +138,9 @@ inline void atomic_add4(float* to, const std::array<float, 4>& values) {
   for (int i = 0; i < 4; ++i) to[i] += values[i];
 }
 
+inline int take_ticket(int* counter) { return (*counter)++; }
+
+inline int count_bits(unsigned bits) { return std::popcount(bits); }
 inline int lowest_bit(unsigned bits) { return std::countr_zero(bits); }
 inline float fast_exp2(float x) { return std::exp2(x); }
 

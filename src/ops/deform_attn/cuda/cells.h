@@ -1,0 +1,90 @@
+#pragma once
+
+// What the dense kernels share. A point lies in a cell, between four pixels. Cell (0, 0) has pixel
+// (0, 0) as its last corner, so a level has (height + 1) x (width + 1) cells.
+
+#include "cuda/vector.h"
+#include "ops/deform_attn/cuda/dense_plan.h"
+
+namespace gatherops::deform::dense {
+
+using namespace cuda;  // NOLINT(google-build-using-namespace)
+
+/// One instruction, because the size is a constant. With a stride in a register it is three to six,
+/// so the indices that loops use are multiplied by the number of heads beforehand.
+template <int kChannels, class T>
+GATHEROPS_DEVICE T* row_at(T* rows, int index) {
+  return rows + Index{index} * kChannels;
+}
+
+struct Spot {
+  int column;
+  int row;
+  float right;  ///< How far the point lies towards the cell's second column.
+  float below;  ///< Likewise its second row.
+  bool inside;  ///< False also if the location is not finite.
+};
+
+/// A point of a fused call, as the gathers leave it for the value's gradient.
+struct alignas(16) Located {
+  float right;
+  float below;
+  float weight;
+  int cell;  ///< Its row above 16 bits of column, or -1.
+};
+
+struct Along {
+  float cell;
+  float towards;
+};
+
+/// The cell is exact without doubles: where the position rounds up to a whole pixel, the second FMA
+/// comes out negative.
+GATHEROPS_DEVICE Along cell_along(float location, float size) {
+  const float cell = std::floor(std::fma(location, size, 0.5F));
+  const float towards = std::fma(location, size, 0.5F - cell);
+  const float back = towards < 0 ? 1 : 0;
+  return {cell - back, towards + back};
+}
+
+/// For a point that lies `moved` pixels from a reference point.
+GATHEROPS_DEVICE Along cell_along(float reference, float size, float moved) {
+  const float cell = std::floor(std::fma(reference, size, moved + 0.5F));
+  const float towards = std::fma(reference, size, 0.5F - cell) + moved;
+  const float further = std::floor(towards);
+  return {cell + further, towards - further};
+}
+
+GATHEROPS_DEVICE Spot spot_of(Along x, Along y, const Level& level) {
+  const bool inside =
+      (x.cell >= 0) & (x.cell <= level.width) & (y.cell >= 0) & (y.cell <= level.height);
+  return {inside ? static_cast<int>(x.cell) : -1, inside ? static_cast<int>(y.cell) : -1, x.towards,
+          y.towards, inside};
+}
+
+GATHEROPS_DEVICE Spot locate(float x, float y, const Level& level) {
+  return spot_of(cell_along(x, level.width), cell_along(y, level.height), level);
+}
+
+GATHEROPS_DEVICE std::array<float, kCorners> corner_factors(float right, float below,
+                                                            float weight) {
+  const float upper = weight * (1 - below);
+  const float lower = weight * below;
+  return {upper * (1 - right), upper * right, lower * (1 - right), lower * right};
+}
+
+/// Calls `body(T{}, std::integral_constant<int, D>{})`.
+template <class Body>
+void with_row_type(const Problem& p, const Body& body) {
+  with_element_type(p.dtype, [&]<class T>(T element) {
+    if constexpr (sizeof(T) == 8) {
+      unsupported(p.dtype);
+    } else if (p.channels == 32) {
+      body(element, std::integral_constant<int, 32>{});
+    } else {
+      body(element, std::integral_constant<int, 16>{});
+    }
+  });
+}
+
+}  // namespace gatherops::deform::dense
