@@ -24,13 +24,16 @@ CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(shell ge
 DEFINES ?=
 # Development builds are for one kind of GPU, as each takes as long again: this machine's, or sm_90.
 CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90)
+# The architecture of gpu-report.
+SM ?= 90
+CUBINS := $(patsubst src/%.cu,build/sm_$(SM)/%.cubin,$(wildcard src/ops/*/cuda/*.cu))
 # Where the demo runs: auto, cpu, cuda or cuda:N.
 DEVICE ?= auto
 # The fuzzer needs clang 16 or later, with its sanitizer runtimes.
 CLANG ?= clang++
 
 .PHONY: build demo test test-cpp test-python test-sanitize test-neon test-threads test-large \
-	test-slow test-models test-install record-release fuzz bench lint format clean
+	test-slow test-models test-install record-release fuzz bench gpu-report lint format clean
 
 build: .venv/.built
 
@@ -90,6 +93,17 @@ test-neon: .venv/.group-build
 
 bench: build .venv/.group-demo .venv/.group-peers
 	$(BIN)/python -m gatherops bench $(ARGS)
+
+gpu-report: build .venv/.group-sass $(CUBINS)
+	$(BIN)/cmake --build build/dev --target gatherops_tests
+	@$(BIN)/python tools/gpu_report.py $(ARGS) --architecture $(SM) \
+		--tests build/dev/tests/cpp/gatherops_tests --cubins $(CUBINS)
+
+build/sm_$(SM)/%.cubin: src/%.cu
+	@mkdir -p $(@D)
+	nvcc -cubin -arch=sm_$(SM) -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr --extended-lambda \
+		-Isrc -Iinclude -MMD -MP -Xptxas=-v $< -o $@ 2>$(@:.cubin=.log) || ! cat $(@:.cubin=.log)
+-include $(CUBINS:.cubin=.d)
 
 lint: build .venv/.group-lint .venv/.group-test
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

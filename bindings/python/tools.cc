@@ -56,7 +56,7 @@ void bind_kernels(nb::module_& module) {
     const auto card = with_card ? std::optional(cuda::capabilities(0)) : std::nullopt;
     nb::list list;
     for (const KernelInfo& kernel : list_kernels(simd::backend_named(backend, "kernels"), card)) {
-      list.append(nb::make_tuple(kernel.name, kernel.call,
+      list.append(nb::make_tuple(kernel.name, kernel.op, kernel.call,
                                  kernel.device == DeviceType::kCuda ? "cuda" : "cpu",
                                  kernel.on_by_default, kernel.can_run));
     }
@@ -74,9 +74,10 @@ void bind_kernels(nb::module_& module) {
 
 void bind_conformance(nb::module_& module) {
   module.def("conformance_suites", [] {
-    std::vector<std::pair<std::string_view, int>> suites;
-    for (const auto& suite : conformance::all_suites())
-      suites.emplace_back(suite.name, suite.cases);
+    std::vector<std::tuple<std::string_view, std::string_view, int>> suites;
+    for (const conformance::Operator& op : conformance::all_operators()) {
+      for (const auto& suite : op.suites) suites.emplace_back(suite.name, op.name, suite.cases);
+    }
     return suites;
   });
   module.def("run_conformance_case", [](std::size_t suite, unsigned short index, bool on_gpu) {

@@ -23,7 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="run every Nth case",
     )
-    parser.set_defaults(run=lambda options: run(options.device, options.every))
+    operators = dict.fromkeys(operator for _, operator, _ in _C.conformance_suites())
+    parser.add_argument("--operator", choices=list(operators), help="check only this one")
+    parser.set_defaults(run=lambda options: run(options.device, options.every, options.operator))
 
 
 def _run_case(suite: int, index: int, on_gpu: bool) -> list[tuple[str, float, str, set[str]]]:
@@ -32,11 +34,11 @@ def _run_case(suite: int, index: int, on_gpu: bool) -> list[tuple[str, float, st
         return _C.run_conformance_case(suite, index, on_gpu)
 
 
-def _report_kernels(devices: list[str], runs: Counter[str]) -> list[str]:
+def _report_kernels(devices: list[str], operator: str | None, runs: Counter[str]) -> list[str]:
     """Print how often each kernel ran, and return those that can run here and never did."""
     missed = []
     for kernel in _kernels.listed(_C.available_backends()[0]):
-        if kernel.device not in devices:
+        if kernel.device not in devices or operator not in (None, kernel.operator):
             continue
         outcome = f"checked {runs[kernel.name]} times" if kernel.can_run else "cannot run here"
         print(f"{kernel.name:<33} {outcome}")
@@ -45,7 +47,7 @@ def _report_kernels(devices: list[str], runs: Counter[str]) -> list[str]:
     return missed
 
 
-def run(device: str | None = None, every: int = 1) -> int:
+def run(device: str | None = None, every: int = 1, operator: str | None = None) -> int:
     """Print a line for each suite, back end and kernel, and return 1 if anything failed."""
     failures: list[str] = []
     runs: Counter[str] = Counter()
@@ -55,7 +57,9 @@ def run(device: str | None = None, every: int = 1) -> int:
         print(f"cannot check cuda: {refusal}", file=sys.stderr)
         return 2
     devices = [device] if device else ["cpu"] if refusal else ["cpu", "cuda"]
-    for suite, (name, count) in enumerate(_C.conformance_suites()):
+    for suite, (name, owner, count) in enumerate(_C.conformance_suites()):
+        if operator not in (None, owner):
+            continue
         indices = range(0, count, every)
         cases = len(indices)
         verdicts = defaultdict(list)
@@ -70,7 +74,7 @@ def run(device: str | None = None, every: int = 1) -> int:
             print(f"{name:<22} {backend:<10} {cases - len(failed)}/{cases} {outcome}", flush=True)
             failures += [f"{name}: {failure}" for failure in failed]
             total += cases
-    missed = _report_kernels(devices, runs)
+    missed = _report_kernels(devices, operator, runs)
     for failure in failures:
         print(failure)
     if missed:

@@ -14,6 +14,7 @@ class Kernel(NamedTuple):
     """One line of a chooser."""
 
     name: str
+    operator: str
     call: str
     device: str
     on_by_default: bool

@@ -142,10 +142,10 @@ TEST(DeformChoosers, ACardFillsWholeWavesAndTilesOnlyWhenResultsMustRepeat) {
                    kH100),
             "deform_rows threads=1024 span=674 order=1");
   EXPECT_EQ(chosen(deform::kCudaBackward, call, kH100),
-            "deform_backward_rows threads=896 span=674 order=1");
+            "deform_backward_rows threads=768 span=674 order=1");
   call.deterministic = true;
   EXPECT_EQ(chosen(deform::kCudaBackward, call, kH100),
-            "deform_backward_tiles threads=896 span=674 order=1");
+            "deform_backward_tiles threads=768 span=674 order=1");
   EXPECT_EQ(chosen(deform::kCudaBackward, detr_call(300), kH100),
             "deform_backward_strips threads=256 span=16 order=0");
 }

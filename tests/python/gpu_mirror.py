@@ -10,6 +10,8 @@ _CALLS = (
     "attention",
     "deform_attn",
     "deform_attn_backward",
+    "fused_deform_attn",
+    "fused_deform_attn_backward",
     "merge_attention",
     "rope",
     "rope_table",

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import sys
 
@@ -47,8 +48,33 @@ def test_check_covers_every_back_end_and_kernel(capsys):
     output = capsys.readouterr().out
     assert "no case reached" not in output
     lines = [line.split()[:2] for line in output.splitlines()]
-    for suite, _ in _C.conformance_suites():
+    for suite, _, _ in _C.conformance_suites():
         assert all([suite, backend] in lines for backend in _C.available_backends())
+
+
+def test_check_takes_one_operator(capsys):
+    assert main(["check", "--operator", "rope"]) == 0
+    first_words = {line.split()[0] for line in capsys.readouterr().out.splitlines()[:-1]}
+    assert {"rope", "rope_table", "rope_simd"} <= first_words
+    assert all(word.startswith("rope") for word in first_words)
+
+
+def test_a_benchmark_that_is_cut_short_keeps_its_results(monkeypatch, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    cases = [
+        Case("first", lambda: Work(lambda: [torch.ones(3)], [], 1, 1)),
+        Case("next", interrupt),
+    ]
+    monkeypatch.setattr(command, "all_cases", lambda scan: cases)
+    monkeypatch.setattr(measure, "keep_freed_memory", lambda: True)
+    monkeypatch.setattr(measure, "measure_limits", lambda _: measure.Limits(1e9, 1e9))
+    with contextlib.suppress(KeyboardInterrupt):
+        main(["bench", "--rounds", "1", "--json", str(tmp_path / "out.json")])
+    assert [x["name"] for x in json.loads((tmp_path / "out.json").read_text())["cases"]] == [
+        "first"
+    ]
 
 
 def test_check_fails_when_a_case_does(monkeypatch, capsys):

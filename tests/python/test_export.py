@@ -62,7 +62,7 @@ def test_a_patched_detector_exports_with_our_ops(family):
     model, inputs, layers = tiny_detectors.build(family)
     stock, patched = stock_and_patched(Detector(model))
     program = torch.export.export(patched, (inputs["pixel_values"],))
-    assert our_ops(program)["deform_attn"] == layers
+    assert our_ops(program)["fused_deform_attn"] == layers
     other = torch.randn_like(inputs["pixel_values"])
     assert_same_answer(program.module()(other), stock(other))
 

@@ -13,12 +13,18 @@ import gatherops
 from support import counted_ops, run_python, sweep
 from tiny_detectors import FAMILIES, build, predictions
 
-FORWARD = "gatherops::deform_attn"
+PLAIN, FUSED = "gatherops::deform_attn", "gatherops::fused_deform_attn"
+# The fused call has no discrete mode.
+UNFUSED = [family for family in FAMILIES if "discrete" in family]
 every_family = pytest.mark.parametrize("family", FAMILIES)
 # One family for each way in which transformers reaches the operator.
 ENTRY_POINTS = ["deformable_detr", "rt_detr_v2", "d_fine", "mask2former"]
 entry_points_first = pytest.mark.parametrize("family", sweep(FAMILIES, ENTRY_POINTS))
 every_entry_point = pytest.mark.parametrize("family", ENTRY_POINTS)
+
+
+def ours(counts, suffix=""):
+    return counts[PLAIN + suffix] + counts[FUSED + suffix]
 
 
 def infer(model, inputs):
@@ -28,7 +34,7 @@ def infer(model, inputs):
 
 
 def kernel_calls(model, inputs):
-    return infer(model, inputs)[1][FORWARD]
+    return ours(infer(model, inputs)[1])
 
 
 def picklable(model):
@@ -83,7 +89,8 @@ def test_our_kernels_run_and_match_stock(family):
     assert_close(inferred, expected, rtol=1e-4, atol=1e-5 * float(expected.abs().max()))
     with counted_ops() as counts:
         output, gradients = train_step(model, inputs)
-    assert counts[FORWARD] == counts["gatherops::deform_attn_backward"] == layers
+    assert ours(counts) == ours(counts, "_backward") == layers
+    assert counts[PLAIN] == (layers if family in UNFUSED else 0)
     assert_close(output, expected, rtol=1e-4, atol=1e-5 * float(expected.abs().max()))
 
     # Stock gives no location gradient in discrete mode, where ours is zero.
@@ -109,7 +116,7 @@ def test_only_this_model_changes_and_undo_restores_it(family):
 
     patch.undo()
     restored, counts = infer(model, inputs)
-    assert counts[FORWARD] == 0
+    assert ours(counts) == 0
     assert torch.equal(restored, stock)
     assert [type(module) for module in model.modules()] == classes
 
@@ -123,7 +130,7 @@ def test_copies_and_pickles_stay_patched(family):
     patch.undo()
     for clone in copies:
         output, counts = infer(clone, inputs)
-        assert counts[FORWARD] == layers
+        assert ours(counts) == layers
         assert torch.equal(output, expected)
 
 
@@ -140,7 +147,7 @@ def test_pickles_open_in_a_fresh_process(tmp_path):
         for model, inputs, layers in torch.load(sys.argv[1], weights_only=False):
             with counted_ops() as counts:
                 model(**inputs)
-            assert counts["gatherops::deform_attn"] == layers
+            assert sum(n for op, n in counts.items() if op.endswith("deform_attn")) == layers
     """
     run_python(tmp_path / "models.pt", code=program, cwd=Path(__file__).parent)
 
@@ -167,7 +174,7 @@ def test_compiled_layers_keep_their_own_kernels(family):
             layer(*arguments, **keywords)
             with counted_ops() as counts:
                 assert_close(layer(*arguments, **keywords), expected, rtol=1e-4, atol=1e-4)
-        assert counts[FORWARD] == calls
+        assert ours(counts) == calls
 
 
 @every_entry_point
@@ -201,7 +208,7 @@ def test_other_devices_run_the_stock_code(family):
     boxes = torch.empty(1, pixels.shape[1], layer.n_levels, 4, device="meta")
     with counted_ops() as counts:
         layer(pixels, encoder_hidden_states=pixels, reference_points=boxes, **tables)
-    assert (counts[FORWARD], counts["aten::grid_sampler"]) == (0, layer.n_levels)
+    assert (ours(counts), counts["aten::grid_sampler"]) == (0, layer.n_levels)
 
 
 @every_entry_point
@@ -222,6 +229,46 @@ def test_a_wrapped_forward_is_reported_and_left():
     with pytest.warns(UserWarning, match=r"encoder\.layers\.0\.self_attn\.attn \(another library"):
         patch = gatherops.patch(model)
     assert patch.replaced["deform_attn"] == kernel_calls(model, inputs) == layers - 1
+
+
+def test_a_fused_layer_still_returns_its_weights_and_calls_the_hooks_of_its_core():
+    model, inputs, layers = build("deformable_detr")
+    *_, (_, weights) = record_first_layer(model, inputs)
+    gatherops.patch(model)
+    assert_close(record_first_layer(model, inputs)[2][1], weights)
+
+    seen = []
+    with first_layer(model).attn.register_forward_hook(lambda *call: seen.append(call)):
+        _, counts = infer(model, inputs)
+    assert (len(seen), counts[PLAIN], counts[FUSED]) == (1, 1, layers - 1)
+
+
+def test_a_layer_with_other_arithmetic_keeps_it():
+    model, inputs, layers = build("d_fine")
+    first_layer(model).num_points_scale *= 3
+    expected, _ = infer(model, inputs)
+    gatherops.patch(model)
+    output, counts = infer(model, inputs)
+    assert (counts[PLAIN], counts[FUSED]) == (1, layers - 1)
+    assert_close(output, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_fused_layer_has_the_stock_second_derivative():
+    model, inputs, _ = build("deformable_detr")
+    arguments, keywords, _ = record_first_layer(model, inputs)
+
+    def through_the_weights():
+        layer = first_layer(model)
+        output, weights = layer(*arguments, **keywords)
+        loss = output.square().sum() + weights.square().sum()
+        (slope,) = torch.autograd.grad(loss, layer.attention_weights.bias, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), layer.output_proj.weight)
+
+    expected = through_the_weights()
+    gatherops.patch(model)
+    assert_close(
+        through_the_weights(), expected, rtol=1e-3, atol=1e-3 * float(expected[1][0].abs().max())
+    )
 
 
 def test_a_look_alike_is_not_patched():

@@ -9,6 +9,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -117,6 +118,23 @@ def _write_whole(path: Path, text: str) -> None:
     partial_file.replace(path)
 
 
+def _record(
+    path: Path | None,
+    machine: dict[str, Any],
+    limits: measure.Limits,
+    results: list[harness.Result],
+) -> None:
+    """Hold the results to these limits, and write them to the file if there is one."""
+    for result in results:
+        result.floor_seconds = limits.floor_seconds(result.flops, result.bytes)
+    if path:
+        figures = {
+            "machine": machine | dataclasses.asdict(limits),
+            "cases": [dataclasses.asdict(result) for result in results],
+        }
+        _write_whole(path, json.dumps(figures, indent=2) + "\n")
+
+
 def _run(options: argparse.Namespace) -> int:
     patterns = options.patterns or [""]
     on_gpu = options.device == "cuda"
@@ -149,18 +167,19 @@ def _run(options: argparse.Namespace) -> int:
     settings = harness.Settings(
         options.rounds, options.peers, options.memory, options.device, kernels
     )
-    results = [
-        harness.run_case(case, settings, partial(_progress, f"[{n}/{len(cases)}] {case.name}: "))
-        for n, case in enumerate(cases, start=1)
-    ]
+    machine = _info.describe()
+    results = []
+    for n, case in enumerate(cases, start=1):
+        progress = partial(_progress, f"[{n}/{len(cases)}] {case.name}: ")
+        results.append(harness.run_case(case, settings, progress))
+        # A run that is cut short keeps what it has measured.
+        _record(options.json, machine, before, results)
     # A virtual machine can run at half speed for some seconds, which would flatter every share.
     after = measure_limits(options.rounds)
     limits = measure.Limits(*map(max, dataclasses.astuple(before), dataclasses.astuple(after)))
-    for result in results:
-        result.floor_seconds = limits.floor_seconds(result.flops, result.bytes)
+    _record(options.json, machine, limits, results)
     _progress("", "")
 
-    machine = _info.describe()
     processor = f"{machine['processor']}, {machine['threads']} threads, {machine['back end']}"
     where = f"{machine['cuda'] if on_gpu else processor}, torch {machine['torch']}"
     print(
@@ -190,12 +209,6 @@ def _run(options: argparse.Namespace) -> int:
     for remark in remarks:
         print(remark)
 
-    if options.json:
-        figures = {
-            "machine": machine | dataclasses.asdict(limits),
-            "cases": [dataclasses.asdict(result) for result in results],
-        }
-        _write_whole(options.json, json.dumps(figures, indent=2) + "\n")
     if options.chart:
         _write_whole(options.chart, chart.speed_ups(results, where))
     return 1 if any(result.disagreed for result in results) else 0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gatherops._bench import attention, deform_attn, rope, sparse
+from gatherops._bench import attention, deform_attn, fused_deform_attn, rope, sparse
 from gatherops._bench.case import Call, Case, Contender, Work
 from gatherops._bench.deform_attn_workloads import WORKLOADS, Workload
 
@@ -19,6 +19,14 @@ _DEFORM = (
     Workload("batch-4-small", ((64, 64), (32, 32), (16, 16), (8, 8)), 300, "box", batch=4),
     replace(WORKLOADS[1], name="batch-4-detr", batch=4),
     *(w for w in WORKLOADS if w.name in ("detr-encoder", "d-fine", "bevformer-spatial")),
+)
+_HEADLINES = (
+    "detr-encoder",
+    "batch-4-detr",
+    "prefill-16384/bfloat16",
+    "decode-64x4096",
+    "16384-tokens/bfloat16",
+    "sparse_network/second",
 )
 _HALVES = ("bfloat16",)
 _ATTENTION = (
@@ -101,13 +109,18 @@ def _without_graphs(build: Callable[[], Work], *names: str) -> Work:
     return replace(work, contenders=_only(work, *names), capturable=False)
 
 
-def cases(scan_file: Path | None) -> Iterator[Case]:
-    """They must be built with the GPU as torch's default device."""
+def cases(scan_file: Path | None) -> list[Case]:
+    """The most telling first. They must be built with the GPU as torch's default device."""
+    return sorted(_cases(scan_file), key=lambda case: not any(x in case.name for x in _HEADLINES))
+
+
+def _cases(scan_file: Path | None) -> Iterator[Case]:
     for backward, passes in ((False, "forward"), (True, "training")):
         for workload in _DEFORM:
             yield Case(
                 f"deform_attn/{workload.name}/{passes}", partial(_deform, workload, backward)
             )
+    yield from fused_deform_attn.cases()
     for sizes in _ATTENTION:
         for dtype in sizes.dtypes:
             yield Case(f"attention/{sizes.name}/{dtype}", partial(_attention, sizes, dtype))

@@ -3,7 +3,9 @@
 #include "cuda/runtime.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <iostream>
 #include <limits>
 #include <map>
 #include <memory>
@@ -94,6 +96,13 @@ void cuda::launch(const Launch& launch) {
                                     " shared bytes"));
   }
   ++emulator::launches;
+  // For `make gpu-report`, which finds the kernel's name by its distance from this function.
+  static const bool tracing = std::getenv("GATHEROPS_TRACE") != nullptr;
+  if (tracing) {
+    const auto offset = reinterpret_cast<std::intptr_t>(launch.kernel) -
+                        reinterpret_cast<std::intptr_t>(&cuda::launch);
+    std::cerr << concat("emulator: ", offset, " ", launch.threads, " ", launch.shared_bytes, "\n");
+  }
   emulator::run_grid(launch.blocks, launch.threads, launch.shared_bytes,
                      [&] { launch.call(launch.kernel, launch.argument); });
   for (const auto& [data, buffer] : allocations) {

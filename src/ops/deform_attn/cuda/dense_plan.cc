@@ -6,6 +6,7 @@
 
 #include "core/dtype.h"
 #include "core/element.h"
+#include "core/views.h"
 
 namespace gatherops::deform::dense {
 namespace {

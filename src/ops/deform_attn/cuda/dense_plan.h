@@ -65,8 +65,8 @@ Problem problem_of(const BackwardCall& call);
 
 constexpr int kSmallBlock = 256;
 constexpr int kLargeBlock = 1024;
-/// The backward pass needs 72 registers a thread.
-constexpr int kLargeBackwardBlock = 896;
+/// The backward pass needs 80 registers a thread.
+constexpr int kLargeBackwardBlock = 768;
 /// Queries whose keys fit in shared memory.
 constexpr int kMostSorted = 40000;
 

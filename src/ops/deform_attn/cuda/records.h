@@ -33,7 +33,7 @@ struct LevelPoint {
 
 /// This thread's share of a chunk of one level's points, for one head. `located` has those of a
 /// fused call.
-GATHEROPS_DEVICE std::array<LevelPoint, kChunkItems> read_chunk(const Problem& p,
+GATHEROPS_DEVICE std::array<LevelPoint, kChunkItems> read_chunk(const Problem& p, bool fused,
                                                                 const Located* located, int sample,
                                                                 int head, int level,
                                                                 const Divisor& points, int chunk) {
@@ -48,7 +48,7 @@ GATHEROPS_DEVICE std::array<LevelPoint, kChunkItems> read_chunk(const Problem& p
     // Past the end it reads the last query again, which spares a branch around each load.
     at[i] = origin + std::min(own[i].query, p.queries - 1) * (p.heads * p.points) + point;
   }
-  if (located != nullptr) {
+  if (fused) {
     GATHEROPS_UNROLL
     for (int i = 0; i < kChunkItems; ++i) {
       const auto [right, below, weight, cell] = load_once(located + at[i]);

@@ -41,7 +41,7 @@ GATHEROPS_DEVICE void sum_strip(const StripArguments& args, int block) {
   const BlockSort sort(sorted + level_points, (rows + 1) * pitch);
   sort.clear();
 
-  const auto points = read_chunk(p, args.located, sample, head, index, plan.points, 0);
+  const auto points = read_chunk(p, p.fused(), args.located, sample, head, index, plan.points, 0);
   std::array<int, kChunkItems> places;
   GATHEROPS_UNROLL
   for (int i = 0; i < kChunkItems; ++i) {
@@ -102,8 +102,9 @@ GATHEROPS_DEVICE void sum_strip(const StripArguments& args, int block) {
   }
 }
 
+/// With room for a third block, float32 spills.
 template <class R>
-__global__ void __launch_bounds__(kSortThreads, 3)
+__global__ void __launch_bounds__(kSortThreads, sizeof(typename R::T) == 2 ? 3 : 2)
     strips_kernel(const __grid_constant__ StripArguments args) {
   if (block_index() < args.strip_blocks) {
     sum_strip<typename R::T, R::kChannels>(args, block_index());

@@ -72,7 +72,7 @@ GATHEROPS_DEVICE float fold(float low, float high, int step) {
 }
 
 /// Calls `use(j, corners)` for each of a group's points. Corners outside the map are zeros.
-template <class R, class Use>
+template <class R, bool kFenced, class Use>
 GATHEROPS_DEVICE void gather(const typename R::T* value, const Pixels* points, const Use& use) {
   constexpr int kAtOnce = 2;
   GATHEROPS_UNROLL
@@ -89,13 +89,15 @@ GATHEROPS_DEVICE void gather(const typename R::T* value, const Pixels* points, c
     }
     GATHEROPS_UNROLL
     for (int j = 0; j < kAtOnce; ++j) use(first + j, corners[j]);
+    // Or ptxas starts the later loads early, and spills to make room for them.
+    if (kFenced) sync_warp();
   }
 }
 
 template <class R, class T>
 GATHEROPS_DEVICE void add_points(const T* value, const Pixels* points, const Factors* factors,
                                  Values<T>& sums) {
-  gather<R>(value, points, [&](int j, const std::array<Words, kCorners>& corners) {
+  gather<R, false>(value, points, [&](int j, const std::array<Words, kCorners>& corners) {
     const Factors shares = factors[j];
     GATHEROPS_UNROLL
     for (int c = 0; c < kCorners; ++c) {
@@ -126,7 +128,7 @@ GATHEROPS_DEVICE std::array<float, kCorners> corner_dots(const T* value, const P
                                                          const Words& incoming) {
   constexpr bool kTensorCores = sizeof(T) == 2 && R::kLanes == 4 && R::kParts == 4;
   std::array<std::array<float, kCorners>, R::kLanes> dots{};
-  gather<R>(value, points, [&](int j, const std::array<Words, kCorners>& corners) {
+  gather<R, true>(value, points, [&](int j, const std::array<Words, kCorners>& corners) {
     GATHEROPS_UNROLL
     for (int c = 0; c < kCorners; ++c) {
       if constexpr (kTensorCores) {

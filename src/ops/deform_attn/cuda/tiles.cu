@@ -35,6 +35,7 @@ struct TileArguments {
   }
 };
 
+template <bool kFused>
 __global__ void __launch_bounds__(kSortThreads, 4)
     bin_kernel(const __grid_constant__ TileArguments args) {
   // Blocks that share cache lines of the locations run together.
@@ -48,7 +49,8 @@ __global__ void __launch_bounds__(kSortThreads, 4)
   const BlockSort sort(sorted + kChunk, plan.tiles);
   sort.clear();
 
-  const auto points = read_chunk(args.p, args.located, sample, head, level, plan.points, chunk);
+  const auto points =
+      read_chunk(args.p, kFused, args.located, sample, head, level, plan.points, chunk);
   std::array<int, kChunkItems> places;
   std::array<Record, kChunkItems> records;
   GATHEROPS_UNROLL
@@ -367,7 +369,7 @@ void run_tiles(Queue& queue, const Problem& p, const Config& config) {
       .records = queue.scratch<Record>(owners * totals.first_chunk * kChunk),
       .starts = queue.scratch<std::uint16_t>(owners * totals.first_start),
       .seams = queue.scratch<Quad>(owners * totals.first_seam * p.channels / 4)};
-  queue.launch(bin_kernel,
+  queue.launch(p.fused() ? bin_kernel<true> : bin_kernel<false>,
                {owners * most_chunks * p.level_count, kSortThreads,
                 kChunk * Index{sizeof(Record)} + BlockSort::bytes(most_tiles)},
                args);

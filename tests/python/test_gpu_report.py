@@ -1,0 +1,28 @@
+import pytest
+
+from gpu_report import blocks_on_a_processor
+from sass import main_loop
+
+
+def listing(*lines):
+    return "\n".join(x if x.endswith(":") else f"        /*00a0*/   {x} ;" for x in lines)
+
+
+def test_the_main_loop_is_the_one_with_the_most_arithmetic_of_its_own():
+    text = listing(
+        *(".L_x_0:", "LDG.E R1, [R2]", "IMAD R1, R1, R1, R1", "IMAD.WIDE R2, R1, R1, R2"),
+        *(".L_x_1:", "FFMA R0, R1, R2, R0", "@!P1 FFMA R0, R1, R2, R0", "@P0 BRA `(.L_x_1)"),
+        *("FFMA R0, R1, R2, R0", "@P2 BRA `(.L_x_2)", "@P0 BRA `(.L_x_0)", ".L_x_2:", "EXIT"),
+        *("FFMA R0, R1, R2, R0",) * 5,
+        "BRA `(.L_x_2)",
+    )
+    assert main_loop(text) == {"FFMA": 2, "BRA": 1}
+    assert not main_loop(listing("EXIT", ".L_x_0:", "BRA `(.L_x_0)"))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "registers", "threads", "kilobytes", "blocks"),
+    [(90, 64, 1024, 44, 1), (90, 74, 256, 36, 3), (90, 116, 128, 54, 4), (86, 32, 256, 0, 6)],
+)
+def test_occupancy(architecture, registers, threads, kilobytes, blocks):
+    assert blocks_on_a_processor(architecture, registers, threads, kilobytes << 10) == blocks

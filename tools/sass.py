@@ -1,0 +1,61 @@
+"""Reads what ptxas and nvdisasm say of the functions in a cubin."""
+
+import re
+import subprocess
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+_ARITHMETIC = ("FFMA", "DFMA", "HMMA", "HGMMA")
+_USAGE = re.compile(
+    r"entry function '(\S+)'.*?(\d+) bytes spill stores.*?Used (\d+) reg", re.DOTALL
+)
+_INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?(\w+)[^`]*(?:`\((\S+)\))?")
+
+
+@dataclass(frozen=True)
+class Function:
+    """A `__global__` function, as it was compiled."""
+
+    registers: int
+    spilled_bytes: int
+    main_loop: Counter[str]
+
+
+def main_loop(listing: str) -> Counter[str]:
+    """Counts by opcode, of the loop with the most arithmetic outside the loops within it."""
+    opcodes: list[str] = []
+    labels: dict[str, int] = {}
+    ends: dict[int, int] = {}
+    for line in listing.splitlines():
+        if line.endswith(":"):
+            labels[line[:-1]] = len(opcodes)
+        elif match := _INSTRUCTION.match(line):
+            opcodes.append(match[1])
+            if match[1] == "BRA" and match[2] in labels:
+                ends[labels[match[2]]] = len(opcodes)
+            if match[1] == "EXIT":
+                # What follows a path's end is rarely run, and jumps back without being a loop.
+                labels = {} if "@" not in line else labels
+    loops = [range(start, end) for start, end in ends.items() if end - start > 1]
+
+    def weight(loop: range) -> tuple[int, int]:
+        inner = (other for other in loops if other != loop and other.start in loop)
+        own = set(loop).difference(*inner)
+        return sum(opcodes[i] in _ARITHMETIC for i in own), len(own)
+
+    return Counter(opcodes[i] for i in max(loops, key=weight, default=range(0)))
+
+
+def functions_in(cubin: Path, nvdisasm: Path) -> dict[str, Function]:
+    """By demangled name. The output of `ptxas -v` lies beside the cubin, as a .log."""
+    listing = subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
+    _, *parts = re.split(r"^\.text\.(\S+):$", listing, flags=re.MULTILINE)
+    code = dict(zip(parts[::2], parts[1::2], strict=True))
+    usage = _USAGE.findall(cubin.with_suffix(".log").read_text())
+    mangled = "\n".join(name for name, _, _ in usage)
+    names = subprocess.check_output(["c++filt"], input=mangled, text=True).splitlines()
+    return {
+        readable: Function(int(registers), int(spilled), main_loop(code[name]))
+        for readable, (name, spilled, registers) in zip(names, usage, strict=True)
+    }
