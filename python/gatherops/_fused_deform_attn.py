@@ -62,7 +62,7 @@ def fused_deform_attn(
     levels = level_inputs(_NAME, spatial_shapes, level_start_index, points_per_level)
     inputs = (value, reference_points, offsets, logits, *levels, box_scale)
     if _library.exporting_to_onnx():
-        return fused_formula(*inputs)
+        return fused_formula(*inputs)  # type: ignore[arg-type]
     return _library.call(forward_op, *inputs)  # type: ignore[no-any-return]
 
 

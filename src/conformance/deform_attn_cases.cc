@@ -118,9 +118,11 @@ std::vector<double> random_offsets(Random& random, const Dims& shape) {
 
 std::vector<double> random_references(Random& random, const Dims& shape) {
   std::vector<double> references = random.reals(shape, 0, 1);
-  for (double& reference : references) {
+  for (Index i = 0; double& reference : references) {
+    // A box's size scales gradients, which the harness takes to be of about unit scale.
+    const double far = i++ % shape[3] < 2 ? 3e4 : 2;
     if (shape[3] == 2 && random.chance(0.3)) reference = random.pick({0.25, 0.5});
-    if (random.chance(0.01)) reference = random.pick({kNaN, -kInf, 3e4});
+    if (random.chance(0.01)) reference = random.pick({kNaN, -kInf, far});
   }
   return references;
 }

@@ -32,7 +32,7 @@ class Arithmetic:
     sampling: int
     callee: str
 
-    def evaluate(self, **variables: Any) -> tuple[Any, Any]:
+    def evaluate(self, /, **variables: Any) -> tuple[Any, Any]:
         """Run the statements on these variables, and return the locations and the weights."""
         module = ast.Module(self.tree.body[self.softmax : self.sampling], [])
         scope = self.forward.__globals__ | variables

@@ -5,6 +5,7 @@ Pickles of patched models refer to `layer_recipe` by name.
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -77,7 +78,9 @@ def _served_forms(forward: Any) -> tuple[tuple[int, bool, bool], ...]:
     if (arithmetic := deform_layer_source.find(forward)) is None:
         return ()
     forms = itertools.product((2, 4), (False, True), (False, True))
-    return tuple(form for form in forms if _matches(arithmetic, form[:2], form[2]))
+    # The probe also takes branches that a model never does.
+    with warnings.catch_warnings(action="ignore"):
+        return tuple(form for form in forms if _matches(arithmetic, form[:2], form[2]))
 
 
 def layer_recipe(stock: type[nn.Module]) -> Callable[..., Any]:
@@ -97,7 +100,8 @@ def layer_recipe(stock: type[nn.Module]) -> Callable[..., Any]:
             or references.shape[2] not in (1, len(shapes))
             or (references.shape[3], references.shape[2] != 1, flat) not in forms
             or len(shapes) != layer.n_levels
-            or (value.dtype != torch.float64 and references.dtype == torch.float64)
+            # It would gain nothing, and show that a layer keeps its scales in float32.
+            or torch.float64 in (value.dtype, references.dtype)
             or not samples_plainly(layer)
             or not runs_on(value)
         ):

@@ -22,8 +22,8 @@ constexpr double kPackFrom = 0.55;
 
 template <class Pass>
 bool supports_packed(const Pass& problem, const Capabilities& /*cpu*/) {
-  const bool degenerate =
-      problem.pixels == 0 || problem.channels == 0 || problem.queries == 0 || problem.points == 0;
+  const bool degenerate = problem.all_heads() == 0 || problem.pixels == 0 ||
+                          problem.channels == 0 || problem.queries == 0 || problem.points == 0;
   return simd::is_vector_dtype(problem.value.dtype()) && !degenerate &&
          problem.pixels <= kMaxCount && problem.points <= kMaxCount &&
          std::ranges::all_of(problem.levels, [](const Level& level) {

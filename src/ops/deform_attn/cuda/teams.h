@@ -71,12 +71,12 @@ GATHEROPS_DEVICE float fold(float low, float high, int step) {
   return (second ? high : low) + shuffle_xor(second ? low : high, step);
 }
 
-/// Calls `use(j, corners)` for each of a group's points. Corners outside the map are zeros.
-template <class R, bool kFenced, class Use>
+/// Calls `use(j, corners)` for each of kPoints points. Corners outside the map are zeros.
+template <class R, int kPoints, class Use>
 GATHEROPS_DEVICE void gather(const typename R::T* value, const Pixels* points, const Use& use) {
   constexpr int kAtOnce = 2;
   GATHEROPS_UNROLL
-  for (int first = 0; first < R::kLanes; first += kAtOnce) {
+  for (int first = 0; first < kPoints; first += kAtOnce) {
     std::array<std::array<Words, kCorners>, kAtOnce> corners{};
     GATHEROPS_UNROLL
     for (int j = 0; j < kAtOnce; ++j) {
@@ -89,15 +89,13 @@ GATHEROPS_DEVICE void gather(const typename R::T* value, const Pixels* points, c
     }
     GATHEROPS_UNROLL
     for (int j = 0; j < kAtOnce; ++j) use(first + j, corners[j]);
-    // Or ptxas starts the later loads early, and spills to make room for them.
-    if (kFenced) sync_warp();
   }
 }
 
 template <class R, class T>
 GATHEROPS_DEVICE void add_points(const T* value, const Pixels* points, const Factors* factors,
                                  Values<T>& sums) {
-  gather<R, false>(value, points, [&](int j, const std::array<Words, kCorners>& corners) {
+  gather<R, R::kLanes>(value, points, [&](int j, const std::array<Words, kCorners>& corners) {
     const Factors shares = factors[j];
     GATHEROPS_UNROLL
     for (int c = 0; c < kCorners; ++c) {
@@ -122,13 +120,13 @@ GATHEROPS_DEVICE void store_row(T* output, int row, Values<T>& sums) {
   if (row >= 0) store_narrowed<T, kKept>(row_at<R::kChannels>(output + channel, row), sums.data());
 }
 
-/// The incoming gradient times each corner of this lane's own point, summed over the channels.
-template <class R, class T>
-GATHEROPS_DEVICE std::array<float, kCorners> corner_dots(const T* value, const Pixels* points,
-                                                         const Words& incoming) {
+/// The incoming gradient times each corner of point `lane % kPoints`, summed over kPoints lanes.
+template <class R, int kPoints, class T>
+GATHEROPS_DEVICE std::array<float, kCorners> partial_dots(const T* value, const Pixels* points,
+                                                          const Words& incoming) {
   constexpr bool kTensorCores = sizeof(T) == 2 && R::kLanes == 4 && R::kParts == 4;
-  std::array<std::array<float, kCorners>, R::kLanes> dots{};
-  gather<R, true>(value, points, [&](int j, const std::array<Words, kCorners>& corners) {
+  std::array<std::array<float, kCorners>, kPoints> dots{};
+  gather<R, kPoints>(value, points, [&](int j, const std::array<Words, kCorners>& corners) {
     GATHEROPS_UNROLL
     for (int c = 0; c < kCorners; ++c) {
       if constexpr (kTensorCores) {
@@ -151,7 +149,7 @@ GATHEROPS_DEVICE std::array<float, kCorners> corner_dots(const T* value, const P
     }
     // Points are folded together as soon as they are there, which saves registers.
     GATHEROPS_UNROLL
-    for (int step = 1; step < R::kLanes; step *= 2) {
+    for (int step = 1; step < kPoints; step *= 2) {
       if ((j + 1) % (2 * step) != 0) continue;
       GATHEROPS_UNROLL
       for (int c = 0; c < kCorners; ++c) {
@@ -163,6 +161,28 @@ GATHEROPS_DEVICE std::array<float, kCorners> corner_dots(const T* value, const P
     }
   });
   return dots.back();
+}
+
+/// The same for this lane's own point, summed over all channels.
+template <class R, class T>
+GATHEROPS_DEVICE std::array<float, kCorners> corner_dots(const T* value, const Pixels* points,
+                                                         const Words& incoming) {
+  if constexpr (R::kLanes <= 4 || R::kFused) {
+    return partial_dots<R, R::kLanes>(value, points, incoming);
+  } else {
+    std::array<float, kCorners> own{};
+    // Unrolled, ptxas starts all eight points' loads early and spills, though not in a fused call.
+    GATHEROPS_NO_UNROLL
+    for (unsigned first = 0; first < R::kLanes; first += 4) {
+      const std::array<float, kCorners> half = partial_dots<R, 4>(value, points + first, incoming);
+      GATHEROPS_UNROLL
+      for (int c = 0; c < kCorners; ++c) {
+        const float whole = half[c] + shuffle_xor(half[c], 4);
+        if (R::lane() >= first) own[c] = whole;
+      }
+    }
+    return own;
+  }
 }
 
 }  // namespace gatherops::deform::dense

@@ -188,21 +188,27 @@ void weight_gradient(const Context& context, const WeightGradientProblem& proble
   });
 }
 
+/// In double, which costs nothing beside reading the rows: these sums cancel more than any other.
 void bias_gradient(const Context& context, const BiasGradientProblem& problem) {
   constexpr Index kBlock = 128;
   const Index stride = round_up(problem.gradient.columns, kLanes);
   const Index blocks = ceil_div(problem.rows, kBlock);
   const int threads = useful_threads(context, static_cast<double>(problem.rows * stride));
-  const Scratch<float> sums(context, blocks * stride);
+  const Scratch<double> sums(context, blocks * stride, 0.0);
   const Scratch<float> staged(context, threads * kBlock * stride);
+  const auto add_rows = [stride](const auto* rows, Index count, double* to) HWY_ATTR {
+    for (Index row = 0; row < count; ++row, rows += stride) {
+      for (Index column = 0; column < stride; ++column) to[column] += rows[column];
+    }
+  };
   parallel_ranges(context, threads, problem.rows, kBlock, [&](int worker, Range range) HWY_ATTR {
     float* const rows = &staged[worker * kBlock * stride];
     widen_rows(problem.grad_output.from_row(range.begin), range.size(), 0, rows, stride);
-    add_up(rows, range.size(), stride, stride);
-    std::copy_n(rows, stride, &sums[range.begin / kBlock * stride]);
+    add_rows(rows, range.size(), &sums[range.begin / kBlock * stride]);
   });
-  add_up(sums.data(), blocks, stride, stride);
-  narrow_rows(sums.data(), 0, problem.gradient, 1, 0);
+  add_rows(sums.data() + stride, blocks - 1, sums.data());
+  std::copy_n(sums.data(), stride, staged.data());
+  narrow_rows(staged.data(), 0, problem.gradient, 1, 0);
 }
 
 }  // namespace
