@@ -11,6 +11,7 @@
 #include "core/views.h"
 #include "frontend/checker.h"
 #include "ops/sparse/map_data.h"
+#include "ops/sparse/tiles.h"
 #include "tensors.h"
 #include "torch_factory.h"
 
@@ -70,21 +71,42 @@ nb::tuple map_from_pairs(nb::handle in_rows, nb::handle out_rows, nb::handle tap
 }
 
 /// The tensors do not say how the taps are arranged. A weight does, and pooling does not care.
-sparse::KernelMap borrow_map(const Borrower& borrow, const nb::tuple& tensors,
-                             const TensorView* weight = nullptr) {
+MapData borrow_map_data(const Borrower& borrow, const nb::tuple& tensors,
+                        const Dims& kernel_size = {}) {
   const auto at = [&](std::size_t i) { return Tensor(borrow("kmap", tensors[i]), nullptr); };
   const Tensor starts = at(0);
-  const bool has_kernel = weight != nullptr && weight->rank() > 2;
-  return MapData::wrap(
-      {.kernel_size = has_kernel ? without_last(weight->shape(), 2) : Dims{starts.shape()[0] - 1},
-       .tap_starts = starts,
-       .inputs = {at(1), at(2), at(3)},
-       .outputs = {at(4), at(5), at(6)},
-       .trusted = false});
+  return {.kernel_size = kernel_size.size() > 0 ? kernel_size : Dims{starts.shape()[0] - 1},
+          .tap_starts = starts,
+          .inputs = {at(1), at(2), at(3)},
+          .outputs = {at(4), at(5), at(6)},
+          .trusted = false};
+}
+
+sparse::KernelMap borrow_map(const Borrower& borrow, const nb::tuple& tensors) {
+  return MapData::wrap(borrow_map_data(borrow, tensors));
+}
+
+/// `tiles` are those of `targets`, or None.
+sparse::KernelMap borrow_conv_map(const Borrower& borrow, const nb::tuple& tensors,
+                                  const TensorView& weight, nb::handle tiles,
+                                  sparse::Side MapData::* targets) {
+  MapData map = borrow_map_data(borrow, tensors,
+                                weight.rank() > 2 ? without_last(weight.shape(), 2) : Dims{});
+  if (!tiles.is_none()) (map.*targets).tiles = Tensor(borrow("kmap", tiles), nullptr);
+  return MapData::wrap(std::move(map));
+}
+
+nb::object tiles(const nb::tuple& kmap, const Ints& kernel_size, bool of_outputs) {
+  const Borrower borrow("sparse.conv");
+  const sparse::KernelMap map = MapData::wrap(
+      borrow_map_data(borrow, kmap, dims_of("sparse.conv", "kernel_size", kernel_size)));
+  const auto found = borrow.run(
+      [&](const Context& context) { return sparse::tiles_of(context, map, of_outputs); });
+  return found ? TorchFactory::object_of(*found) : nb::none();
 }
 
 void conv(nb::handle features, nb::handle weight, nb::handle bias, nb::handle residual, bool relu,
-          const nb::tuple& kmap, nb::handle output) {
+          const nb::tuple& kmap, nb::handle out_tiles, nb::handle output) {
   const Borrower borrow("sparse.conv");
   const TensorView x = borrow("features", features);
   const TensorView w = borrow("weight", weight);
@@ -92,17 +114,17 @@ void conv(nb::handle features, nb::handle weight, nb::handle bias, nb::handle re
       .bias = borrow.unless_none("bias", bias),
       .residual = borrow.unless_none("residual", residual),
       .activation = relu ? sparse::Activation::kRelu : sparse::Activation::kNone};
-  const sparse::KernelMap map = borrow_map(borrow, kmap, &w);
+  const sparse::KernelMap map = borrow_conv_map(borrow, kmap, w, out_tiles, &MapData::outputs);
   const MutableTensorView out = borrow("output", output);
   borrow.run([&](const Context& context) { sparse::conv(context, x, w, map, out, options); });
 }
 
 void conv_backward(nb::handle features, nb::handle weight, const nb::tuple& kmap,
-                   nb::handle grad_output, const nb::tuple& gradients) {
+                   nb::handle in_tiles, nb::handle grad_output, const nb::tuple& gradients) {
   const Borrower borrow("sparse.conv_backward");
   const TensorView x = borrow("features", features);
   const TensorView w = borrow("weight", weight);
-  const sparse::KernelMap map = borrow_map(borrow, kmap, &w);
+  const sparse::KernelMap map = borrow_conv_map(borrow, kmap, w, in_tiles, &MapData::inputs);
   const TensorView incoming = borrow("grad_output", grad_output);
   const sparse::ConvGradients wanted{
       .features = borrow.unless_none("gradients.features", gradients[0]),
@@ -153,8 +175,9 @@ void bind_sparse(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("sparse_kernel_map", kernel_map);
   module.def("sparse_map_from_pairs", map_from_pairs);
-  module.def("sparse_conv", conv, any, any, optional, optional, any, any, any);
-  module.def("sparse_conv_backward", conv_backward);
+  module.def("sparse_conv", conv, any, any, optional, optional, any, any, optional, any);
+  module.def("sparse_tiles", tiles);
+  module.def("sparse_conv_backward", conv_backward, any, any, any, optional, any, any);
   module.def("sparse_pool", pool);
   module.def("sparse_pool_backward", pool_backward, optional, any, any, any);
   module.def("voxelize", voxelize, any, any, any, optional, optional);

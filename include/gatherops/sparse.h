@@ -60,6 +60,10 @@ class KernelMap {
   /// The same pairs and taps the other way around: back to the input rows, in their order.
   [[nodiscard]] KernelMap inverse() const;
 
+  /// The same map, with the tiles that a GPU's 16-bit convolutions would otherwise lay out in every
+  /// call. They take 4 bytes for each row and tap of both sides. On the CPU there are none.
+  [[nodiscard]] KernelMap tiled(const Context& context) const;
+
  private:
   friend struct MapData;
   explicit KernelMap(std::shared_ptr<const MapData> data) : data_(std::move(data)) {}

@@ -86,13 +86,16 @@ def sparse_conv(
     residual: Tensor | None,
     relu: bool,
     kmap: _Map,
+    out_tiles: Tensor | None,
     output: Tensor,
     /,
 ) -> None: ...
+def sparse_tiles(kmap: _Map, kernel_size: Sequence[int], of_outputs: bool, /) -> Tensor | None: ...
 def sparse_conv_backward(
     features: Tensor,
     weight: Tensor,
     kmap: _Map,
+    in_tiles: Tensor | None,
     grad_output: Tensor,
     gradients: tuple[Tensor | None, ...],
     /,

@@ -62,6 +62,7 @@ Suite rope_table_suite();
 Suite aligned_attention_suite();
 Suite kernel_map_suite();
 Suite sparse_conv_suite();
+Suite tiled_conv_suite();
 Suite sparse_pool_suite();
 Suite voxelize_suite();
 
@@ -71,15 +72,16 @@ struct Operator {
 };
 
 inline std::vector<Operator> all_operators() {
-  return {
-      {"deform_attn",
-       {deform_attn_suite(), deform_attn_backward_suite(), fused_deform_attn_suite(),
-        dense_deform_attn_suite()}},
-      {"attention",
-       {attention_suite(), varlen_attention_suite(), paged_attention_suite(),
-        merge_attention_suite(), write_kv_cache_suite(), aligned_attention_suite()}},
-      {"rope", {rope_suite(), rope_table_suite()}},
-      {"sparse", {kernel_map_suite(), sparse_conv_suite(), sparse_pool_suite(), voxelize_suite()}}};
+  return {{"deform_attn",
+           {deform_attn_suite(), deform_attn_backward_suite(), fused_deform_attn_suite(),
+            dense_deform_attn_suite()}},
+          {"attention",
+           {attention_suite(), varlen_attention_suite(), paged_attention_suite(),
+            merge_attention_suite(), write_kv_cache_suite(), aligned_attention_suite()}},
+          {"rope", {rope_suite(), rope_table_suite()}},
+          {"sparse",
+           {kernel_map_suite(), sparse_conv_suite(), tiled_conv_suite(), sparse_pool_suite(),
+            voxelize_suite()}}};
 }
 
 inline std::vector<Suite> all_suites() {

@@ -6,6 +6,7 @@
 
 #include "conformance/operands.h"
 #include "core/text.h"
+#include "core/views.h"
 #include "cuda/runtime.h"
 #include "gatherops/sparse.h"
 #include "ops/sparse/map_data.h"
@@ -73,6 +74,19 @@ MakeMap add_pairs(Operands& draft, Index rows) {
   const std::size_t taps = add("taps", element_count(options.kernel_size));
   return [=](const Context& context, Views views) {
     return KernelMap::from_pairs(context, views[ins], views[outs], views[taps], options);
+  };
+}
+
+/// A submanifold map of few taps, for cases with many rows.
+MakeMap add_plane(Operands& draft, Index rows) {
+  std::vector<Index> coords;
+  for (Index row = 0; row < rows; ++row) {
+    coords.insert(coords.end(), {0, draft.random.integer(0, 99), draft.random.integer(0, 99)});
+  }
+  const std::size_t at = draft.add_indices("coords", {rows, 3}, coords);
+  return [=](const Context& context, Views views) {
+    return sparse::kernel_map(context, views[at], {100, 100},
+                              {.kernel_size = {3, 1}, .submanifold = true});
   };
 }
 
@@ -189,6 +203,53 @@ Case conv_case(int index) {
           }};
 }
 
+/// What a GPU's tiled kernels take: 16-bit rows of whole packs, and a weight in either layout.
+Case tiled_conv_case(int index) {
+  Operands draft(index);
+  Random& random = draft.random;
+  draft.dtype = index % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
+  // Between them they reach every shape of block, with and without padding.
+  constexpr std::array<std::array<Index, 2>, 7> kChannels{
+      {{8, 16}, {16, 24}, {32, 32}, {40, 64}, {16, 88}, {136, 8}, {64, 128}}};
+  const auto [inputs, outputs] = kChannels[index / 4 % kChannels.size()];
+  const Index most_rows = inputs * outputs > 1024 ? 12 : 90;
+  const Index rows = index == 1 ? 2200 : random.integer(1, most_rows);
+  const MakeMap make = index == 1 ? add_plane(draft, rows) : add_map(draft, rows);
+  const KernelMap sizes = rehearse(draft, make);
+  const bool depth_last = index / 2 % 2 == 0;
+  const Dims weight_shape = with_last(with_last(sizes.kernel_size(), depth_last ? outputs : inputs),
+                                      depth_last ? inputs : outputs);
+  const Dims in_shape{sizes.num_in(), inputs};
+  const Dims out_shape{sizes.num_out(), outputs};
+
+  const std::size_t bias = draft.add_random("bias", draft.dtype, {outputs});
+  const std::size_t weight_gradient = draft.add("weight's gradient", draft.dtype, weight_shape);
+  const std::size_t features = draft.add_random("features", draft.dtype, in_shape);
+  const std::size_t weight = draft.add_random("weight", draft.dtype, weight_shape, 0.3);
+  const std::size_t residual = draft.add_random("residual", draft.dtype, out_shape);
+  const std::size_t incoming = draft.add_random("grad_output", draft.dtype, out_shape, 0.3);
+  const std::size_t output = draft.add("output", draft.dtype, out_shape);
+  const std::size_t gradient = draft.add("features' gradient", draft.dtype, in_shape);
+  for (Operand& operand : std::span(draft.list).subspan(features))
+    operand.layout = Layout::kContiguous;
+  const bool fused = random.chance(0.5);
+  const bool holds_tiles = random.chance(0.5);
+  return {
+      concat("case ", index, " (", draft.dtype, " ", in_shape, " by ", weight_shape, ")"),
+      std::move(draft.list), [=](const Context& context, Views views) {
+        const KernelMap map =
+            holds_tiles ? make(context, views).tiled(context) : make(context, views);
+        const auto laid_out = [&](const MutableTensorView& view) {
+          return depth_last ? transposed(view, view.rank() - 2, view.rank() - 1) : view;
+        };
+        const sparse::ConvOptions epilogue{views[bias], views[residual], sparse::Activation::kRelu};
+        sparse::conv(context, views[features], laid_out(views[weight]), map, views[output],
+                     fused ? epilogue : sparse::ConvOptions{});
+        sparse::conv_backward(context, views[features], laid_out(views[weight]), map,
+                              views[incoming], {views[gradient], laid_out(views[weight_gradient])});
+      }};
+}
+
 Case pool_case(int index) {
   Operands draft(index);
   Random& random = draft.random;
@@ -248,6 +309,7 @@ Case voxelize_case(int index) {
 
 Suite kernel_map_suite() { return {"kernel_map", 160, kernel_map_case}; }
 Suite sparse_conv_suite() { return {"sparse_conv", 100, conv_case}; }
+Suite tiled_conv_suite() { return {"tiled_conv", 28, tiled_conv_case}; }
 Suite sparse_pool_suite() { return {"sparse_pool", 60, pool_case}; }
 Suite voxelize_suite() { return {"voxelize", 40, voxelize_case}; }
 

@@ -14,7 +14,7 @@ struct Range {
   Index begin;
   Index end;
 
-  [[nodiscard]] Index size() const { return end - begin; }
+  [[nodiscard]] constexpr Index size() const { return end - begin; }
   [[nodiscard]] bool empty() const { return end <= begin; }
 };
 

@@ -38,7 +38,8 @@ BasicTensorView<Void> as_one_sample(const BasicTensorView<Void>& view) {
   return with_unit_axis(view, 0);
 }
 
-inline TensorView transposed(const TensorView& view, int a, int b) {
+template <class Void>
+BasicTensorView<Void> transposed(const BasicTensorView<Void>& view, int a, int b) {
   Dims shape = view.shape();
   Dims strides = view.strides();
   std::swap(shape[a], shape[b]);

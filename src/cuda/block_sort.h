@@ -12,15 +12,10 @@ namespace gatherops::cuda {
 GATHEROPS_DEVICE int sum_before(int own, int* totals) {
   const int lane = thread_index() % unsigned{kWarp};
   const int warp = thread_index() / unsigned{kWarp};
-  int sum = own;
-  GATHEROPS_UNROLL
-  for (int step = 1; step < kWarp; step *= 2) {
-    const int earlier = cuda::shuffle(sum, lane - step);
-    if (lane >= step) sum += earlier;
-  }
-  if (lane == kWarp - 1) totals[warp] = sum;
+  const int earlier = sum_of_earlier_lanes(own);
+  if (lane == kWarp - 1) totals[warp] = earlier + own;
   sync_block();
-  return sum - own + sum_of_warp(lane < warp ? totals[lane] : 0);
+  return earlier + sum_of_warp(lane < warp ? totals[lane] : 0);
 }
 
 /// Sorts fewer than 2^15 items, in an order that depends on their keys alone.

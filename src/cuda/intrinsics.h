@@ -73,6 +73,17 @@ GATHEROPS_DEVICE Words load_constant16(const void* from) {
   return {words.x, words.y, words.z, words.w};
 }
 
+/// Likewise, for 8 or 16 bytes.
+template <class T>
+GATHEROPS_DEVICE T load_constant(const T* from) {
+  using Whole = std::conditional_t<sizeof(T) == 8, uint2, uint4>;
+  static_assert(alignof(T) == sizeof(Whole));
+  const Whole words = __ldg(reinterpret_cast<const Whole*>(from));
+  T value;
+  memcpy(&value, &words, sizeof(T));
+  return value;
+}
+
 /// Likewise, and it leaves L1 to other data.
 template <class T>
 GATHEROPS_DEVICE T load_once(const T* from) {
@@ -124,7 +135,16 @@ GATHEROPS_DEVICE void atomic_max(T* to, T value) {
 }
 
 /// Returns the count from before.
-GATHEROPS_DEVICE int take_ticket(int* counter) { return atomicAdd(counter, 1); }
+GATHEROPS_DEVICE int take_tickets(int* counter, int count) { return atomicAdd(counter, count); }
+
+GATHEROPS_DEVICE void atomic_and(unsigned* to, unsigned value) { atomicAnd(to, value); }
+GATHEROPS_DEVICE void atomic_min(unsigned* to, unsigned value) { atomicMin(to, value); }
+
+/// Returns what was there.
+template <class T>
+GATHEROPS_DEVICE T atomic_swap_if(T* to, T expected, T value) {
+  return atomicCAS(to, expected, value);
+}
 
 /// To 16 aligned bytes.
 GATHEROPS_DEVICE void atomic_add4(float* to, const std::array<float, 4>& values) {

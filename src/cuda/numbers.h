@@ -52,6 +52,18 @@ void with_element_type(DType dtype, const Body& body) {
   unsupported(dtype);
 }
 
+/// The same for a dtype of 16 bits.
+template <class Body>
+void with_half_type(DType dtype, const Body& body) {
+  with_element_type(dtype, [&]<class T>(T element) {
+    if constexpr (sizeof(T) == 2) {
+      body(element);
+    } else {
+      unsupported(dtype);
+    }
+  });
+}
+
 template <class To, class From>
 GATHEROPS_DEVICE To bits_as(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -192,6 +204,18 @@ template <class T>
 GATHEROPS_DEVICE T sum_of_lanes(T value, int lanes = kWarp) {
   for (int step = 1; step < lanes; step *= 2) value += shuffle_xor(value, step);
   return value;
+}
+
+/// The sum of `own` over the warp's earlier lanes.
+GATHEROPS_DEVICE int sum_of_earlier_lanes(int own) {
+  const int lane = thread_index() % unsigned{kWarp};
+  int sum = own;
+  GATHEROPS_UNROLL
+  for (int step = 1; step < kWarp; step *= 2) {
+    const int earlier = cuda::shuffle(sum, lane - step);
+    if (lane >= step) sum += earlier;
+  }
+  return sum - own;
 }
 
 /// Ignores NaN.

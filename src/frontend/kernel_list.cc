@@ -34,16 +34,19 @@ std::string_view known_name(std::string_view name, std::string_view source) {
 std::vector<KernelInfo> list_kernels(CpuBackend cpu,
                                      const std::optional<cuda::Capabilities>& card) {
   std::vector<KernelInfo> list;
+  const auto add_for_gpu = [&](std::string_view op, std::string_view call, const auto& on_gpu) {
+    for (const auto& kernel : on_gpu.kernels()) {
+      list.push_back({kernel.name, op, call, DeviceType::kCuda, kernel.by_default != kOffByDefault,
+                      card && kernel.runs_on(*card)});
+    }
+  };
   const auto add = [&](std::string_view op, std::string_view call, const auto& on_cpu,
                        const auto& on_gpu) {
     for (const auto& kernel : on_cpu.kernels()) {
       list.push_back({kernel.name, op, call, DeviceType::kCpu, kernel.by_default != kOffByDefault,
                       kernel.runs_on({cpu, 1})});
     }
-    for (const auto& kernel : on_gpu.kernels()) {
-      list.push_back({kernel.name, op, call, DeviceType::kCuda, kernel.by_default != kOffByDefault,
-                      card && kernel.runs_on(*card)});
-    }
+    add_for_gpu(op, call, on_gpu);
   };
   add("deform_attn", "deform_attn", deform::kCpuForward, deform::kCudaForward);
   add("deform_attn", "deform_attn_backward", deform::kCpuBackward, deform::kCudaBackward);
@@ -54,6 +57,7 @@ std::vector<KernelInfo> list_kernels(CpuBackend cpu,
   add("rope", "rope_table", rotary::kCpuTable, rotary::kCudaTable);
   add("sparse", "kernel_map", sparse::kCpuMap, sparse::kCudaMap);
   add("sparse", "from_pairs", sparse::kCpuFromPairs, sparse::kCudaFromPairs);
+  add_for_gpu("sparse", "tiles", sparse::kCudaTiles);
   add("sparse", "conv", sparse::kCpuConv, sparse::kCudaConv);
   add("sparse", "conv_weight_gradient", sparse::kCpuWeightGradient, sparse::kCudaWeightGradient);
   add("sparse", "conv_bias_gradient", sparse::kCpuBiasGradient, sparse::kCudaBiasGradient);

@@ -138,6 +138,29 @@ TEST_F(CudaGuards, AMapWaitsOnceAndAConvolutionNever) {
   }));
 }
 
+TEST_F(CudaGuards, ATiledMapConvolvesInOneLaunch) {
+  const sparse::KernelMap map =
+      sparse::kernel_map({}, tensor<Index>({2, 2}, {0, 1, 0, 7}), {8}, {.kernel_size = {3}});
+  const auto halves = [&](const Dims& shape) {
+    return MutableTensorView(ones(shape).data(), DType::kFloat16, shape, contiguous_strides(shape),
+                             {DeviceType::kCuda});
+  };
+  const auto cost = [&](const sparse::KernelMap& of) {
+    return launches_and_waits(
+        [&] { sparse::conv({}, halves({2, 8}), halves({3, 8, 8}), of, halves({3, 8})); });
+  };
+  EXPECT_EQ(cost(map), std::pair(5, 0));
+  EXPECT_EQ(cost(map.tiled({})), std::pair(1, 0));
+}
+
+TEST_F(CudaGuards, AMapTakesABatchIndexThatItsHashTableCannot) {
+  constexpr Index kFar = Index{1} << 40;
+  const sparse::KernelMap map =
+      sparse::kernel_map({}, tensor<Index>({3, 2}, {0, 1, kFar, 2, kFar, 3}), {8},
+                         {.kernel_size = {3}, .submanifold = true});
+  EXPECT_EQ(map.num_pairs(), 5);
+}
+
 TEST_F(CudaGuards, AMapTooLargeToScanIsRefusedAtOnce) {
   const MutableTensorView coords = tensor<Index>({40'000, 4}, {0});
   const auto build = [&] {

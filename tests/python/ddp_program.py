@@ -69,7 +69,7 @@ def detector():
         return output.pred_boxes.square().sum() + output.logits.square().sum()
 
     batches = [torch.randn_like(inputs["pixel_values"]) for _ in range(2)]
-    assert_trains_alike("detector", model, loss_of, batches, "deform_attn_backward")
+    assert_trains_alike("detector", model, loss_of, batches, "fused_deform_attn_backward")
 
 
 def sparse_network(name, model, make_input):

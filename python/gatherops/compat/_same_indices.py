@@ -19,6 +19,7 @@ def _state(tensor: Tensor) -> tuple[Any, ...] | None:
         torch.compiler.is_compiling()
         or type(tensor) is not Tensor
         or torch._C._are_functorch_transforms_active()
+        or not torch._C._has_storage(tensor)  # Left over from a transform.
         or tensor.is_inference()
         or not tensor.untyped_storage().resizable()
     ):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gatherops import _C, _library
+from gatherops.sparse import _tiles
 from gatherops.sparse._kernel_map import MAP_SCHEMA, OUT_ORDER, KernelMap, map_tensors
 
 _NAME = "sparse.conv"
@@ -51,6 +52,9 @@ def conv(
             f"{_NAME}: weight must have shape [*kernel_size, Cin, Cout] with the map's kernel size "
             f"{list(kmap.kernel_size)}, got {list(weight.shape)}"
         )
+    if _tiles.are_of_use(features, weight) and tensors[0].is_cuda:
+        for_backward = features.requires_grad and torch.is_grad_enabled()
+        _tiles.prepare(tensors, kmap.kernel_size, for_backward)
     if residual is None and activation is None:
         return _library.call(_forward_op, features, weight, bias, *tensors)  # type: ignore[no-any-return]
     relu = activation is not None
@@ -82,7 +86,7 @@ def _fused(
     *kmap: Tensor,
 ) -> Tensor:
     output = _new_output(features, weight, kmap)
-    _C.sparse_conv(features, weight, bias, residual, relu, kmap, output)
+    _C.sparse_conv(features, weight, bias, residual, relu, kmap, _tiles.known(kmap, 1), output)
     return output
 
 
@@ -111,9 +115,8 @@ def _backward(
     grad_output: Tensor, wanted: Sequence[bool], features: Tensor, weight: Tensor, *kmap: Tensor
 ) -> tuple[Tensor, ...]:
     gradients = _new_gradients(grad_output, wanted, features, weight)
-    _C.sparse_conv_backward(
-        features, weight, kmap, grad_output, _library.only_wanted(gradients, wanted)
-    )
+    results = _library.only_wanted(gradients, wanted)
+    _C.sparse_conv_backward(features, weight, kmap, _tiles.known(kmap, 0), grad_output, results)
     return gradients
 
 
@@ -121,7 +124,10 @@ def conv_gradients(
     grad_output: Tensor, wanted: Sequence[bool], features: Tensor, weight: Tensor, kmap: KernelMap
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the features, weight and bias, without autograd; None where not wanted."""
-    gradients = _backward_op(grad_output, wanted, features, weight, *map_tensors(_NAME, kmap))
+    tensors = map_tensors(_NAME, kmap)
+    if _tiles.are_of_use(features, weight):
+        _tiles.prepare(tensors, kmap.kernel_size, wanted[0])
+    gradients = _backward_op(grad_output, wanted, features, weight, *tensors)
     return _library.only_wanted(gradients, wanted)
 
 

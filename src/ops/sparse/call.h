@@ -24,6 +24,11 @@ struct ConvCall {
   bool relu = false;
 };
 
+struct TileCall {
+  Pairs pairs;
+  Dims kernel_size;
+};
+
 struct WeightGradientCall {
   Pairs pairs;  ///< Towards the outputs.
   TensorView features;

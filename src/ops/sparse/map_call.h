@@ -2,6 +2,8 @@
 
 #include <array>
 #include <functional>
+#include <numeric>
+#include <span>
 
 #include "core/arithmetic.h"
 #include "core/new_tensor.h"
@@ -57,6 +59,16 @@ struct MapProblem {
   KeyLayout layout{};
 
   [[nodiscard]] Index rows() const { return coords.shape()[0]; }
+
+  /// The most pairs that one input can have: a stride lets through only some of an axis's taps.
+  [[nodiscard]] Index most_pairs_each() const {
+    Index most = 1;
+    for (const Axis& axis : std::span(axes).first(columns)) {
+      most *= ceil_div(axis.kernel,
+                       transposed ? 1 : axis.stride / std::gcd(axis.stride, axis.dilation));
+    }
+    return most;
+  }
 
   [[nodiscard]] Index coord(Index row, int column) const {
     const Index at = row * columns + column;

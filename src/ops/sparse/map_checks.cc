@@ -8,6 +8,7 @@
 #include "core/parallel.h"
 #include "core/views.h"
 #include "cuda/queue.h"
+#include "ops/sparse/tiles.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -105,6 +106,11 @@ const MapData& check_map(Checker& check, const Context& context, const KernelMap
   for (const Side* side : {&data.inputs, &data.outputs}) {
     check_vector(check, side->order, DType::kInt32);
     check_row_count(check, "kmap", side->rows());
+    if (side->tiles) {
+      check_vector(check, *side->tiles, DType::kInt32);
+      check.shape({"kmap", *side->tiles},
+                  {Tiles::size(side->rows(), element_count(data.kernel_size))}, "[tiles]");
+    }
     for (const Tensor* positions : {&side->own, &side->other}) {
       check_vector(check, *positions, DType::kInt32);
       check.shape({"kmap", *positions}, data.inputs.own.shape(), "[pairs]");

@@ -22,7 +22,9 @@ Pairs pairs_towards(const MapData& map, const Side& targets) {
           .source_rows = data_of<Row>(sources.order),
           .num_targets = targets.rows(),
           .num_sources = sources.rows(),
-          .count = targets.own.shape()[0]};
+          .count = targets.own.shape()[0],
+          .tiles = targets.tiles ? data_of<Row>(*targets.tiles) : nullptr,
+          .listed = targets.own.data() != sources.other.data()};
 }
 
 std::optional<TensorView> KernelMap::out_coords() const { return data_->outputs.coords; }

@@ -27,6 +27,7 @@ struct Side {
   Tensor other;  ///< [P] int32: the same pair's position on the other side.
   std::optional<Tensor> coords{};
   Dims shape{};
+  std::optional<Tensor> tiles{};  ///< As tiles.h says, if they have been laid out.
 
   [[nodiscard]] Index rows() const { return order.shape()[0]; }
 };
@@ -59,6 +60,8 @@ struct Pairs {
   Index num_targets;
   Index num_sources;
   Index count;
+  const Row* tiles;  ///< Of the targets, or null.
+  bool listed;       ///< Whether the map is from pairs, and so holds two lists.
 
   [[nodiscard]] Index target_row(Index pair) const { return target_rows[targets[pair]]; }
   [[nodiscard]] Index source_row(Index pair) const { return source_rows[sources[pair]]; }

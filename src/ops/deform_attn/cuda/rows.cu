@@ -41,13 +41,13 @@ __global__ void __launch_bounds__(kLargeBlock, 1)
   }
   sync_block();
   for (int query = thread_index(); query < p.queries; query += kLargeBlock) {
-    take_ticket(counts + keys[query]);
+    take_tickets(counts + keys[query], 1);
   }
   sync_block();
   counts[thread_index()] = sum_before(counts[thread_index()], totals);
   sync_block();
   for (int query = thread_index(); query < p.queries; query += kLargeBlock) {
-    args.order[first + take_ticket(counts + keys[query])] = query;
+    args.order[first + take_tickets(counts + keys[query], 1)] = query;
   }
 }
 

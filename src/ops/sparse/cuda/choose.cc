@@ -1,11 +1,34 @@
 #include "ops/sparse/cuda/choose.h"
 
 #include <algorithm>
+#include <span>
+
+#include "core/views.h"
+#include "ops/sparse/cuda/tiled_plan.h"
 
 namespace gatherops::sparse {
 namespace {
 
 using cuda::Capabilities;
+
+bool can_be_hashed(const MapCall& call, const Capabilities& /*card*/) {
+  const MapProblem& problem = call.problem;
+  double cells = 1;
+  for (const Axis& axis : std::span(problem.axes).subspan(1, problem.columns - 1)) {
+    const Index padded = axis.in_size + 2 * axis.padding;
+    if (std::max({padded, axis.stride, axis.dilation, axis.reach()}) >= Index{1} << 30)
+      return false;
+    cells *= static_cast<double>(padded);
+  }
+  return !problem.transposed && problem.rows() > 0 && element_count(problem.kernel_size) <= 1024 &&
+         problem.rows() * std::max<Index>(problem.most_pairs_each(), 3) < Index{1} << 29 &&
+         cells <= static_cast<double>(Index{1} << kMaxHashedCellBits);
+}
+
+/// Listed pairs may crowd many rows, which the tiled kernels sum slowly.
+bool is_of_coordinates(const ConvCall& call, const Capabilities& /*card*/) {
+  return !call.pairs.listed;
+}
 
 Config conv_config(const ConvCall& call, const Capabilities& /*card*/) {
   // In float64, wider sums would not fit the registers.
@@ -22,6 +45,7 @@ Config weight_gradient_config(const WeightGradientCall& call, const Capabilities
 }  // namespace
 
 constinit const cuda::Chooser<MapCall, FoundPairs> kCudaMap{
+    {GATHEROPS_CUDA_KERNEL(kCudaMap, map_hash), .supports = can_be_hashed},
     {GATHEROPS_CUDA_KERNEL(kCudaMap, map_cuda)},
 };
 
@@ -29,11 +53,21 @@ constinit const cuda::Chooser<FromPairsCall, std::optional<MapData>> kCudaFromPa
     {GATHEROPS_CUDA_KERNEL(kCudaFromPairs, from_pairs_cuda)},
 };
 
+constinit const cuda::Chooser<TileCall, Tensor> kCudaTiles{
+    {GATHEROPS_CUDA_KERNEL(kCudaTiles, tiles_cuda)},
+};
+
 constinit const cuda::Chooser<ConvCall> kCudaConv{
+    {GATHEROPS_CUDA_KERNEL(kCudaConv, conv_narrow), .supports = tiled::supports_narrow_conv,
+     .by_default = kOffByDefault, .configure = tiled::narrow_config},
+    {GATHEROPS_CUDA_KERNEL(kCudaConv, conv_tiled), .supports = tiled::supports_conv,
+     .by_default = is_of_coordinates, .configure = tiled::conv_config},
     {GATHEROPS_CUDA_KERNEL(kCudaConv, conv_implicit_gemm), .configure = conv_config},
 };
 
 constinit const cuda::Chooser<WeightGradientCall> kCudaWeightGradient{
+    {GATHEROPS_CUDA_KERNEL(kCudaWeightGradient, weight_gradient_dealt),
+     .supports = tiled::supports_gradient, .configure = tiled::gradient_config},
     {GATHEROPS_CUDA_KERNEL(kCudaWeightGradient, weight_gradient_cuda),
      .configure = weight_gradient_config},
 };

@@ -2,14 +2,13 @@
 // it has a pair, and a scan of the flags places the pairs. All that the host needs, the sizes and
 // the coordinates' box, comes back in one read, so the keys are laid out on the device.
 
-#include <numeric>
-
 #include "core/views.h"
 #include "cuda/for_each.h"
 #include "cuda/sort.h"
 #include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/cuda/pairs.h"
 #include "ops/sparse/cuda/rows_in_order.h"
+#include "ops/sparse/cuda/survey.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -18,16 +17,11 @@ constexpr Key kNoKey = Key{1} << kMaxKeyBits;  // It sorts after all others.
 
 /// What the device finds out.
 struct Survey {
-  /// Of each column: the complement of its lowest value, and its highest. Both only grow.
-  std::array<std::array<long long, 2>, kMaxColumns> bounds;
+  Bounds bounds;
   KeyLayout layout;
   bool usable;
   Index outputs;
   Index pairs;
-
-  [[nodiscard]] constexpr Extent extent(int column) const {
-    return {~bounds[column][0], bounds[column][1]};
-  }
 };
 
 /// What kernels see of a MapProblem, and of the work so far.
@@ -70,36 +64,20 @@ struct Builder {
   }
 };
 
-GATHEROPS_DEVICE void store_index(const View<2>& to, Index row, int column, Index value) {
-  if (to.dtype == DType::kInt32) {
-    *to.at<std::int32_t>(row, column) = static_cast<std::int32_t>(value);
-  } else {
-    *to.at<Index>(row, column) = value;
-  }
-}
-
 __global__ void copy_and_measure_kernel(const __grid_constant__ Builder b) {
-  const Index row = std::min(global_thread(), b.rows - 1);
-  for (int column = 0; column < b.columns; ++column) {
-    const long long value = b.given.index(row, column);
-    if (row == global_thread()) store_index(b.coords, row, column, value);
-    const std::array<long long, 2> bounds{max_of_lanes(~value), max_of_lanes(value)};
-    if (const int side = thread_index() % kWarp; side < 2) {
-      atomic_max(&b.survey->bounds[column][side], side == 0 ? bounds[0] : bounds[1]);
-    }
-  }
+  copy_and_measure(b.given, b.coords, b.rows, b.columns, b.survey->bounds);
 }
 
 void sort_inputs(Queue& queue, Builder& builder) {
   const Builder b = builder;
-  fill(b.survey, 0x80, sizeof(Survey), queue.context().stream);
+  fill(b.survey, Bounds::kStart, sizeof(Survey), queue.context().stream);
   queue.launch(copy_and_measure_kernel, threads_for(b.rows), b);
   for_each(queue, b.rows > 0 ? 1 : 0, [=] __device__(Index) {
     Survey& survey = *b.survey;
     Box box;
     survey.usable = true;
     for (int column = 0; column < b.columns && survey.usable; ++column) {
-      const Extent extent = survey.extent(column);
+      const Extent extent = survey.bounds.extent(column);
       survey.usable = extent.low >= 0 && extent.high < b.axes[column].in_size;
       if (survey.usable)
         box[column] = b.axes[column].fine_extent(extent, b.submanifold, b.transposed);
@@ -126,16 +104,6 @@ void place_pairs(Queue& queue, const Builder& b) {
     b.places[slot] = slot < slots && b.partner(slot) != kNoKey ? 1 : 0;
   });
   exclusive_sum(queue, b.places, slots + 1);
-}
-
-/// The most pairs that one input can have: a stride lets through only some of an axis's taps.
-Index most_pairs_each(const MapProblem& problem) {
-  Index most = 1;
-  for (const Axis& axis : std::span(problem.axes).first(problem.columns)) {
-    most *= ceil_div(axis.kernel,
-                     problem.transposed ? 1 : axis.stride / std::gcd(axis.stride, axis.dilation));
-  }
-  return most;
 }
 
 /// The outputs' keys in order, in room for `most` of them.
@@ -217,12 +185,10 @@ FoundPairs map_cuda(Queue& queue, const MapCall& call, const Config& /*config*/)
   sort_inputs(queue, b);
   place_pairs(queue, b);
   const Key* const outputs =
-      b.submanifold ? b.sorted.keys : find_outputs(queue, b, rows * most_pairs_each(problem));
+      b.submanifold ? b.sorted.keys : find_outputs(queue, b, rows * problem.most_pairs_each());
 
   const Survey survey = read_survey(queue, b);
-  Box box;
-  for (int column = 0; column < b.columns; ++column) box[column] = survey.extent(column);
-  if (rows > 0) check_box(box);
+  if (rows > 0) check_box(survey.bounds.box(b.columns));
   const Index count = b.submanifold ? rows : survey.outputs;
   check_output_count(count);
 

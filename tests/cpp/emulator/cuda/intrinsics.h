@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "core/element.h"
@@ -109,6 +110,11 @@ T load_once(const T* from) {
 }
 
 template <class T>
+T load_constant(const T* from) {
+  return load_once(from);
+}
+
+template <class T>
 T* pinned(T* pointer) {
   return pointer;
 }
@@ -138,7 +144,16 @@ inline void atomic_add4(float* to, const std::array<float, 4>& values) {
   for (int i = 0; i < 4; ++i) to[i] += values[i];
 }
 
-inline int take_ticket(int* counter) { return (*counter)++; }
+inline int take_tickets(int* counter, int count) {
+  return std::exchange(*counter, *counter + count);
+}
+inline void atomic_and(unsigned* to, unsigned value) { *to &= value; }
+inline void atomic_min(unsigned* to, unsigned value) { *to = std::min(*to, value); }
+
+template <class T>
+T atomic_swap_if(T* to, T expected, T value) {
+  return std::exchange(*to, *to == expected ? value : *to);
+}
 
 inline int count_bits(unsigned bits) { return std::popcount(bits); }
 inline int lowest_bit(unsigned bits) { return std::countr_zero(bits); }

@@ -1,0 +1,77 @@
+"""Keeps the tiles of a GPU's maps between layers. src/ops/sparse/tiles.h explains them.
+
+They are no part of a map: a kernel that is given none lays out its own, and gives the same bits.
+Only eager calls add any, as memory that outlived a CUDA graph's warm-up would break its pool.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gatherops import _C
+
+_OWN_POSITIONS = (2, 5)  # Of the inputs and the outputs, among a map's tensors.
+
+
+class _Entry(NamedTuple):
+    state: list[tuple[int, int]]
+    stream: int
+    tiles: Tensor | None
+
+
+# By a side's own positions, which stay the same tensor in a map's inverse.
+_ENTRIES: Any = WeakIdKeyDictionary()
+
+
+def _stream(tensor: Tensor) -> int | None:
+    """The current one, or None while a CUDA graph captures it."""
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+
+
+def _state(kmap: Sequence[Tensor]) -> list[tuple[int, int]]:
+    return sorted((tensor.data_ptr(), tensor._version) for tensor in kmap)
+
+
+def _entry(kmap: Sequence[Tensor], side: int, stream: int | None) -> _Entry | None:
+    """Tiles are ordered with the stream that made them. A capture begins by waiting for all."""
+    entry: _Entry | None = _ENTRIES.get(kmap[_OWN_POSITIONS[side]])
+    usable = entry is not None and stream in (None, entry.stream) and entry.state == _state(kmap)
+    return entry if usable else None
+
+
+def are_of_use(features: Tensor, weight: Tensor) -> bool:
+    """Whether this is an eager call that a GPU's tensor cores can take."""
+    return (
+        features.is_cuda
+        and not torch.compiler.is_compiling()
+        and (features.dtype.itemsize == 2 or torch.is_autocast_enabled("cuda"))
+        and all(channels % 8 == 0 for channels in weight.shape[-2:])
+    )
+
+
+def prepare(kmap: Sequence[Tensor], kernel_size: Sequence[int], for_backward: bool) -> None:
+    """Lay out the sides that a convolution will need, unless that has been done."""
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(type(tensor) is not Tensor or tensor.is_inference() for tensor in kmap)
+        or (stream := _stream(kmap[0])) is None
+    ):
+        return
+    for side in (0, 1) if for_backward else (1,):
+        if _entry(kmap, side, stream) is None:
+            tiles = _C.sparse_tiles(tuple(kmap), kernel_size, side == 1)
+            _ENTRIES[kmap[_OWN_POSITIONS[side]]] = _Entry(_state(kmap), stream, tiles)
+
+
+def known(kmap: Sequence[Tensor], side: int) -> Tensor | None:
+    """The tiles of a map's inputs (0) or outputs (1), if they are at hand."""
+    if not _ENTRIES or kmap[_OWN_POSITIONS[side]] not in _ENTRIES:
+        return None
+    entry = _entry(kmap, side, _stream(kmap[0]))
+    return None if entry is None else entry.tiles
