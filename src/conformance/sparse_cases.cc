@@ -214,6 +214,7 @@ Case tiled_conv_case(int index) {
   const auto [inputs, outputs] = kChannels[index / 4 % kChannels.size()];
   const Index most_rows = inputs * outputs > 1024 ? 12 : 90;
   const Index rows = index == 1 ? 2200 : random.integer(1, most_rows);
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): it misreads std::function.
   const MakeMap make = index == 1 ? add_plane(draft, rows) : add_map(draft, rows);
   const KernelMap sizes = rehearse(draft, make);
   const bool depth_last = index / 2 % 2 == 0;

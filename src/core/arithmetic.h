@@ -50,6 +50,12 @@ class Parts {
 constexpr Index ceil_div(Index a, Index b) { return a / b + (a % b > 0 ? 1 : 0); }
 constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
 
+/// For size >= 0. One comparison tests both bounds, as a negative index has wrapped around.
+constexpr bool is_below(unsigned index, int size) {
+  const auto bound = static_cast<unsigned>(size);
+  return index < bound;
+}
+
 /// a * b + c, or nothing if that overflows.
 inline std::optional<Index> checked_mul_add(Index a, Index b, Index c = 0) {
   Index result = 0;

@@ -82,7 +82,7 @@ class Chooser {
 /// Opens a kernel's line in `chooser`. It declares `entry`, the function that runs the kernel and
 /// gives it its name, so a new kernel needs no header.
 #define GATHEROPS_KERNEL(chooser, entry)   \
-  .name = #entry, .run = [] {              \
+  .name = #entry, .run = []() noexcept {   \
     extern decltype(chooser)::Entry entry; \
     return &(entry);                       \
   }()

@@ -44,7 +44,7 @@ class BlockSort {
     const unsigned lane = thread_index() % unsigned{kWarp};
     auto* const own = reinterpret_cast<std::uint16_t*>(counts_) + thread_index() / unsigned{kWarp};
     GATHEROPS_UNROLL
-    for (int i = 0; i < static_cast<int>(kItems); ++i) {
+    for (int i = 0; i < int{kItems}; ++i) {
       if (i * kThreads >= used) break;
       unsigned peers = ballot(keys[i] >= 0);
       GATHEROPS_UNROLL

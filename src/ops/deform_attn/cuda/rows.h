@@ -170,8 +170,7 @@ GATHEROPS_DEVICE Pixels corner_pixels(const Spot& spot, const Level& level, int 
   for (int c = 0; c < kCorners; ++c) {
     const unsigned x = spot.column + c % 2 - 1;
     const unsigned y = spot.row + c / 2 - 1;
-    const bool inside =
-        x < static_cast<unsigned>(level.width) && y < static_cast<unsigned>(level.height);
+    const bool inside = is_below(x, level.width) && is_below(y, level.height);
     pixels.at[c] = inside ? static_cast<int>(level.first_pixel + y * level.width + x) * heads : -1;
   }
   return pixels;

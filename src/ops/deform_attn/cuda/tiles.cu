@@ -103,7 +103,7 @@ struct Tile {
     const Level& in = p.levels[level];
     const unsigned y = top + row;
     const unsigned x = left + column;
-    return y < static_cast<unsigned>(in.height) && x < static_cast<unsigned>(in.width)
+    return is_below(y, in.height) && is_below(x, in.width)
                ? static_cast<int>(in.first_pixel + y * in.width + x)
                : -1;
   }
@@ -234,7 +234,7 @@ struct CellGroups {
           const unsigned y = row - c / 2;
           const unsigned x = column - c % 2;
           Quad share{};
-          if (y < static_cast<unsigned>(tile.rows) && x < static_cast<unsigned>(tile.columns)) {
+          if (is_below(y, tile.rows) && is_below(x, tile.columns)) {
             share = shared.sums[c][(y * tile.columns + x) * sharers + sharer][quad];
           }
           GATHEROPS_UNROLL

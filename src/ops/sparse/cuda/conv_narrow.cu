@@ -79,7 +79,7 @@ struct Narrow {
     const Row* const table = c.tiles.sources + tile * c.taps * kTileRows + first % kTileRows;
     const std::byte* const from = pinned(c.sources.data + lane % 4 * sizeof(Piece));
     const unsigned own_limit =
-        static_cast<int>(lane % 4 * 2 * kWords) < c.sources.columns ? c.sources.rows : 0;
+        is_below(lane % 4 * 2 * kWords, c.sources.columns) ? c.sources.rows : 0;
     std::array<Rows, kAtOnce> rows{};
     unsigned next_tap = 0;
     const auto read_steps = [&](int step, int end) {

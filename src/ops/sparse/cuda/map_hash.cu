@@ -133,7 +133,8 @@ GATHEROPS_DEVICE Site reached_by(const Search& s, int row, int tap, Index site) 
     output += at * pitch;
     pitch *= axis.out_size;
   }
-  const bool stands_for_site = static_cast<int>(s.lowest_rows[s.inputs.find(site)]) == row;
+  const auto lowest_row = static_cast<int>(s.lowest_rows[s.inputs.find(site)]);
+  const bool stands_for_site = lowest_row == row;
   return stands_for_site ? output + s.coords.index(row, 0) * pitch : kNoSite;
 }
 

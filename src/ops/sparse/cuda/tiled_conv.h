@@ -60,7 +60,7 @@ GATHEROPS_DEVICE void store_rows(const Conv& c, const std::array<std::array<Quad
   GATHEROPS_UNROLL
   for (unsigned n = 0; n < kN; n += 2) {
     const unsigned column = first_column + 8 * (n + (odd ? 1 : 0)) + 2 * (own_lane() & 2);
-    const bool inside = static_cast<int>(column) < c.targets.columns;
+    const bool inside = is_below(column, c.targets.columns);
     Quad bias{};
     GATHEROPS_UNROLL
     for (int e = 0; e < 4; ++e) {

@@ -145,8 +145,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
     GATHEROPS_UNROLL
     for (unsigned i = 0; i < round.size(); ++i) {
       const unsigned at = position + i * kLines;
-      round[i] =
-          at < static_cast<unsigned>(share.pairs) ? load_constant(rows + at) : RowPair{~0U, ~0U};
+      round[i] = is_below(at, share.pairs) ? load_constant(rows + at) : RowPair{~0U, ~0U};
     }
     position += share.parts * S::kRoundTerms;
   };
