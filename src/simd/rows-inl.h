@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 
 #include "core/rows.h"
 #include "simd/floats-inl.h"
@@ -22,9 +23,13 @@ constexpr Index kCacheLine = 64;
 // Rows lie too far apart for the hardware prefetcher, which stops at each page.
 constexpr Index kRowsAhead = 32;
 
+/// More prefetches can be in flight to the L2 cache than to L1.
+enum class Cache : std::uint8_t { kL2 = 2, kL1 = 3 };
+
+template <Cache kInto = Cache::kL1>
 HWY_INLINE void prefetch_bytes(const void* start, Index bytes) {
   for (Index offset = 0; offset < bytes; offset += kCacheLine) {
-    __builtin_prefetch(static_cast<const std::byte*>(start) + offset);
+    __builtin_prefetch(static_cast<const std::byte*>(start) + offset, 0, static_cast<int>(kInto));
   }
 }
 
@@ -83,7 +88,7 @@ HWY_NOINLINE inline void widen_rows(const Rows& rows, Index count, Index ahead, 
     for (Index row = 0; row < count; ++row) {
       const std::byte* source = from.data + row * from.row_bytes;
       if (row + kRowsAhead < ahead) {
-        prefetch_bytes(source + kRowsAhead * from.row_bytes, from.columns * sizeof(T));
+        prefetch_bytes<Cache::kL2>(source + kRowsAhead * from.row_bytes, from.columns * sizeof(T));
       }
       widen_row(reinterpret_cast<const T*>(source), from.columns, to + row * to_stride);
     }
@@ -104,7 +109,7 @@ HWY_NOINLINE inline void narrow_rows(const float* from, Index from_stride, const
     for (Index row = 0; row < count; ++row) {
       std::byte* target = to.data + row * to.row_bytes;
       if (row + kRowsAhead < ahead) {
-        prefetch_bytes(target + kRowsAhead * to.row_bytes, to.columns * sizeof(T));
+        prefetch_bytes<Cache::kL2>(target + kRowsAhead * to.row_bytes, to.columns * sizeof(T));
       }
       narrow_row(from + row * from_stride, to.columns, reinterpret_cast<T*>(target));
     }

@@ -17,7 +17,7 @@ namespace {
 
 template <class Pixels, class Block>
 HWY_NOINLINE void sum_pixels(const Tile& tile, const Pixels pixels, const Block block, float* sums,
-                             Index sums_stride) {
+                             Index sums_stride, Lookahead& lookahead) {
   // Eight independent sums hide the latency of a multiply-add and fit sixteen registers.
   constexpr int kChains = std::min(kCorners, 8 / Block::kVectors);
   const Index points = tile.points_per_query();
@@ -26,6 +26,7 @@ HWY_NOINLINE void sum_pixels(const Tile& tile, const Pixels pixels, const Block 
   const float* share = tile.shares(0);
 
   for (Index query = tile.queries(); query > 0; --query, sums += sums_stride) {
+    lookahead.step();
     std::array<std::array<Floats, Block::kVectors>, kChains> chains;
     HWY_UNROLL(4)
     for (auto& chain : chains) {
@@ -67,10 +68,12 @@ class ForwardWorker {
     const Index head = plan_.head_of(task);
     const MutableRows output = output_.head(head);
     value_.open(head);
-    tile_.sweep(head, plan_.queries_of(task), [&](Index first_query) HWY_ATTR {
+    Lookahead lookahead;
+    lookahead.add(output);
+    tile_.sweep(head, plan_.queries_of(task), lookahead, [&](Index first_query) HWY_ATTR {
       tile_.place_weighted_corners();
       value_.for_each_block([&](const auto& pixels, const auto& block) HWY_ATTR {
-        sum_pixels(tile_, pixels, block, &sums_[block.first], value_.stride());
+        sum_pixels(tile_, pixels, block, &sums_[block.first], value_.stride(), lookahead);
       });
       tile_.write(sums_.data(), value_.stride(), output, first_query);
     });

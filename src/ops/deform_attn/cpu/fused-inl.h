@@ -62,15 +62,30 @@ class FusedPoints {
         references_(references),
         capacity_(capacity),
         floats_(context, kArrays * capacity, 0.0F),
-        rows_(context, most_queries * references.columns() + kLanes) {}
+        rows_(context, most_queries * references.columns() + kLanes),
+        runs_(context, problem.points) {}
+
+  /// Cuts a query's `points` into runs that one vector each can fill.
+  void select_points(Range points) {
+    run_count_ = 0;
+    for (Index l = 0; l < std::ssize(problem_.levels); ++l) {
+      const Level& level = problem_.levels[l];
+      const Range own = intersect(points, {level.first_point, level.first_point + level.points});
+      for (const Range run : Parts(own, kLanes / 2)) {
+        runs_[run_count_++] = {.at = 2 * (run.begin - points.begin),
+                               .column = references_.column_of(l),
+                               .box_share = static_cast<float>(references_.box_share(level))};
+      }
+    }
+  }
 
   /// Fills the tile's `locations` with reference points, and its `weights`.
-  HWY_NOINLINE void load_tile(Index head, Index first_query, Index queries, Index ahead,
-                              Range points, float* locations, float* weights) {
+  HWY_NOINLINE void load_tile(Index head, Index first_query, Index queries, Range points,
+                              float* locations, float* weights) {
     const Rows offsets = problem_.locations.head(head).from_row(first_query);
-    widen_rows(offsets.column_range(2 * points.begin, 2 * points.size()), queries, ahead,
+    widen_rows(offsets.column_range(2 * points.begin, 2 * points.size()), queries, 0,
                array(kOffsets), 2 * points.size());
-    widen_rows(problem_.weights.head(head).from_row(first_query), queries, ahead, array(kLogits),
+    widen_rows(problem_.weights.head(head).from_row(first_query), queries, 0, array(kLogits),
                problem_.points);
     widen_rows(references_.rows.from(head / problem_.heads, first_query, 0), queries, 0,
                rows_.data(), references_.columns());
@@ -133,6 +148,13 @@ class FusedPoints {
   }
 
  private:
+  /// Points of one level.
+  struct Run {
+    Index at;      ///< Among a query's x and y.
+    Index column;  ///< Of its reference point.
+    float box_share;
+  };
+
   // These three are two arrays long: x and y alternate.
   static constexpr int kOffsets = 0;
   static constexpr int kSteps = 2;  // With boxes: how far an offset of 1 moves the location.
@@ -150,24 +172,20 @@ class FusedPoints {
   }
 
   HWY_INLINE void spread_references(Index queries, Range points, float* locations) const {
+    const std::span<const Run> runs(runs_.data(), run_count_);
+    const Index columns = references_.columns();
+    const Index stride = 2 * points.size();
     const float* row = rows_.data();
-    const std::span<const Level> levels = problem_.levels;
-    const bool boxes = references_.has_boxes();
-    const Index level_step = references_.column_of(1);
-    float* const steps = array(kSteps);
-    Index at = 0;
-    for (Index query = 0; query < queries; ++query, row += references_.columns()) {
-      const float* reference = row;
-      for (const Level& level : levels) {
-        const Range own = intersect(points, {level.first_point, level.first_point + level.points});
-        const Index end = at + 2 * own.size();
-        for (Index i = at; i < end; i += kLanes) store(repeat_pair(reference), locations + i);
-        for (Index i = at; boxes && i < end; i += kLanes) {
-          const Floats share = hn::Set(kFloats, static_cast<float>(references_.box_share(level)));
-          store(hn::Mul(repeat_pair(reference + 2), share), steps + i);
-        }
-        at = end;
-        reference += level_step;
+    for (Index query = 0; query < queries; ++query, row += columns, locations += stride) {
+      for (const Run& run : runs) store(repeat_pair(row + run.column), locations + run.at);
+    }
+    if (!references_.has_boxes()) return;
+    row = rows_.data();
+    float* steps = array(kSteps);
+    for (Index query = 0; query < queries; ++query, row += columns, steps += stride) {
+      for (const Run& run : runs) {
+        const Floats sides = repeat_pair(row + run.column + 2);
+        store(hn::Mul(sides, hn::Set(kFloats, run.box_share)), steps + run.at);
       }
     }
   }
@@ -201,6 +219,8 @@ class FusedPoints {
   Index capacity_;
   Scratch<float> floats_;
   Scratch<float> rows_;  // The reference points of the tile's queries.
+  Scratch<Run> runs_;
+  Index run_count_ = 0;
 };
 
 }  // namespace gatherops::deform::HWY_NAMESPACE

@@ -29,13 +29,14 @@ constexpr Index kPointsAhead = std::min<Index>(8, kLanes);
 /// hundreds of blocks, so `lost` carries each sum's rounding error to the next (Kahan summation).
 template <class Pixels, class Block>
 HWY_NOINLINE void dot_pixels(const Tile& tile, const Pixels pixels, const Block block,
-                             const float* incoming, Index incoming_stride, float* dots,
-                             float* lost) {
+                             const float* incoming, Index incoming_stride, float* dots, float* lost,
+                             Lookahead& lookahead) {
   const Index points = tile.points_per_query();
   const Index capacity = tile.capacity();
   const std::int32_t* pixel = tile.pixels(0);
 
   for (Index query = tile.queries(); query > 0; --query, incoming += incoming_stride) {
+    lookahead.step();
     std::array<Floats, Block::kVectors> gradient;
     HWY_UNROLL(4)
     for (int v = 0; v < Block::kVectors; ++v)
@@ -147,15 +148,19 @@ class PointGradientsWorker {
     const std::optional<MutableRows> locations = rows_of(gradients_.locations);
     const std::optional<MutableRows> weights = rows_of(gradients_.weights);
     value_.open(head);
+    Lookahead lookahead;
+    lookahead.add(grad_output);
+    if (locations) lookahead.add(*locations);
+    if (weights) lookahead.add(*weights);
 
-    tile_.sweep(head, plan_.queries_of(task), [&](Index first_query) HWY_ATTR {
+    tile_.sweep(head, plan_.queries_of(task), lookahead, [&](Index first_query) HWY_ATTR {
       tile_.read(grad_output, first_query, incoming_.data(), value_.stride());
       tile_.place_corners();
       Index blocks = 0;
       value_.for_each_block([&](const auto& pixels, const auto& block) HWY_ATTR {
         if (++blocks == 2) std::fill_n(lost_.data(), kDots * tile_.size(), 0.0F);
         dot_pixels(tile_, pixels, block, &incoming_[block.first], value_.stride(), dots_.data(),
-                   lost_.data());
+                   lost_.data(), lookahead);
       });
       combine_dots(tile_, problem_.mode, dots_.data(), grad_locations_.data(),
                    grad_weights_.data());

@@ -15,6 +15,7 @@
 
 #include "core/scratch.h"
 #include "ops/deform_attn/cpu/fused-inl.h"
+#include "ops/deform_attn/cpu/lookahead.h"
 #include "ops/deform_attn/cpu/plan.h"
 #include "ops/deform_attn/problem.h"
 #include "simd/rows-inl.h"
@@ -106,6 +107,7 @@ class Tile {
     select_points({.begin = 0, .end = problem.points});
     if (problem.references) {
       fused_.emplace(context, problem, *problem.references, max_queries_, capacity_);
+      fused_->select_points(points_);
     }
   }
 
@@ -113,6 +115,7 @@ class Tile {
   void select_points(Range points) {
     if (points.begin == points_.begin && points.end == points_.end) return;
     points_ = points;
+    if (fused_) fused_->select_points(points);
     const Index read = problem_.references ? problem_.points : points.size();  // For the softmax.
     max_queries_ = std::clamp<Index>(kPoints / read, 1, kMaxQueries);
     Index lane = 0;
@@ -129,22 +132,27 @@ class Tile {
     }
   }
 
-  /// Calls `body(first_query)` with each tile of `queries` loaded in turn.
+  /// Calls `body(first_query)` with each tile of `queries` loaded in turn. `lookahead` has the
+  /// rows that `body` reads or writes, and `body` should step it once for each query.
   template <class Body>
-  HWY_INLINE void sweep(Index head, Range queries, const Body& body) {
+  HWY_INLINE void sweep(Index head, Range queries, Lookahead& lookahead, const Body& body) {
     const Index points = points_.size();
     const Rows locations =
         problem_.locations.head(head).column_range(2 * points_.begin, 2 * points);
     const Rows weights = problem_.weights.head(head).column_range(points_.begin, points);
-    for (Index first = queries.begin; first < queries.end; first += max_queries_) {
-      ahead_ = queries.end - first;
-      queries_ = std::min(max_queries_, ahead_);
+    lookahead.add(locations);
+    lookahead.add(fused_ ? problem_.weights.head(head) : weights);
+    const Index distance = std::max(Lookahead::kQueriesAhead, max_queries_);
+    lookahead.aim_at(intersect(queries, {queries.begin, queries.begin + distance}));
+    for (const auto [first, end] : Parts(queries, max_queries_)) {
+      lookahead.finish();
+      lookahead.aim_at(intersect(queries, {first + distance, end + distance}));
+      queries_ = end - first;
       if (fused_) {
-        fused_->load_tile(head, first, queries_, ahead_, points_, array(kLocations),
-                          array(kAttention));
+        fused_->load_tile(head, first, queries_, points_, array(kLocations), array(kAttention));
       } else {
-        widen_rows(locations.from_row(first), queries_, ahead_, array(kLocations), 2 * points);
-        widen_rows(weights.from_row(first), queries_, ahead_, array(kAttention), points);
+        widen_rows(locations.from_row(first), queries_, 0, array(kLocations), 2 * points);
+        widen_rows(weights.from_row(first), queries_, 0, array(kAttention), points);
       }
       body(first);
     }
@@ -152,10 +160,10 @@ class Tile {
 
   /// Reads or writes the tile's queries of another per-query tensor.
   void read(const Rows& rows, Index first_query, float* to, Index stride) const {
-    widen_rows(rows.from_row(first_query), queries_, ahead_, to, stride);
+    widen_rows(rows.from_row(first_query), queries_, 0, to, stride);
   }
   void write(const float* from, Index stride, const MutableRows& rows, Index first_query) const {
-    narrow_rows(from, stride, rows.from_row(first_query), queries_, ahead_);
+    narrow_rows(from, stride, rows.from_row(first_query), queries_, 0);
   }
 
   /// Fills pixels() and shares(): a share is the attention weight times the bilinear one.
@@ -328,7 +336,6 @@ class Tile {
   Range points_{.begin = 0, .end = 0};
   Index max_queries_ = 0;
   Index queries_ = 0;
-  Index ahead_ = 0;  // Queries left in the sweep, this tile's included.
 };
 
 }  // namespace gatherops::deform::HWY_NAMESPACE

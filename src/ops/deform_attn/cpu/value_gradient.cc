@@ -52,14 +52,18 @@ HWY_NOINLINE LivePoints keep_band(const Tile& tile, Range band, std::int32_t* la
   return {.lanes = lanes, .count = count};
 }
 
+// Live points do not come by query. What these steps leave is prefetched after the tile.
+constexpr Index kPointsPerStep = 8;
+
 template <int kVectors>
 HWY_NOINLINE void add_to_rows(const Tile& tile, LivePoints live, const float* incoming, float* sums,
-                              Index stride) {
+                              Index stride, Lookahead& lookahead) {
   const Index capacity = tile.capacity();
   const std::int32_t* const rows = tile.pixels(0);
   const float* const shares = tile.shares(0);
   const std::int32_t* const queries = tile.query_numbers();
   for (Index i = 0; i < live.count; ++i) {
+    if (i % kPointsPerStep == 0) lookahead.step();
     const Index lane = live.lanes[i];
     std::array<Floats, kVectors> gradient;
     HWY_UNROLL(4)
@@ -115,14 +119,16 @@ class ValueGradientWorker {
   void sum_band(Index head, const Band& band) {
     const Rows grad_output = grad_output_.head(head);
     tile_.select_points(band.points);
-    tile_.sweep(head, {.begin = 0, .end = problem_.queries}, [&](Index first_query) HWY_ATTR {
+    Lookahead lookahead;
+    lookahead.add(grad_output);
+    tile_.sweep(head, {0, problem_.queries}, lookahead, [&](Index first_query) HWY_ATTR {
       tile_.place_weighted_corners();
       const LivePoints live = keep_band(tile_, band.pixels, live_lanes_.data());
       if (live.count == 0) return;
       tile_.read(grad_output, first_query, incoming_.data(), stride_);
       for_each_column_block(stride_, [&]<class Block>(const Block& block) HWY_ATTR {
         add_to_rows<Block::kVectors>(tile_, live, &incoming_[block.first],
-                                     first_sum() + block.first, stride_);
+                                     first_sum() + block.first, stride_, lookahead);
       });
     });
   }
