@@ -45,10 +45,10 @@ HWY_INLINE Floats fold_row(const float* row, Index count, Floats neutral, const 
   return combine(result, hn::IfThenElse(hn::FirstN(kFloats, count - i), load(row + i), neutral));
 }
 
+/// The same bits in every lane, which SumOfLanes does not give with AVX-512.
 HWY_INLINE Floats sum_of_row(const float* row, Index count) {
-  return hn::SumOfLanes(kFloats,
-                        fold_row(row, count, hn::Zero(kFloats),
-                                 [](Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); }));
+  const auto add = [](Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); };
+  return hn::Set(kFloats, hn::ReduceSum(kFloats, fold_row(row, count, hn::Zero(kFloats), add)));
 }
 
 /// Arrays are [query, point] as in the tile. Queries are written in order, each over what the
