@@ -32,6 +32,9 @@ enum Input : std::uint8_t {
   kQOffset,
   kScale,
   kSoftcap,
+  kReturnLse,
+  kDropoutP,  // These two may be left off.
+  kDropoutSeed,
 };
 
 nb::object at(const nb::tuple& in, Input which) { return in[static_cast<int>(which)]; }
@@ -52,6 +55,9 @@ AttentionOptions read_options(const Borrower& borrow, const nb::tuple& in, nb::h
   if (const auto number = integer(kQOffset)) options.q_offset = *number;
   if (const auto each = borrow.unless_none("q_offset", at(in, kQOffsets)))
     options.q_offset = TensorView(*each);
+  if (in.size() > kDropoutP) options.dropout_p = nb::cast<double>(at(in, kDropoutP));
+  if (in.size() > kDropoutSeed && !at(in, kDropoutSeed).is_none())
+    options.dropout_seed = TensorView(borrow("dropout_seed", at(in, kDropoutSeed)));
   return options;
 }
 
@@ -90,6 +96,34 @@ void attend(const nb::tuple& in, nb::handle output, nb::handle lse, bool heads_f
   }
 }
 
+/// `incoming` and `results` are for the output and the LSE, and `to` for q, k, v and the sinks.
+void attend_backward(const nb::tuple& in, const nb::tuple& incoming, const nb::tuple& results,
+                     const nb::tuple& to) {
+  const bool packed = !at(in, kCuSeqlensK).is_none();
+  const Borrower borrow(packed ? "varlen_attention_backward" : "attention_backward");
+  const std::array<TensorView, 3> qkv{borrow("q", at(in, kQ)), borrow("k", at(in, kK)),
+                                      borrow("v", at(in, kV))};
+  const ResultGradients given{borrow("grad_output", incoming[0]),
+                              borrow.unless_none("grad_lse", incoming[1])};
+  const AttentionGradients gradients{
+      borrow.unless_none("q's gradient", to[0]), borrow.unless_none("k's gradient", to[1]),
+      borrow.unless_none("v's gradient", to[2]), borrow.unless_none("the sinks' gradient", to[3])};
+  std::optional<AttentionResults> saved;
+  if (!results[0].is_none()) saved = {borrow("output", results[0]), borrow("lse", results[1])};
+  const AttentionOptions options = read_options(borrow, in, nb::none());
+  if (!packed) {
+    return borrow.run([&](const Context& context) {
+      attention_backward(context, qkv[0], qkv[1], qkv[2], given, gradients, options, saved);
+    });
+  }
+  const TensorView cu_seqlens_q = borrow("cu_seqlens_q", at(in, kCuSeqlensQ));
+  const TensorView cu_seqlens_k = borrow("cu_seqlens_k", at(in, kCuSeqlensK));
+  borrow.run([&](const Context& context) {
+    varlen_attention_backward(context, qkv[0], qkv[1], qkv[2], cu_seqlens_q, cu_seqlens_k, given,
+                              gradients, options, saved);
+  });
+}
+
 void write(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache, nb::handle slots) {
   const Borrower borrow("write_kv_cache");
   const std::array views{borrow("k", k), borrow("v", v), borrow("k_cache", k_cache),
@@ -109,10 +143,27 @@ void merge(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handle lse_
   });
 }
 
+/// `in` and `to` are for out_a, lse_a, out_b and lse_b.
+void merge_backward(nb::handle grad_out, nb::handle grad_lse, const nb::tuple& in,
+                    const nb::tuple& to) {
+  const Borrower borrow("merge_attention_backward");
+  const std::array views{borrow("out_a", in[0]), borrow("lse_a", in[1]), borrow("out_b", in[2]),
+                         borrow("lse_b", in[3])};
+  const ResultGradients given{borrow("grad_out", grad_out), borrow("grad_lse", grad_lse)};
+  const MergeGradients gradients{
+      borrow("out_a's gradient", to[0]), borrow("lse_a's gradient", to[1]),
+      borrow("out_b's gradient", to[2]), borrow("lse_b's gradient", to[3])};
+  borrow.run([&](const Context& context) {
+    merge_attention_backward(context, views[0], views[1], views[2], views[3], given, gradients);
+  });
+}
+
 }  // namespace
 
 void bind_attention(nb::module_& module) {
   module.def("attention", attend, nb::arg(), nb::arg(), nb::arg().none(), nb::arg() = false);
+  module.def("attention_backward", attend_backward);
+  module.def("merge_attention_backward", merge_backward);
   module.def("write_kv_cache", write);
   module.def("merge_attention", merge);
 }

@@ -7,7 +7,7 @@
 #include "gatherops/context.h"
 #include "gatherops/tensor.h"
 
-// Attention for inference, with no score matrix. B sequences, T packed tokens, H query heads, Hkv
+// Attention with no score matrix. B sequences, T packed tokens, H query heads, Hkv
 // KV heads, D channels of Q and K, Dv of V. In grouped-query attention (GQA), query head h reads
 // KV head h / (H / Hkv). All calls throw Error on bad arguments.
 
@@ -42,6 +42,11 @@ struct AttentionOptions {
   /// Receives each row's natural log-sum-exp: q's shape less the last axis, in float32 (float64
   /// beside float64 data).
   std::optional<MutableTensorView> lse{};
+  /// The chance, from 0 to 1, that a weight is set to zero after the softmax. The others are
+  /// divided by 1 - dropout_p. The LSE does not change.
+  double dropout_p = 0;
+  /// A number, or one index on q's device. The same seed drops the same weights on any device.
+  std::variant<std::int64_t, TensorView> dropout_seed{};
 };
 
 /// q [B, Sq, H, D], k [B, Sk, Hkv, D], v [B, Sk, Hkv, Dv], output [B, Sq, H, Dv].
@@ -55,6 +60,41 @@ void varlen_attention(const Context& context, const TensorView& q, const TensorV
                       const TensorView& v, const TensorView& cu_seqlens_q,
                       const TensorView& cu_seqlens_k, const MutableTensorView& output,
                       const AttentionOptions& options = {});
+
+/// The gradients of a loss with respect to a call's results. An absent `lse` is zero.
+struct ResultGradients {
+  TensorView output;
+  std::optional<TensorView> lse{};
+};
+
+/// Where to write the gradients that are wanted. Each has its input's shape and dtype.
+struct AttentionGradients {
+  std::optional<MutableTensorView> q{};
+  std::optional<MutableTensorView> k{};
+  std::optional<MutableTensorView> v{};
+  std::optional<MutableTensorView> sinks{};
+};
+
+/// What the forward call gave.
+struct AttentionResults {
+  TensorView output;
+  TensorView lse;
+};
+
+/// The backward pass of attention, with the forward call's `options`; their `lse` is not used.
+/// Tensor cores need the `results` to be fast. The other kernels find them again, unrounded.
+void attention_backward(const Context& context, const TensorView& q, const TensorView& k,
+                        const TensorView& v, const ResultGradients& incoming,
+                        const AttentionGradients& gradients, const AttentionOptions& options = {},
+                        const std::optional<AttentionResults>& results = {});
+
+/// Likewise for varlen_attention. Rows of k and v outside every sequence get zeros.
+void varlen_attention_backward(const Context& context, const TensorView& q, const TensorView& k,
+                               const TensorView& v, const TensorView& cu_seqlens_q,
+                               const TensorView& cu_seqlens_k, const ResultGradients& incoming,
+                               const AttentionGradients& gradients,
+                               const AttentionOptions& options = {},
+                               const std::optional<AttentionResults>& results = {});
 
 /// Keys and values in pages. Slots past kv_lens, unused table entries and pages wholly before the
 /// window are never read.
@@ -81,6 +121,19 @@ void write_kv_cache(const Context& context, const TensorView& k, const TensorVie
 void merge_attention(const Context& context, const TensorView& out_a, const TensorView& lse_a,
                      const TensorView& out_b, const TensorView& lse_b, const MutableTensorView& out,
                      const MutableTensorView& lse);
+
+struct MergeGradients {
+  MutableTensorView out_a;
+  MutableTensorView lse_a;
+  MutableTensorView out_b;
+  MutableTensorView lse_b;
+};
+
+/// The backward pass of merge_attention. A part that was left out gets zeros.
+void merge_attention_backward(const Context& context, const TensorView& out_a,
+                              const TensorView& lse_a, const TensorView& out_b,
+                              const TensorView& lse_b, const ResultGradients& incoming,
+                              const MergeGradients& gradients);
 
 }  // namespace gatherops
 #pragma GCC visibility pop

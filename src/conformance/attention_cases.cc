@@ -20,14 +20,16 @@ std::vector<Index> offsets_of(const std::vector<Index>& lengths) {
 class AttentionDraft : Operands {
  public:
   /// With `for_tensor_cores`, the data is 16-bit and aligned.
-  AttentionDraft(View view, int index, bool for_tensor_cores = false)
-      : Operands(3 * index + static_cast<int>(view)), view_(view) {
+  AttentionDraft(View view, int index, bool for_tensor_cores = false, bool backward = false)
+      : Operands(3 * index + static_cast<int>(view)), view_(view), backward_(backward) {
     draw_sizes(index);
+    if (backward && index % 8 == 0 && index % 3 != 0) draw_many_rows();
     if (for_tensor_cores) {
       aligned = true;
       dtype = random.pick({DType::kFloat16, DType::kBFloat16});
-      channels_ = std::min<Index>(round_up(channels_, 8), 256);
-      value_channels_ = std::min<Index>(round_up(value_channels_, 8), 256);
+      const Index widest = backward ? 128 : 256;
+      channels_ = std::min<Index>(round_up(channels_, 8), widest);
+      value_channels_ = std::min<Index>(round_up(value_channels_, 8), widest);
     }
     draw_options();
     const Index tokens = offsets_of(queries_).back();
@@ -40,6 +42,8 @@ class AttentionDraft : Operands {
     add_optional_inputs(tokens);
     places_.output = add("output", dtype, with_last(rows, value_channels_));
     if (random.chance(0.7)) places_.lse = add("lse", sum_dtype(dtype), rows);
+    if (backward) add_gradients(rows);
+    if (index % 5 == 3) add_dropout();
     description_ = concat("case ", index, " (", dtype, " q ", list[places_.q].shape, ", v ",
                           list[places_.v].shape, ")");
   }
@@ -55,6 +59,7 @@ class AttentionDraft : Operands {
               if (at.q_offset) options.q_offset = TensorView(views[*at.q_offset]);
               if (at.slopes) options.alibi_slopes = views[*at.slopes];
               if (at.sinks) options.sinks = views[*at.sinks];
+              if (at.seed) options.dropout_seed = TensorView(views[*at.seed]);
               if (at.lse) options.lse = views[*at.lse];
               if (view == View::kDense) {
                 attention(context, views[at.q], views[at.k], views[at.v], views[at.output],
@@ -67,15 +72,57 @@ class AttentionDraft : Operands {
                                 {views[at.k], views[at.v], views[at.table], views[at.key_counts]},
                                 views[at.cu_q], views[at.output], options);
               }
+              if (at.incoming) differentiate(context, view, at, *at.incoming, views, options);
             },
-        .rounds_weights = true};
+        .rounds_weights = true,
+        .rounds_gradients = backward_};
   }
 
  private:
   struct Places {
     std::size_t q, k, v, cu_q, key_counts, table, output;
-    std::optional<std::size_t> mask, q_offset, slopes, sinks, lse;
+    std::optional<std::size_t> mask, q_offset, slopes, sinks, lse, seed;
+    std::optional<std::size_t> incoming, grad_lse, grad_q, grad_k, grad_v, grad_sinks;
   };
+
+  static void differentiate(const Context& context, View view, const Places& at,
+                            std::size_t grad_output, Views views, const AttentionOptions& options) {
+    const auto given = [&](std::optional<std::size_t> place) {
+      return place ? std::optional(views[*place]) : std::nullopt;
+    };
+    const ResultGradients incoming{views[grad_output], given(at.grad_lse)};
+    const AttentionGradients to{given(at.grad_q), given(at.grad_k), given(at.grad_v),
+                                given(at.grad_sinks)};
+    std::optional<AttentionResults> results;
+    if (at.lse) results = {views[at.output], views[*at.lse]};
+    if (view == View::kDense) {
+      attention_backward(context, views[at.q], views[at.k], views[at.v], incoming, to, options,
+                         results);
+    } else {
+      varlen_attention_backward(context, views[at.q], views[at.k], views[at.v], views[at.cu_q],
+                                views[at.key_counts], incoming, to, options, results);
+    }
+  }
+
+  void add_gradients(const Dims& rows) {
+    places_.incoming = add_random("grad_output", dtype, with_last(rows, value_channels_), 0.5);
+    if (random.chance(0.4)) places_.grad_lse = add_random("grad_lse", sum_dtype(dtype), rows);
+    const auto maybe = [&](std::optional<std::size_t> input) -> std::optional<std::size_t> {
+      if (!input || random.chance(0.15)) return std::nullopt;
+      return add(list[*input].name + "'s gradient", dtype, Dims(list[*input].shape));
+    };
+    places_.grad_q = maybe(places_.q);
+    places_.grad_k = maybe(places_.k);
+    places_.grad_v = maybe(places_.v);
+    places_.grad_sinks = maybe(places_.sinks);
+  }
+
+  void add_dropout() {
+    options_.dropout_p = random.pick({0.1, 0.3, 0.3, 1.0});
+    options_.dropout_seed = random.integer(-1000, 1000);
+    if (random.chance(0.5))
+      places_.seed = add_indices("dropout_seed", {1}, {random.integer(0, 1000)});
+  }
 
   /// Cases take turns at being long (keys are cut), wide, tall (many row blocks) or small.
   void draw_sizes(int index) {
@@ -106,6 +153,15 @@ class AttentionDraft : Operands {
     }
   }
 
+  /// With rows enough for several parts, and few keys so that it stays quick.
+  void draw_many_rows() {
+    batch_ = kv_heads_ = 1;
+    heads_ = 4;
+    channels_ = value_channels_ = 8;
+    queries_ = {random.integer(260, 400)};
+    keys_ = {random.integer(8, 30)};
+  }
+
   void draw_options() {
     options_.causal = random.chance(0.5);
     if (random.chance(0.25)) options_.window.left = random.integer(0, keys_[0]);
@@ -119,8 +175,12 @@ class AttentionDraft : Operands {
     Dims rows{batch_, keys_[0], kv_heads_};
     std::vector<bool> used;
     if (view_ == View::kPacked) {
-      rows = {offsets_of(keys_).back(), kv_heads_};
-      places_.key_counts = add_indices("cu_seqlens_k", {batch_ + 1}, offsets_of(keys_));
+      // Keys outside every sequence must get gradients too.
+      const Index spare = backward_ ? random.integer(0, 2) : 0;
+      std::vector<Index> offsets = offsets_of(keys_);
+      for (Index& offset : offsets) offset += spare;
+      rows = {offsets.back() + spare, kv_heads_};
+      places_.key_counts = add_indices("cu_seqlens_k", {batch_ + 1}, offsets);
     } else if (view_ == View::kPaged) {
       const Index page = random.pick({1, 3, 16, 50});
       used = add_page_table(page);
@@ -136,7 +196,7 @@ class AttentionDraft : Operands {
         if (!used[i / (values.size() / used.size())]) values[i] = kNaN;
       }
       // A NaN in K must reach the queries that see it, and no others.
-      if (place == places_.k && !values.empty() && random.chance(0.15))
+      if (place == places_.k && !backward_ && !values.empty() && random.chance(0.15))
         values[random.integer(0, std::ssize(values) - 1)] = kNaN;
       list[place].values = std::move(values);
     }
@@ -194,6 +254,7 @@ class AttentionDraft : Operands {
   }
 
   View view_;
+  bool backward_;
   Index batch_ = 0;
   Index heads_ = 0;
   Index kv_heads_ = 0;
@@ -220,8 +281,18 @@ Case merge_case(int index) {
   }
   draft.add("out", draft.dtype, shape);
   draft.add("lse", sum_dtype(draft.dtype), rows);
-  return {concat("case ", index), std::move(draft.list), [](const Context& context, Views views) {
+  draft.add_random("grad_out", draft.dtype, shape, 0.25);
+  draft.add_random("grad_lse", sum_dtype(draft.dtype), rows);
+  for (const char* part : {"a", "b"}) {
+    draft.add(concat("out_", part, "'s gradient"), draft.dtype, shape);
+    draft.add(concat("lse_", part, "'s gradient"), sum_dtype(draft.dtype), rows);
+  }
+  return {concat("case ", index), std::move(draft.list), [=](const Context& context, Views views) {
             merge_attention(context, views[0], views[1], views[2], views[3], views[4], views[5]);
+            ResultGradients incoming{views[6]};
+            if (index % 2 == 0) incoming.lse = views[7];
+            merge_attention_backward(context, views[0], views[1], views[2], views[3], incoming,
+                                     {views[8], views[9], views[10], views[11]});
           }};
 }
 
@@ -259,6 +330,12 @@ Suite paged_attention_suite() { return {"paged_attention", 120, attention_case<V
 Suite aligned_attention_suite() {
   return {"aligned_attention", 96, [](int index) {
             return AttentionDraft(static_cast<View>(index % 3), 1000 + index, true).finish();
+          }};
+}
+Suite attention_backward_suite() {
+  return {"attention_backward", 64, [](int index) {
+            const View view = index / 8 % 2 == 0 ? View::kDense : View::kPacked;
+            return AttentionDraft(view, 2000 + index, index / 16 % 2 == 0, true).finish();
           }};
 }
 Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }

@@ -40,6 +40,9 @@ struct Case {
   /// Whether tensor cores take weights that sum to one, rounded to the data's 16 bits. On a GPU,
   /// that may cost an output half an ulp of the largest value, which must be at most 1.
   bool rounds_weights = false;
+  /// Whether they also take the scores' gradients, rounded likewise. On a GPU, that may cost a
+  /// gradient two ulps of its largest element.
+  bool rounds_gradients = false;
 };
 
 struct Suite {
@@ -55,6 +58,7 @@ Suite dense_deform_attn_suite();
 Suite attention_suite();
 Suite varlen_attention_suite();
 Suite paged_attention_suite();
+Suite attention_backward_suite();
 Suite merge_attention_suite();
 Suite write_kv_cache_suite();
 Suite rope_suite();
@@ -77,7 +81,8 @@ inline std::vector<Operator> all_operators() {
             dense_deform_attn_suite()}},
           {"attention",
            {attention_suite(), varlen_attention_suite(), paged_attention_suite(),
-            merge_attention_suite(), write_kv_cache_suite(), aligned_attention_suite()}},
+            merge_attention_suite(), write_kv_cache_suite(), aligned_attention_suite(),
+            attention_backward_suite()}},
           {"rope", {rope_suite(), rope_table_suite()}},
           {"sparse",
            {kernel_map_suite(), sparse_conv_suite(), tiled_conv_suite(), sparse_pool_suite(),

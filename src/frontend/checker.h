@@ -94,7 +94,7 @@ class Checker {
   void sound_view(const Argument& argument) const;
 
   std::string_view op_;
-  std::array<std::optional<Seen>, 16> seen_;  // Off the heap, which a one-token call would notice.
+  std::array<std::optional<Seen>, 20> seen_;  // Off the heap, which a one-token call would notice.
   std::size_t count_ = 0;
 };
 

@@ -51,7 +51,11 @@ std::vector<KernelInfo> list_kernels(CpuBackend cpu,
   add("deform_attn", "deform_attn", deform::kCpuForward, deform::kCudaForward);
   add("deform_attn", "deform_attn_backward", deform::kCpuBackward, deform::kCudaBackward);
   add("attention", "attention", attend::kCpuAttention, attend::kCudaAttention);
+  add("attention", "attention_backward", attend::kCpuAttentionBackward,
+      attend::kCudaAttentionBackward);
   add("attention", "merge_attention", attend::kCpuMerge, attend::kCudaMerge);
+  add("attention", "merge_attention_backward", attend::kCpuMergeBackward,
+      attend::kCudaMergeBackward);
   add("attention", "write_kv_cache", attend::kCpuCacheWrite, attend::kCudaCacheWrite);
   add("rope", "rope", rotary::kCpuRope, rotary::kCudaRope);
   add("rope", "rope_table", rotary::kCpuTable, rotary::kCudaTable);

@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "gatherops/attention.h"
+#include "ops/attention/dropout.h"
 
 // Arguments whose shapes are checked, on any device. Their indices have not been read.
 
@@ -53,6 +54,9 @@ struct Call {
   Index right = 0;
   double scale = 1;
   std::optional<double> softcap{};
+  Dropout dropout{};
+  Index seed = 0;
+  std::optional<TensorView> seed_tensor{};  ///< In place of `seed`.
 
   [[nodiscard]] DTypes dtypes() const { return {q.dtype(), k.dtype(), output.dtype()}; }
 
@@ -62,6 +66,14 @@ struct Call {
     return checked_mul_add(tables.block_table->shape()[1], k.shape()[1])
         .value_or(kMaxCudaCount + 1);
   }
+};
+
+/// Tensors are laid out as in Call, whose `output` here has a shape and a dtype but no data.
+struct BackwardCall : Call {
+  TensorView grad_output;
+  std::optional<TensorView> grad_lse{};
+  std::optional<AttentionResults> results{};
+  AttentionGradients gradients{};
 };
 
 struct CacheWriteCall {
@@ -81,6 +93,14 @@ struct MergeCall {
   std::array<TensorView, 2> lses;
   MutableTensorView out;
   MutableTensorView lse;
+};
+
+struct MergeBackwardCall {
+  std::array<TensorView, 2> outs;
+  std::array<TensorView, 2> lses;
+  ResultGradients incoming;
+  std::array<MutableTensorView, 2> grad_outs;
+  std::array<MutableTensorView, 2> grad_lses;
 };
 
 }  // namespace gatherops::attend

@@ -44,6 +44,8 @@ struct Problem {
   std::optional<double> softcap{};
   std::vector<double> slopes{};  ///< [B, H], or empty.
   std::vector<double> sinks{};   ///< [H], or empty.
+  Dropout dropout{};
+  Index seed = 0;
 
   [[nodiscard]] DTypes dtypes() const { return {q.dtype(), k.dtype(), output.dtype()}; }
   /// How many query heads share a KV head.
@@ -67,6 +69,16 @@ struct Problem {
     if (page_size == 0) return tensor.from(sequence.sample, sequence.first_key + key, kv_head);
     return tensor.from(pages[sequence.first_key + key / page_size], key % page_size, kv_head);
   }
+};
+
+/// Here the Problem's `output` has no data.
+struct BackwardProblem : Problem {
+  HeadRows grad_output;
+  std::optional<HeadRows> grad_lse{};
+  std::optional<MutableHeadRows> grad_q{};
+  std::optional<MutableHeadRows> grad_k{};
+  std::optional<MutableHeadRows> grad_v{};
+  std::optional<MutableTensorView> grad_sinks{};
 };
 
 /// One row of a tensor that is indexed like q.

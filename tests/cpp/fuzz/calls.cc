@@ -88,7 +88,19 @@ struct Attending {
                           .lse = draw.maybe([&] { return draw.tensor(sum_dtype(dtype), rows); })};
     if (draw.flag()) made.q_offset = draw.integer(draw.below(9) - 4);
     if (draw.flag()) made.q_offset = TensorView(draw.indices({batch}, [](Index b) { return b; }));
+    if (draw.below(4) == 3) made.dropout_p = draw.real(0.25);
+    if (draw.below(4) == 3)
+      made.dropout_seed = TensorView(draw.indices({1}, [](Index) { return 7; }));
     return made;
+  }
+
+  static AttentionGradients gradients(Arguments& draw, const std::array<TensorView, 3>& qkv,
+                                      const AttentionOptions& options) {
+    const auto like = [&](const TensorView& input) {
+      return draw.maybe([&] { return draw.tensor(input.dtype(), input.shape()); });
+    };
+    return {like(qkv[0]), like(qkv[1]), like(qkv[2]),
+            options.sinks ? like(*options.sinks) : std::nullopt};
   }
 
   TensorView offsets(Arguments& draw, Index length) const {
@@ -113,6 +125,11 @@ bool dense(Arguments& draw) {
   const TensorView v = draw.tensor(a.dtype, {a.batch, a.keys, a.kv_heads, a.value_channels});
   const auto output = draw.tensor(a.dtype, {a.batch, a.queries, a.heads, a.value_channels});
   const auto options = a.options(draw, {a.batch, a.queries, a.heads}, {a.queries, a.keys});
+  if (draw.flag()) {
+    const AttentionGradients to = Attending::gradients(draw, {q, k, v}, options);
+    return draw.attempt(
+        [&] { attention_backward(a.context, q, k, v, {output, options.lse}, to, options); });
+  }
   return draw.attempt([&] { attention(a.context, q, k, v, output, options); });
 }
 
@@ -126,6 +143,13 @@ bool packed(Arguments& draw) {
   const TensorView k_ends = a.offsets(draw, a.keys);
   const auto output = draw.tensor(a.dtype, {tokens, a.heads, a.value_channels});
   const auto options = a.options(draw, {tokens, a.heads}, {tokens, 1, a.keys});
+  if (draw.flag()) {
+    const AttentionGradients to = Attending::gradients(draw, {q, k, v}, options);
+    return draw.attempt([&] {
+      varlen_attention_backward(a.context, q, k, v, q_ends, k_ends, {output, options.lse}, to,
+                                options);
+    });
+  }
   return draw.attempt(
       [&] { varlen_attention(a.context, q, k, v, q_ends, k_ends, output, options); });
 }
@@ -162,6 +186,13 @@ bool merge(Arguments& draw) {
   const auto lse = [&] { return draw.tensor(sum_dtype(dtype), without_last(shape)); };
   const std::array parts{out(), lse(), out(), lse(), out(), lse()};
   const Context context = draw.context();
+  if (draw.flag()) {
+    const MergeGradients to{out(), lse(), out(), lse()};
+    return draw.attempt([&] {
+      merge_attention_backward(context, parts[0], parts[1], parts[2], parts[3],
+                               {parts[4], parts[5]}, to);
+    });
+  }
   return draw.attempt([&] {
     merge_attention(context, parts[0], parts[1], parts[2], parts[3], parts[4], parts[5]);
   });

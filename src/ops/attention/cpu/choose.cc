@@ -4,6 +4,7 @@
 
 #include "core/parallel.h"
 #include "core/views.h"
+#include "ops/attention/cpu/backward_plan.h"
 #include "ops/attention/cpu/plan.h"
 
 namespace gatherops::attend {
@@ -34,21 +35,31 @@ bool has_long_sequence(const Problem& problem) {
 }
 
 bool supports_decode(const Problem& problem, const Capabilities& cpu) {
-  return supports_prefill(problem, cpu) && !has_long_sequence(problem);
+  return supports_prefill(problem, cpu) && !problem.dropout.active() && !has_long_sequence(problem);
 }
 
 /// Each sequence takes the kernel that it would alone, so its bits do not depend on the batch.
 bool supports_mixed(const Problem& problem, const Capabilities& cpu) {
-  return supports_prefill(problem, cpu) && has_short_sequence(problem) &&
-         has_long_sequence(problem);
+  return supports_prefill(problem, cpu) && !problem.dropout.active() &&
+         has_short_sequence(problem) && has_long_sequence(problem);
 }
 
 Config attention_config(const Problem& problem, const Capabilities& cpu) {
   return {{"threads", useful_threads(cpu.threads, total_cost(problem))}};
 }
 
-bool supports_merge(const MergeCall& call, const Capabilities& /*cpu*/) {
-  return is_vector_dtype(call.out.dtype());
+bool supports_strips(const BackwardProblem& problem, const Capabilities& cpu) {
+  return supports_prefill(problem, cpu) && problem.heads > 0;
+}
+
+Config strips_config(const BackwardProblem& problem, const Capabilities& cpu) {
+  return {{"threads", useful_threads(cpu.threads, 2.5 * total_cost(problem))},
+          {"strip_rows", strip_rows(problem)}};
+}
+
+template <class Merge>
+bool supports_merge(const Merge& call, const Capabilities& /*cpu*/) {
+  return is_vector_dtype(call.outs[0].dtype());
 }
 
 Config write_config(const CacheWriteProblem& problem, const Capabilities& cpu) {
@@ -69,10 +80,22 @@ constinit const simd::Chooser<Problem> kCpuAttention{
     {GATHEROPS_KERNEL(kCpuAttention, attention_reference)},
 };
 
+constinit const simd::Chooser<BackwardProblem> kCpuAttentionBackward{
+    {GATHEROPS_KERNEL(kCpuAttentionBackward, attention_backward_strips),
+     .runs_on = simd::has_vectors, .supports = supports_strips, .configure = strips_config},
+    {GATHEROPS_KERNEL(kCpuAttentionBackward, attention_backward_reference)},
+};
+
 constinit const simd::Chooser<MergeCall> kCpuMerge{
     {GATHEROPS_KERNEL(kCpuMerge, merge_simd), .runs_on = simd::has_vectors,
      .supports = supports_merge},
     {GATHEROPS_KERNEL(kCpuMerge, merge_reference)},
+};
+
+constinit const simd::Chooser<MergeBackwardCall> kCpuMergeBackward{
+    {GATHEROPS_KERNEL(kCpuMergeBackward, merge_backward_simd), .runs_on = simd::has_vectors,
+     .supports = supports_merge},
+    {GATHEROPS_KERNEL(kCpuMergeBackward, merge_backward_reference)},
 };
 
 constinit const simd::Chooser<CacheWriteProblem> kCpuCacheWrite{

@@ -6,7 +6,9 @@
 namespace gatherops::attend {
 
 extern const simd::Chooser<Problem> kCpuAttention;
+extern const simd::Chooser<BackwardProblem> kCpuAttentionBackward;
 extern const simd::Chooser<MergeCall> kCpuMerge;
+extern const simd::Chooser<MergeBackwardCall> kCpuMergeBackward;
 extern const simd::Chooser<CacheWriteProblem> kCpuCacheWrite;
 
 }  // namespace gatherops::attend

@@ -27,12 +27,12 @@ struct Row {
   Index head;
 };
 
-/// Lists a task's rows, KV head by KV head.
-HWY_INLINE void list_rows(const Problem& problem, const Task& task, Row* rows) {
+/// Lists a run of each KV head's rows, KV head by KV head.
+HWY_INLINE void list_rows(const Problem& problem, Range kv_heads, Range run, Row* rows) {
   const Index group = problem.group();
-  for (Index kv_head = task.kv_heads.begin; kv_head < task.kv_heads.end; ++kv_head) {
-    Row row{.query = task.rows.begin / group, .head = kv_head * group + task.rows.begin % group};
-    for (Index i = 0; i < task.rows.size(); ++i) {
+  for (Index kv_head = kv_heads.begin; kv_head < kv_heads.end; ++kv_head) {
+    Row row{.query = run.begin / group, .head = kv_head * group + run.begin % group};
+    for (Index i = 0; i < run.size(); ++i) {
       *rows++ = row;
       if (++row.head == (kv_head + 1) * group)
         row = {.query = row.query + 1, .head = kv_head * group};

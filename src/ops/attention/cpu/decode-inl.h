@@ -106,7 +106,7 @@ class DecodeKernel {
     task_ = &task;
     const Sequence& sequence = problem_.sequences[task.sequence];
     const Index rows = task.kv_heads.size() * task.rows.size();
-    list_rows(problem_, task, rows_.data());
+    list_rows(problem_, task.kv_heads, task.rows, rows_.data());
     for (Index r = 0; r < rows; ++r) {
       load_query(problem_, sequence, rows_[r], &queries_[r * query_stride_]);
       to_pair_order(problem_.dtypes().cache, &queries_[r * query_stride_], problem_.channels);

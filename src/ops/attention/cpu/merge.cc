@@ -16,8 +16,9 @@ namespace {
 
 using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
+constexpr Index kChunk = 256;
+
 void blend(const Rows& a, double weight_a, const Rows& b, double weight_b, const MutableRows& out) {
-  constexpr Index kChunk = 256;
   std::array<float, kChunk> first;
   std::array<float, kChunk> second;
   for (const auto [column, end] : Parts({0, out.columns}, kChunk)) {
@@ -33,6 +34,31 @@ void blend(const Rows& a, double weight_a, const Rows& b, double weight_b, const
   }
 }
 
+double split_gradient(const Rows& incoming, const std::array<Rows, 2>& outs,
+                      const std::array<double, 2>& shares,
+                      const std::array<MutableRows, 2>& gradients) {
+  std::array<float, kChunk> gradient;
+  std::array<std::array<float, kChunk>, 2> parts;
+  double dot = 0;
+  for (const auto [column, end] : Parts({0, incoming.columns}, kChunk)) {
+    const Index count = end - column;
+    widen_rows(incoming.column_range(column, count), 1, 0, gradient.data(), 0);
+    for (int i = 0; i < 2; ++i)
+      widen_rows(outs[i].column_range(column, count), 1, 0, parts[i].data(), 0);
+    Floats sum = hn::Zero(kFloats);
+    for (Index c = 0; c < count; c += kLanes) {
+      const Floats own = load(&gradient[c]);
+      sum = hn::MulAdd(own, hn::Sub(load(&parts[0][c]), load(&parts[1][c])), sum);
+      for (int i = 0; i < 2; ++i)
+        store(hn::Mul(own, hn::Set(kFloats, static_cast<float>(shares[i]))), &parts[i][c]);
+    }
+    dot += hn::ReduceSum(kFloats, sum);
+    for (int i = 0; i < 2; ++i)
+      narrow_rows(parts[i].data(), 0, gradients[i].column_range(column, count), 1, 0);
+  }
+  return dot;
+}
+
 }  // namespace
 }  // namespace gatherops::attend::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -42,6 +68,11 @@ namespace gatherops::attend {
 
 void merge_simd(const Context& context, const MergeCall& call, const Config& /*config*/) {
   merge_rows(context, call, GATHEROPS_DISPATCH(context.cpu_backend, blend));
+}
+
+void merge_backward_simd(const Context& context, const MergeBackwardCall& call,
+                         const Config& /*config*/) {
+  merge_rows_backward(context, call, GATHEROPS_DISPATCH(context.cpu_backend, split_gradient));
 }
 
 }  // namespace gatherops::attend

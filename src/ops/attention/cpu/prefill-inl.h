@@ -11,50 +11,13 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 
+#include "ops/attention/cpu/panels-inl.h"
 #include "ops/attention/cpu/results-inl.h"
-#include "simd/gemm-inl.h"
-#include "simd/shuffles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatherops::attend::HWY_NAMESPACE {
-
-/// One step of the online softmax. Turns `scores`, [keys, kPanelWidth], into weights, updates each
-/// row's `row_max` and `row_sum`, and writes the factor for its earlier sums to `rescale`.
-template <int kVectors>
-HWY_NOINLINE void softmax_step(float* scores, Index keys, float* row_max, float* row_sum,
-                               float* rescale) {
-  std::array<Floats, kVectors> origins;
-  std::array<Floats, kVectors> sums;
-  float* const end = scores + keys * kPanelWidth;
-  HWY_UNROLL(4)
-  for (int v = 0; v < kVectors; ++v) origins[v] = load(row_max + v * kLanes);
-  for (const float* key = scores; key != end; key += kPanelWidth) {
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) origins[v] = hn::Max(origins[v], load(key + v * kLanes));
-  }
-  HWY_UNROLL(4)
-  for (int v = 0; v < kVectors; ++v) {
-    const Floats before = load(row_max + v * kLanes);
-    store(origins[v], row_max + v * kLanes);
-    origins[v] = softmax_origin(origins[v]);
-    store(exp_of_nonpositive(hn::Sub(before, origins[v])), rescale + v * kLanes);
-    sums[v] = hn::Zero(kFloats);
-  }
-  for (float* key = scores; key != end; key += kPanelWidth) {
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats weight = exp_of_nonpositive(hn::Sub(load(key + v * kLanes), origins[v]));
-      store(weight, key + v * kLanes);
-      sums[v] = hn::Add(sums[v], weight);
-    }
-  }
-  HWY_UNROLL(4)
-  for (int v = 0; v < kVectors; ++v) {
-    store(hn::MulAdd(load(row_sum + v * kLanes), load(rescale + v * kLanes), sums[v]),
-          row_sum + v * kLanes);
-  }
-}
 
 class PrefillKernel {
  public:
@@ -62,10 +25,9 @@ class PrefillKernel {
                 Index most_rows)
       : problem_(problem),
         results_(results),
-        rules_(problem),
+        rules_(context, problem),
         query_stride_(round_up(problem.channels, kLanes)),
-        // An odd number of cache lines spreads a column over all the cache's sets.
-        tile_stride_(round_up(std::max(problem.channels, problem.value_channels), 32) + 16),
+        tile_stride_(tile_stride_for(problem)),
         capacity_(round_up(most_rows, kPanelWidth)),
         rows_(context, capacity_),
         queries_(context, capacity_ * query_stride_),
@@ -75,8 +37,8 @@ class PrefillKernel {
         k_tile_(context, kTileKeys * tile_stride_),
         v_tile_(context, kTileKeys * tile_stride_),
         scores_(context, kTileKeys * kPanelWidth),
-        staging_(context, kLanes * std::max(tile_stride_, kTileKeys), 0.0F),
-        bias_(context, kTileKeys * kLanes) {}
+        staging_(context, kLanes * tile_stride_, 0.0F),
+        seeds_(context, problem, capacity_) {}
 
   void run(const Task& task) {
     task_ = &task;
@@ -107,14 +69,6 @@ class PrefillKernel {
   }
 
  private:
-  // A multiple of kTileRows and of kLanes, whose scores stay in the L1 cache.
-  static constexpr Index kTileKeys = 96;
-
-  /// Where the lane of `row` starts, in panels that are each [depth, kPanelWidth].
-  static Index lane_of(Index row, Index depth) {
-    return row / kPanelWidth * kPanelWidth * depth + row % kPanelWidth;
-  }
-
   [[nodiscard]] Range keys_seen(Range rows) const {
     return problem_.keys_seen(
         *sequence_, {.begin = rows_[rows.begin].query, .end = rows_[rows.end - 1].query + 1});
@@ -123,9 +77,10 @@ class PrefillKernel {
   HWY_NOINLINE void start() {
     const Index rows = task_->rows.size();
     const Index padded = round_up(rows, kPanelWidth);
-    list_rows(problem_, *task_, rows_.data());
+    list_rows(problem_, task_->kv_heads, task_->rows, rows_.data());
     // Spare lanes repeat the last row, and are dropped at the end.
     std::fill(rows_.data() + rows, rows_.data() + padded, rows_[rows - 1]);
+    seeds_.start(task_->sequence, rows_.data(), padded);
     std::fill_n(row_max_.data(), padded, kMasked);
     std::fill_n(row_sum_.data(), padded, 0.0F);
     std::fill_n(sums_.data(), padded * results_.stride(), 0.0F);
@@ -169,19 +124,15 @@ class PrefillKernel {
               .depth = problem_.channels},
              vectors);
 
-    const bool all_seen =
-        keys_seen({.begin = panel.begin, .end = panel.begin + 1}).end >= keys.end &&
-        keys_seen({.begin = panel.end - 1, .end = panel.end}).begin <= keys.begin;
-    if (masked || !all_seen || rules_.change_every_score()) {
-      for (Index v = 0; v < vectors; ++v)
-        adjust(panel.begin + v * kLanes, keys, masked, &scores_[v * kLanes]);
-    }
+    const std::span<const Row> rows(&rows_[panel.begin], panel.size());
+    rules_.apply(task_->sequence, rows, keys, masked, scores_.data());
 
     std::array<float, kPanelWidth> rescale;
     with_constant<kPanelVectors>(vectors, [&](auto count) HWY_ATTR {
       softmax_step<count()>(scores_.data(), keys.size(), &row_max_[panel.begin],
                             &row_sum_[panel.begin], rescale.data());
     });
+    if (problem_.dropout.active()) seeds_.drop(panel, keys, scores_.data());
     multiply({.a = &v_tile_[offset],
               .a_row_stride = 1,
               .a_depth_stride = tile_stride_,
@@ -191,34 +142,6 @@ class PrefillKernel {
               .depth = keys.size(),
               .rescale = rescale.data()},
              vectors);
-  }
-
-  /// Applies the rules to one vector of rows.
-  HWY_NOINLINE void adjust(Index first_row, Range keys, bool masked, float* scores) {
-    RowInTile<std::array<float, kLanes>> lanes;
-    for (Index i = 0; i < kLanes; ++i) {
-      const Row row = rows_[first_row + i];
-      const RowInTile<float> placed = place_row(problem_, task_->sequence, row, keys);
-      lanes.first_seen[i] = placed.first_seen;
-      lanes.end_seen[i] = placed.end_seen;
-      lanes.position[i] = placed.position;
-      lanes.slope[i] = placed.slope;
-      if (masked && problem_.mask) {
-        read_bias(at_query(*problem_.mask, *sequence_, row.query, row.head), keys,
-                  &staging_[i * kTileKeys]);
-      }
-    }
-    for (Index key = 0; masked && key < keys.size(); key += kLanes) {
-      transpose_square(&staging_[key], kTileKeys, &bias_[key * kLanes], kLanes);
-    }
-    const RowInTile<Floats> rows{load(lanes.first_seen.data()), load(lanes.end_seen.data()),
-                                 load(lanes.position.data()), load(lanes.slope.data())};
-    const ScoreRules rules = rules_;
-    for (Index key = 0; key < keys.size(); ++key, scores += kPanelWidth) {
-      const Floats number = hn::Set(kFloats, static_cast<float>(key));
-      store(rules.apply(load(scores), number, rows, masked ? &bias_[key * kLanes] : nullptr),
-            scores);
-    }
   }
 
   HWY_NOINLINE void finish() {
@@ -241,7 +164,7 @@ class PrefillKernel {
 
   const Problem& problem_;
   const Results& results_;
-  ScoreRules rules_;
+  PanelRules rules_;
   Index query_stride_;
   Index tile_stride_;
   Index capacity_;
@@ -256,7 +179,7 @@ class PrefillKernel {
   Scratch<float> v_tile_;   // Likewise.
   Scratch<float> scores_;   // [kTileKeys, kPanelWidth]
   Scratch<float> staging_;  // kLanes rows on their way to or from a transpose.
-  Scratch<float> bias_;     // [kTileKeys, kLanes]
+  DropoutLanes seeds_;
 };
 
 }  // namespace gatherops::attend::HWY_NAMESPACE

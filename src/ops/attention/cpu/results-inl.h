@@ -76,6 +76,7 @@ class Results {
       share = std::exp(state.row_max - row_max);
       row_sum = row_sum * share + std::exp(problem_.sinks[row.head] - row_max);
     }
+    share *= problem_.dropout.keep_scale;
     const Floats factor = hn::Set(kFloats, row_sum == 0 ? 0 : static_cast<float>(share / row_sum));
     for (Index c = 0; c < stride_; c += kLanes)
       store(hn::Mul(load(state.sums + c), factor), state.sums + c);

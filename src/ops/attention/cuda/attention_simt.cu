@@ -2,64 +2,19 @@
 // Each lane scores one key of a tile, and then sums a few channels of V. A block covers one slice
 // of V's channels, and finds the scores again for each slice.
 
-#include "ops/attention/cuda/work.h"
+#include "ops/attention/cuda/simt_tile.h"
 
-namespace gatherops::attend {
+namespace gatherops::attend::simt {
 namespace {
-
-constexpr int kThreads = 128;
-constexpr int kWarpRows = 4;
-constexpr int kRows = kThreads / kWarp * kWarpRows;
-constexpr int kKeys = kWarp;
-constexpr int kDepth = 64;
-constexpr int kLaneChannels = 4;
-constexpr int kSlice = kLaneChannels * kWarp;
 
 template <class Real>
 struct Shared {
   std::array<KeyPlace, kKeys> places;
   std::array<Index, kRows> queries;
-  std::array<std::array<Real, kDepth + 1>, kKeys> k;  // Padded, so that lanes read different banks.
-  std::array<std::array<Real, kDepth>, kRows> q;
+  Staging<Real> staging;
   std::array<std::array<Real, kKeys>, kRows> weights;
   bool broken;
 };
-
-constexpr int slices_of(const KernelArguments& a) {
-  return std::max((a.value_channels + kSlice - 1) / kSlice, 1);
-}
-
-/// The warp's rows times the lane's key.
-template <class Real>
-GATHEROPS_DEVICE std::array<Real, kWarpRows> dot_products(const KernelArguments& a,
-                                                          Shared<Real>& shared) {
-  std::array<Real, kWarpRows> dots{};
-  for (int start = 0; start < a.channels; start += kDepth) {
-    const int depth = a.channels - start < kDepth ? a.channels - start : kDepth;
-    const int c = thread_index() % kDepth;
-    for (int i = thread_index() / kDepth; i < kKeys && c < depth; i += kThreads / kDepth) {
-      const Index at = shared.places[i].k;
-      shared.k[i][c] = at == KeyPlace::kNowhere
-                           ? 0
-                           : load_number<Real>(a.k.data, a.k.dtype, at + (start + c) * a.k.step());
-      if (i < kRows)
-        shared.q[i][c] =
-            load_number<Real>(a.q.data, a.q.dtype, shared.queries[i] + (start + c) * a.q.step());
-    }
-    sync_block();
-    std::array<Real, kWarpRows> parts{};
-    for (int i = 0; i < depth; ++i) {
-      const Real k = shared.k[thread_index() % kWarp][i];
-      GATHEROPS_UNROLL
-      for (int r = 0; r < kWarpRows; ++r)
-        parts[r] += shared.q[thread_index() / kWarp * kWarpRows + r][i] * k;
-    }
-    GATHEROPS_UNROLL
-    for (int r = 0; r < kWarpRows; ++r) dots[r] += parts[r];
-    sync_block();
-  }
-  return dots;
-}
 
 struct Arguments : KernelArguments {
   bool split;
@@ -69,11 +24,11 @@ template <class Real>
 __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant__ Arguments a) {
   using Outputs = std::array<std::array<Real, kLaneChannels>, kWarpRows>;
   auto& shared = *reinterpret_cast<Shared<Real>*>(shared_memory());
-  const Work work = find_work<kRows>(a, block_index() / slices_of(a), a.split);
+  const Work work = find_work<kRows>(a, block_index() / slices_of(a.value_channels), a.split);
   if (work.rows == 0) return;
   const int lane = thread_index() % kWarp;
   const int first_row = thread_index() / kWarp * kWarpRows;
-  const int channel = block_index() % slices_of(a) * kSlice + lane;
+  const int channel = block_index() % slices_of(a.value_channels) * kSlice + lane;
   if (thread_index() == 0) shared.broken = work.broken;
   if (thread_index() < kRows) {
     const QueryRow row(a, work, thread_index());
@@ -91,7 +46,8 @@ __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant
     if (thread_index() < kKeys)
       shared.places[lane] = place_of_key(a, work, key, sample_of_key(a, work, key), shared.broken);
     sync_block();
-    const std::array<Real, kWarpRows> dots = dot_products(a, shared);
+    const std::array<Real, kWarpRows> dots = dot_products(
+        {a.q, shared.queries, a.k, shared.places, &KeyPlace::k, a.channels}, shared.staging);
     if (work.first_row + first_row < work.rows) {
       std::array<Real, kWarpRows> rescale;
       GATHEROPS_UNROLL
@@ -106,7 +62,9 @@ __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant
         const Real origin = new_max == -kInfinity<Real> ? 0 : new_max;
         rescale[r] = std::exp(row_max[r] - origin);
         row_max[r] = new_max;
-        const Real weight = shared.weights[first_row + r][lane] = std::exp(score - origin);
+        const Real weight = std::exp(score - origin);
+        const bool kept = !a.dropout.active() || a.dropout.keeps(seed_of_row(a, work, row), key);
+        shared.weights[first_row + r][lane] = kept ? weight : 0;
         row_sum[r] = row_sum[r] * rescale[r] + weight;
       }
       sync_warp();
@@ -160,15 +118,19 @@ void launch_blocks(const Queue& queue, const KernelArguments& a, const Config& /
   static_assert(kRows == kSplitRows);
   with_element_type(a.q.dtype, [&]<class Q>(Q) {
     queue.launch(simt_kernel<Sum<Q>>,
-                 {block_count(a, kRows, split) * slices_of(a), kThreads, sizeof(Shared<Sum<Q>>)},
+                 {block_count(a, kRows, split) * slices_of(a.value_channels), kThreads,
+                  sizeof(Shared<Sum<Q>>)},
                  Arguments{a, split});
   });
 }
 
 }  // namespace
+}  // namespace gatherops::attend::simt
+
+namespace gatherops::attend {
 
 void attention_simt(Queue& queue, const Call& call, const Config& config) {
-  launch_and_combine(queue, call, config, launch_blocks);
+  launch_and_combine(queue, call, config, simt::launch_blocks);
 }
 
 }  // namespace gatherops::attend

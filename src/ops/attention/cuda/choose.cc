@@ -39,7 +39,7 @@ std::optional<Index> flash_tile(const Call& call, const Capabilities& card, bool
     return tile.splits_keys == splits_keys &&
            tile.head >= std::max(call.q.shape()[3], call.v.shape()[3]) &&
            tile.shared_bytes() <= card.shared_bytes &&
-           (!tile.only_plain_scores || has_plain_scores(call));
+           (!tile.only_plain_scores || (has_plain_scores(call) && !call.dropout.active()));
   });
   return found != kFlashTiles.end() ? std::optional(found - kFlashTiles.begin()) : std::nullopt;
 }
@@ -64,6 +64,22 @@ Config flash_config(const Call& call, const Capabilities& card) {
           {"split_tile", split_tile}};
 }
 
+Index widest_head(const Call& call) { return std::max(call.q.shape()[3], call.v.shape()[3]); }
+
+bool supports_flash_backward(const BackwardCall& call, const Capabilities& /*card*/) {
+  const auto aligned = [](const std::optional<MutableTensorView>& gradient) {
+    return !gradient || all_aligned(*gradient);
+  };
+  const AttentionGradients& to = call.gradients;
+  return is_half(call.q.dtype()) && widest_head(call) <= kBackwardHeads.back() && !call.q.empty() &&
+         !call.v.empty() && all_aligned(call.q, call.k, call.v, call.grad_output) &&
+         aligned(to.q) && aligned(to.k) && aligned(to.v);
+}
+
+Config flash_backward_config(const BackwardCall& call, const Capabilities& /*card*/) {
+  return {{"head", *std::ranges::lower_bound(kBackwardHeads, widest_head(call))}};
+}
+
 Config merge_config(const MergeCall& call, const Capabilities& /*card*/) {
   return {{"aligned", !call.out.empty() && all_aligned(call.outs[0], call.outs[1], call.out)}};
 }
@@ -80,8 +96,18 @@ constinit const cuda::Chooser<Call> kCudaAttention{
     {GATHEROPS_CUDA_KERNEL(kCudaAttention, attention_simt), .configure = simt_config},
 };
 
+constinit const cuda::Chooser<BackwardCall> kCudaAttentionBackward{
+    {GATHEROPS_CUDA_KERNEL(kCudaAttentionBackward, flash_backward_sm80), .runs_on = has_mma,
+     .supports = supports_flash_backward, .configure = flash_backward_config},
+    {GATHEROPS_CUDA_KERNEL(kCudaAttentionBackward, attention_backward_simt)},
+};
+
 constinit const cuda::Chooser<MergeCall> kCudaMerge{
     {GATHEROPS_CUDA_KERNEL(kCudaMerge, merge_cuda), .configure = merge_config},
+};
+
+constinit const cuda::Chooser<MergeBackwardCall> kCudaMergeBackward{
+    {GATHEROPS_CUDA_KERNEL(kCudaMergeBackward, merge_backward_cuda)},
 };
 
 constinit const cuda::Chooser<CacheWriteCall> kCudaCacheWrite{

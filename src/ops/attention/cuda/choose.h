@@ -6,7 +6,9 @@
 namespace gatherops::attend {
 
 extern const cuda::Chooser<Call> kCudaAttention;
+extern const cuda::Chooser<BackwardCall> kCudaAttentionBackward;
 extern const cuda::Chooser<MergeCall> kCudaMerge;
+extern const cuda::Chooser<MergeBackwardCall> kCudaMergeBackward;
 extern const cuda::Chooser<CacheWriteCall> kCudaCacheWrite;
 
 }  // namespace gatherops::attend

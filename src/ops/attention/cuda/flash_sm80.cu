@@ -149,6 +149,19 @@ GATHEROPS_DEVICE void mask_edges(const FlashShared<S>& shared, int first_key, Sc
   }
 }
 
+template <class S>
+GATHEROPS_DEVICE void drop_weights(const KernelArguments& a, const Work& work, int first_key,
+                                   Scores<S>& weights) {
+  GATHEROPS_UNROLL
+  for (int i = 0; i < Scores<S>::kLaneRows; ++i) {
+    const RowSeed seed = seed_of_row(a, work, QueryRow(a, work, block_row<S>(i)));
+    GATHEROPS_UNROLL
+    for (int j = 0; j < Scores<S>::kLaneColumns; ++j) {
+      if (!a.dropout.keeps(seed, first_key + Scores<S>::column_of(j))) weights(i, j) = 0;
+    }
+  }
+}
+
 /// The online softmax: turns scores into weights, and rescales what is summed so far.
 template <class S>
 GATHEROPS_DEVICE void softmax_step(float to_exponent, Scores<S>& scores, SoftmaxState<S>& state) {
@@ -251,6 +264,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     if (first < shared.clear_begin || first + S::kKeys > shared.clear_end)
       mask_edges(shared, first, scores);
     softmax_step<S>(unit * std::numbers::log2e_v<float>, scores, state);
+    if (!S::kOnlyPlain && a.dropout.active()) drop_weights<S>(a, work, first, scores);
     const auto weights = to_operand<typename S::Cache>(scores);
 
     // Registers are free only now, and the last product hides the page table's latency.

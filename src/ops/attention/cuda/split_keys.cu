@@ -51,7 +51,9 @@ __global__ void combine_kernel(const __grid_constant__ KernelArguments a) {
   }
 }
 
-KernelArguments arguments_of(const Call& c, const Config& config) {
+}  // namespace
+
+KernelArguments arguments_of(const Call& c) {
   const auto size = [](const TensorView& view, int axis) {
     return static_cast<int>(view.shape()[axis]);
   };
@@ -71,6 +73,9 @@ KernelArguments arguments_of(const Call& c, const Config& config) {
           .cu_seqlens_k = c.tables.cu_seqlens_k,
           .kv_lens = c.tables.kv_lens,
           .q_offsets = c.tables.q_offsets,
+          .seed_tensor = c.seed_tensor,
+          .seed = c.seed,
+          .dropout = c.dropout,
           .dense = c.dense,
           .has_q_offset = c.q_offset.has_value(),
           .plain_scores = has_plain_scores(c),
@@ -89,17 +94,17 @@ KernelArguments arguments_of(const Call& c, const Config& config) {
           .group = group,
           .channels = size(c.q, 3),
           .value_channels = size(c.v, 3),
-          .split_queries = static_cast<int>(config["split_queries"]),
-          .splits = static_cast<int>(config["splits"]),
+          .split_queries = 0,
+          .splits = 1,
           .parts_by_key = c.tables.cu_seqlens_k.has_value(),
           .parts = nullptr};
 }
 
-}  // namespace
-
 void launch_and_combine(Queue& queue, const Call& call, const Config& config,
                         LaunchBlocks* launch) {
-  KernelArguments a = arguments_of(call, config);
+  KernelArguments a = arguments_of(call);
+  a.split_queries = static_cast<int>(config["split_queries"]);
+  a.splits = static_cast<int>(config["splits"]);
   const bool has_long = may_have_long_sequence(call, a.split_queries);
   if (has_long) launch(queue, a, config, false);
   if (has_long && a.dense) return;

@@ -40,7 +40,7 @@ struct FlashTile {
 };
 
 /// Best first. 32 rows to a warp halve the reads of shared memory, but at 128 channels they leave
-/// no registers for softcap, ALiBi and masks.
+/// no registers for softcap, ALiBi, masks and dropout.
 constexpr std::array<FlashTile, 7> kFlashTiles{{
     {.head = 64, .warps = 4, .warp_rows = 32, .keys = 64},
     {.head = 128, .warps = 4, .warp_rows = 32, .keys = 64, .only_plain_scores = true},
@@ -50,5 +50,9 @@ constexpr std::array<FlashTile, 7> kFlashTiles{{
     {.head = 128, .warps = 1, .warp_rows = 16, .keys = 32, .splits_keys = true},
     {.head = 256, .warps = 1, .warp_rows = 16, .keys = 32, .splits_keys = true},
 }};
+
+/// flash_backward_sm80 pads heads with zeros to one of these. At 256 channels, a warp's sums for K
+/// and V would take all its registers.
+constexpr std::array<int, 3> kBackwardHeads{32, 64, 128};
 
 }  // namespace gatherops::attend

@@ -27,6 +27,9 @@ struct KernelArguments {
   View<1> cu_seqlens_k;
   View<1> kv_lens;
   View<1> q_offsets;
+  View<1> seed_tensor;
+  Index seed;
+  Dropout dropout;
   bool dense;
   bool has_q_offset;
   bool plain_scores;
@@ -143,6 +146,31 @@ inline Index block_count(const KernelArguments& a, int tile_rows, bool split) {
          (split || a.dense ? a.batch : 1);
 }
 
+struct TileOfSequence {
+  int sequence;
+  int tile;  ///< Negative, or past the sequence's end, for a spare slot.
+};
+
+/// For packed sequences with `rows_per_token` rows for each of their tokens. A spare slot for each
+/// sequence gives its first slot without a sum over the others.
+template <int kTileRows>
+GATHEROPS_DEVICE TileOfSequence find_slot(const View<1>& offsets, int batch, int tokens,
+                                          int rows_per_token, int slot) {
+  const auto first_slot = [&](int i) {
+    return clamped(offsets.index(i), 0, tokens) * rows_per_token / kTileRows + i;
+  };
+  int b = 0;
+  for (int end = batch; end - b > 1;) {
+    const int middle = (b + end) / 2;
+    if (first_slot(middle) <= slot) {
+      b = middle;
+    } else {
+      end = middle;
+    }
+  }
+  return {b, slot - first_slot(b)};
+}
+
 template <int kTileRows>
 GATHEROPS_DEVICE Work find_work(const KernelArguments& a, int block, bool split) {
   const auto slots = static_cast<int>(tile_slots(a, kTileRows, split));
@@ -158,20 +186,10 @@ GATHEROPS_DEVICE Work find_work(const KernelArguments& a, int block, bool split)
     b = block % a.batch;
     tile = slots - 1 - block / a.batch;
   } else {
-    // A spare slot for each sequence gives its first slot without a sum over the others.
-    const auto first_slot = [&](int i) {
-      return clamped(a.cu_seqlens_q.index(i), 0, a.tokens) * a.group / kTileRows + i;
-    };
-    const int slot = slots - 1 - block;
-    for (int end = a.batch; end - b > 1;) {
-      const int middle = (b + end) / 2;
-      if (first_slot(middle) <= slot) {
-        b = middle;
-      } else {
-        end = middle;
-      }
-    }
-    tile = slot - first_slot(b);
+    const TileOfSequence found =
+        find_slot<kTileRows>(a.cu_seqlens_q, a.batch, a.tokens, a.group, slots - 1 - block);
+    b = found.sequence;
+    tile = found.tile;
   }
   Work work = whole_sequence(a, b);
   work.kv_head = kv_head;
@@ -227,13 +245,17 @@ struct QueryRow {
   bool exists;
 };
 
-/// Applies the softcap, ALiBi and mask to a scaled score. A key that is not the sequence's reads
-/// nothing, and its result is for the caller to mask.
+GATHEROPS_DEVICE RowSeed seed_of_row(const KernelArguments& a, const Work& work,
+                                     const QueryRow& row) {
+  return row_seed(a.seed_tensor.present() ? a.seed_tensor.index(0) : a.seed, work.sequence,
+                  row.head, row.query);
+}
+
+/// Applies ALiBi and the mask. A key that is not the sequence's reads nothing, and its result is
+/// for the caller to mask.
 template <class Real>
-GATHEROPS_DEVICE Real adjust_score(const KernelArguments& a, const Work& work, const QueryRow& row,
-                                   int key, Real score) {
-  if (a.softcap > 0)
-    score = static_cast<Real>(a.softcap) * std::tanh(score / static_cast<Real>(a.softcap));
+GATHEROPS_DEVICE Real add_biases(const KernelArguments& a, const Work& work, const QueryRow& row,
+                                 int key, Real score) {
   if (a.slopes.present()) {
     score -= a.slopes.get<Real>(work.sequence, row.head) *
              std::fabs(static_cast<Real>(work.q_offset + row.query - key));
@@ -242,6 +264,15 @@ GATHEROPS_DEVICE Real adjust_score(const KernelArguments& a, const Work& work, c
   Real bias = a.mask.get<Real>(work.sample, row.token, row.head, key);
   if (a.mask.dtype == DType::kBool) bias = bias != 0 ? 0 : -kInfinity<Real>;
   return bias == -kInfinity<Real> ? bias : score + bias;
+}
+
+/// The softcap of a scaled score, and then add_biases.
+template <class Real>
+GATHEROPS_DEVICE Real adjust_score(const KernelArguments& a, const Work& work, const QueryRow& row,
+                                   int key, Real score) {
+  if (a.softcap > 0)
+    score = static_cast<Real>(a.softcap) * std::tanh(score / static_cast<Real>(a.softcap));
+  return add_biases(a, work, row, key, score);
 }
 
 /// Writes a row's LSE if `writes_lse`, and returns what to multiply its unscaled outputs by.
@@ -255,7 +286,7 @@ GATHEROPS_DEVICE Real finish_row(const KernelArguments& a, const Work& work, con
   const Real denominator = row_sum * share + std::exp(sink - origin);
   if (writes_lse && a.lse.present())
     *a.lse.at<Real>(work.sample, row.token, row.head) = origin + std::log(denominator);
-  return denominator == 0 ? 0 : share / denominator;
+  return denominator == 0 ? 0 : share / denominator * static_cast<Real>(a.dropout.keep_scale);
 }
 
 template <class Real>
@@ -267,6 +298,9 @@ GATHEROPS_DEVICE Real* part_of(const KernelArguments& a, const Work& work, const
       ((first + split) * a.split_queries + row.query) * a.kv_heads * a.group + row.head;
   return static_cast<Real*>(a.parts) + at * (2 + a.value_channels);
 }
+
+/// With no sequence split.
+KernelArguments arguments_of(const Call& call);
 
 using LaunchBlocks = void(const Queue& queue, const KernelArguments& arguments,
                           const Config& config, bool split);
