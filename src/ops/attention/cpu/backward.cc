@@ -40,24 +40,24 @@ class BackwardWorker {
     const bool needs_all_keys = !waits || task.rows.begin == 0;
     total.clear(needs_all_keys ? Range{0, sequence.keys}
                                : keys_of_rows(problem_, sequence, task.rows));
+    strip_.open(task);
     for (const Range rows : Parts(task.rows, task.part_rows)) {
       if (rows.begin == task.rows.begin) {
-        sum_part(task, rows, total);
+        sum_part(rows, total);
         continue;
       }
       const KeySums part = sums_at(problem_, task, part_);
       const Range keys = keys_of_rows(problem_, sequence, rows);
       part.clear(keys);
-      sum_part(task, rows, part);
+      sum_part(rows, part);
       total.add(part, keys);
     }
     if (!waits) total.write(sequence, task.kv_head);
   }
 
  private:
-  void sum_part(const BackwardTask& task, Range part, const KeySums& sums) {
-    for (const Range rows : Parts(part, plan_.strip_rows))
-      strip_.run(task.sequence, task.kv_head, rows, sums);
+  void sum_part(Range part, const KeySums& sums) {
+    for (const Range rows : Parts(part, plan_.strip_rows)) strip_.run(rows, sums);
   }
 
   const BackwardProblem& problem_;

@@ -99,6 +99,10 @@ BackwardPlan plan_backward(const Problem& problem, int threads, Index strip_rows
     for (; head.kv_head < problem.kv_heads; ++head.kv_head)
       add_head(problem, head, most_cost, plan);
   }
+  for (const BackwardTask& task : plan.tasks) {
+    const Range keys = keys_of_rows(problem, problem.sequences[task.sequence], task.rows);
+    plan.most_task_keys = std::max(plan.most_task_keys, keys.size());
+  }
   plan.tasks = deal_heaviest_first(std::move(plan.tasks), threads);
   return plan;
 }

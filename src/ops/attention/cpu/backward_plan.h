@@ -32,6 +32,7 @@ struct BackwardPlan {
   Index waiting_keys = 0;
   Index most_keys = 0;         ///< Of a whole head's task.
   Index most_parted_keys = 0;  ///< Likewise, among those with several parts.
+  Index most_task_keys = 0;    ///< That the rows of one task see.
   Index most_strip_keys = 0;   ///< That the rows of one strip see.
 };
 

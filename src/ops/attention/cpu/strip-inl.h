@@ -13,6 +13,7 @@
 #include <array>
 #include <cmath>
 #include <span>
+#include <utility>
 
 #include "ops/attention/cpu/key_sums-inl.h"
 #include "ops/attention/sink_gradient.h"
@@ -65,29 +66,34 @@ class Strip {
         row_max_(context, plan.strip_rows),
         row_sum_(context, plan.strip_rows),
         deltas_(context, plan.strip_rows),
-        k_tile_(context, kTileKeys * stride_),
-        v_tile_(context, kTileKeys * stride_),
+        k_(context, plan.most_task_keys * stride_),
+        v_(context, plan.most_task_keys * stride_),
         weights_(context, kSlotFloats),
         grad_scores_(context, kSlotFloats),
         slots_(context, most_slots_),
         kept_(context, most_slots_ * slot_floats_) {}
 
+  /// Copies the task's keys to dense floats, as every strip reads them again.
+  void open(const BackwardTask& task) {
+    b_ = task.sequence;
+    sequence_ = &problem_.sequences[b_];
+    kv_head_ = task.kv_head;
+    const Range keys = keys_of_rows(problem_, *sequence_, task.rows);
+    first_key_ = keys.begin;
+    for (const auto& [tensor, to] : {std::pair(&problem_.k, &k_), std::pair(&problem_.v, &v_)}) {
+      widen_rows(problem_.from_key(*tensor, *sequence_, first_key_, kv_head_), keys.size(),
+                 keys.size(), to->data(), stride_);
+    }
+  }
+
   /// Writes the rows' gradients of q, and adds to those of K and V.
-  void run(Index b, Index kv_head, Range rows, const KeySums& sums) {
-    b_ = b;
-    sequence_ = &problem_.sequences[b];
-    kv_head_ = kv_head;
+  void run(Range rows, const KeySums& sums) {
     count_ = rows.size();
     start(rows);
     const std::span<const Slot> slots = keep_weights();
     finish_softmax();
-    Index loaded = -1;
-    for (Index i = 0; i < std::ssize(slots); ++i) {
-      if (slots[i].tile.begin != loaded && problem_.grad_q)
-        load_tile(problem_.k, slots[i].tile, k_tile_);
-      loaded = slots[i].tile.begin;
+    for (Index i = 0; i < std::ssize(slots); ++i)
       add_gradients(slots[i], &kept_[i * slot_floats_], sums);
-    }
     if (problem_.grad_q) write_grad_q(*problem_.grad_q);
   }
 
@@ -97,7 +103,6 @@ class Strip {
   /// A block of rows against a tile of keys. It keeps three arrays of kSlotFloats: e^(score -
   /// origin), dP, and with a softcap its slopes.
   struct Slot {
-    Range tile;
     Range keys;  ///< Those of the tile that the block sees.
     Range block;
     std::array<float, kBlockRows> row_max;  ///< Up to this tile.
@@ -139,30 +144,20 @@ class Strip {
     }
   }
 
-  void load_tile(const HeadRows& tensor, Range keys, const Scratch<float>& tile) const {
-    widen_rows(problem_.from_key(tensor, *sequence_, keys.begin, kv_head_), keys.size(),
-               keys_seen({0, count_}).end - keys.begin, tile.data(), stride_);
-  }
-
   /// The first sweep. Tiles are counted from key 0, so no sum depends on the strip's size.
   std::span<const Slot> keep_weights() {
     const Range seen = keys_seen({0, count_});
     Index used = 0;
     for (const Range whole : Parts({seen.begin / kTileKeys * kTileKeys, seen.end}, kTileKeys)) {
       const Range tile = intersect(seen, whole);
-      const Index used_before = used;
       for (const Range block : Parts({0, count_}, kBlockRows)) {
         const Range keys = intersect(tile, keys_seen(block));
         if (keys.empty()) continue;
         const MaskEffect mask =
             mask_effect(problem_, *sequence_, &rows_[block.begin], block.size(), keys);
         if (!mask.keeps_some) continue;
-        if (used == used_before) {
-          load_tile(problem_.k, tile, k_tile_);
-          load_tile(problem_.v, tile, v_tile_);
-        }
         Slot& slot = slots_[used];
-        slot = {.tile = tile, .keys = keys, .block = block, .row_max = {}};
+        slot = {.keys = keys, .block = block, .row_max = {}};
         for (const Range panel : Parts(block, kPanelWidth)) {
           const Index lane = panel.begin - block.begin;
           weigh_panel(slot, panel, mask.changes_some,
@@ -178,9 +173,9 @@ class Strip {
   void weigh_panel(const Slot& slot, Range panel, bool masked, float* scores) {
     const Index vectors = ceil_div(panel.size(), kLanes);
     const Range keys = slot.keys;
-    const auto dot_products = [&](const Scratch<float>& tile, const Scratch<float>& lanes,
+    const auto dot_products = [&](const Scratch<float>& tensor, const Scratch<float>& lanes,
                                   Index depth, float* to) HWY_ATTR {
-      multiply({.a = &tile[(keys.begin - slot.tile.begin) * stride_],
+      multiply({.a = &tensor[(keys.begin - first_key_) * stride_],
                 .a_row_stride = stride_,
                 .a_depth_stride = 1,
                 .b = &lanes[lane_of(panel.begin, depth_)],
@@ -190,9 +185,9 @@ class Strip {
                vectors);
     };
     float* const grad_weights = scores + kSlotFloats;
-    dot_products(v_tile_, incoming_lanes_, problem_.value_channels, grad_weights);
+    dot_products(v_, incoming_lanes_, problem_.value_channels, grad_weights);
     drop(panel, keys, grad_weights);
-    dot_products(k_tile_, q_lanes_, problem_.channels, scores);
+    dot_products(k_, q_lanes_, problem_.channels, scores);
     if (problem_.softcap) {
       const Floats inverse = hn::Set(kFloats, static_cast<float>(1 / *problem_.softcap));
       for_each_vector_of(panel, keys, [&](Index at) HWY_ATTR {
@@ -271,7 +266,7 @@ class Strip {
       }
       if (!problem_.grad_q) continue;
       factors.fill(1);
-      multiply({.a = &k_tile_[(keys.begin - slot.tile.begin) * stride_],
+      multiply({.a = &k_[(keys.begin - first_key_) * stride_],
                 .a_row_stride = 1,
                 .a_depth_stride = stride_,
                 .b = grad_scores,
@@ -297,7 +292,7 @@ class Strip {
     const auto target = [&](Index row) {
       return at_query(grad_q, *sequence_, rows_[row].query, rows_[row].head);
     };
-    float* const staging = v_tile_.data();
+    float* const staging = q_rows_.data();  // Its work is done.
     for (const auto [first, end] : Parts({0, count_}, kLanes)) {
       for (Index row = first; row < end; ++row) prefetch_row(target(row));
       for (Index c = 0; c < problem_.channels; c += kLanes) {
@@ -324,6 +319,7 @@ class Strip {
   Index b_ = 0;
   const Sequence* sequence_ = nullptr;
   Index kv_head_ = 0;
+  Index first_key_ = 0;
   Index count_ = 0;
   Scratch<Row> rows_;
   Scratch<float> q_rows_;  // [rows, stride_], scaled.
@@ -334,8 +330,8 @@ class Strip {
   Scratch<float> row_max_;
   Scratch<float> row_sum_;
   Scratch<float> deltas_;
-  Scratch<float> k_tile_;  // [kTileKeys, stride_]
-  Scratch<float> v_tile_;
+  Scratch<float> k_;  // [the task's keys, stride_]
+  Scratch<float> v_;
   Scratch<float> weights_;  // [a block's panels, kTileKeys, kPanelWidth]
   Scratch<float> grad_scores_;
   Scratch<Slot> slots_;
