@@ -1,6 +1,6 @@
 """Shard one long KV cache across processes, and join their attention with `merge_attention`.
 
-torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/sharded_attention.py
+torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/sharded_attention.py [--train]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from torch import Tensor
 
 import devices
 import gatherops
+import sharded_training
 
 HEADS, KV_HEADS, CHANNELS, PAGE = 32, 8, 128, 16
 
@@ -55,10 +56,15 @@ def join(output: Tensor, lse: Tensor) -> Tensor:
 def main() -> int:
     """Decode some tokens; the status is 1 if a result differs from that of one whole cache."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--context", type=int, default=32768, help="tokens in the prompt")
-    parser.add_argument("--steps", type=int, default=20, help="tokens to decode")
+    parser.add_argument("--train", action="store_true", help="train a layer, in place of decoding")
+    parser.add_argument("--context", type=int, help="tokens: by default 32768, or 512 in training")
+    parser.add_argument("--steps", type=int, default=20, help="tokens to decode, or training steps")
     devices.add_option(parser)
     options = parser.parse_args()
+    if options.context is None:
+        options.context = 512 if options.train else 32768
+    if options.train and options.context < 1:
+        parser.error("--context must be at least 1 in training")
     if options.context < 0 or options.steps < 1:
         parser.error("--context must not be negative, and --steps must be at least 1")
     if "RANK" not in os.environ:
@@ -68,6 +74,10 @@ def main() -> int:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("gloo")
     torch.set_default_device(device)
+    if options.train:
+        status = sharded_training.train(options.context, options.steps)
+        dist.destroy_process_group()
+        return status
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     total = options.context + options.steps

@@ -27,6 +27,16 @@ def fused_deform_attn_backward(
 def attention(
     inputs: tuple[Any, ...], output: Tensor, lse: Tensor | None, heads_first: bool = False, /
 ) -> None: ...
+def attention_backward(
+    inputs: tuple[Any, ...],
+    incoming: tuple[Tensor, Tensor | None],
+    results: tuple[Tensor | None, Tensor | None],
+    gradients: tuple[Tensor | None, ...],
+    /,
+) -> None: ...
+def merge_attention_backward(
+    grad_out: Tensor, grad_lse: Tensor, inputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...], /
+) -> None: ...
 def write_kv_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, /
 ) -> None: ...

@@ -1,4 +1,4 @@
-"""Attention for inference: three views of one engine, and the torch ops behind them."""
+"""Attention: three views of one engine."""
 
 import numbers
 from typing import Any
@@ -7,16 +7,9 @@ import torch
 from torch import Tensor
 
 from gatherops import _C, _library
+from gatherops._attention_ops import forward_op, out_op, out_with_torch_writes
 
 Window = tuple[int | None, int | None]
-
-# The tables that are given say which view a call is.
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
-    "Tensor? block_table, Tensor? kv_lens, Tensor? mask, Tensor? q_offsets, Tensor? alibi_slopes, "
-    "Tensor? sinks, bool causal, SymInt? left, SymInt? right, SymInt? q_offset, float? scale, "
-    "float? softcap, bool return_lse"
-)
 
 
 def attention(
@@ -34,9 +27,11 @@ def attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Any:
-    """Softmax attention with no score matrix. A backward pass through it raises.
+    """Softmax attention with no score matrix.
 
+    Differentiable once in q, k, v and `sinks`, through the output and the LSE.
     Scores go through scale, softcap, ALiBi and mask, and then the softmax. A query that sees no key
     gives zeros and, without sinks, an LSE of -inf.
 
@@ -53,7 +48,8 @@ def attention(
         alibi_slopes: `[H]` or `[B, H]`; subtracts slope times the distance to the key.
         sinks: `[H]`: one more logit in each denominator, and in the LSE.
         return_lse: Also return each row's natural log-sum-exp, float32, shaped `q.shape[:-1]`.
-        out: Where to write the output.
+        out: Where to write the output, if no gradient is needed.
+        dropout_p: The chance that a weight is dropped. The seed comes from torch's generator.
 
     Returns:
         The output, `[B, Sq, H, Dv]`; with `return_lse`, the output and the LSE.
@@ -64,7 +60,7 @@ def attention(
     """
     _library.require_tensors("attention", q=q, k=k, v=v)
     options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
-    return _call("attention", (q, k, v, None, None, None, None), *options)
+    return attend("attention", (q, k, v, None, None, None, None), *options, dropout_p)
 
 
 def varlen_attention(
@@ -84,6 +80,7 @@ def varlen_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Any:
     """`attention` for sequences packed along the first axis.
 
@@ -96,7 +93,7 @@ def varlen_attention(
         name, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k
     )
     options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
-    return _call(name, (q, k, v, cu_seqlens_q, cu_seqlens_k, None, None), *options)
+    return attend(name, (q, k, v, cu_seqlens_q, cu_seqlens_k, None, None), *options, dropout_p)
 
 
 def paged_attention(
@@ -126,7 +123,8 @@ def paged_attention(
     `kv_lens`, unused table entries and pages wholly before the window are never read.
 
     `causal` has no default: a wrong one would pass every decode test and leak the future in
-    prefill. The other options are as in `varlen_attention`.
+    prefill. The other options are as in `varlen_attention`, but there is no dropout, and a backward
+    pass raises.
     """
     name = "paged_attention"
     _library.require_tensors(
@@ -140,7 +138,7 @@ def paged_attention(
     if cu_seqlens_q is not None:
         _library.require_tensors(name, cu_seqlens_q=cu_seqlens_q)
     options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
-    return _call(name, (q, k_cache, v_cache, cu_seqlens_q, None, block_table, kv_lens), *options)
+    return attend(name, (q, k_cache, v_cache, cu_seqlens_q, None, block_table, kv_lens), *options)
 
 
 def attend_heads_first(
@@ -190,9 +188,14 @@ def _sides(op_name: str, window: Any) -> list[int | None]:
     return [None if n is None else _library.int_list(op_name, "window", [n])[0] for n in window]
 
 
-def _call(
+def new_seed(device: torch.device) -> Tensor:
+    """Drawn on the device, so that compiled graphs and CUDA graphs get a new one at each run."""
+    return torch.randint(2**62, (1,), device=device)
+
+
+def attend(
     name: str,
-    tensors: tuple[Tensor | None, ...],
+    tensors: tuple[Any, ...],
     causal: bool,
     mask: Tensor | None,
     window: Window | None,
@@ -203,7 +206,10 @@ def _call(
     sinks: Tensor | None,
     return_lse: bool,
     out: Tensor | None,
+    dropout_p: float = 0.0,
+    seed: Tensor | None = None,
 ) -> Any:
+    """Any of the three calls. `tensors` are q, k, v and the four tables, in the op's order."""
     # Absent options are passed over without a call, as this is a fair part of a decode step.
     if not (mask is None and slopes is None and sinks is None and out is None):
         optional = _library.present(mask=mask, alibi_slopes=slopes, sinks=sinks, out=out)
@@ -219,74 +225,21 @@ def _call(
     scale = None if scale is None else _real(name, "scale", scale)
     softcap = None if softcap is None else _real(name, "softcap", softcap)
 
-    settings = bool(causal), left, right, shared, scale, softcap, bool(return_lse)
+    # A GPU's backward pass is faster from the LSE.
+    wants_lse = bool(return_lse) or (
+        tensors[0].is_cuda and torch.is_grad_enabled() and any(x.requires_grad for x in tensors[:3])
+    )
+    settings = bool(causal), left, right, shared, scale, softcap, wants_lse
     inputs = (*tensors, mask, each, slopes, sinks, *settings)
+    drops = not (isinstance(dropout_p, (int, float)) and dropout_p == 0)
+    if drops:
+        inputs += (
+            _real(name, "dropout_p", dropout_p),
+            new_seed(tensors[0].device) if seed is None else seed,
+        )
     if out is None:
-        out, lse = _library.call(_op, *inputs)
+        out, lse = _library.call(forward_op, *inputs)
     else:
         _library.require_writable(name, {"out": out}, *tensors, mask, slopes, sinks)
-        lse = _library.call(_out_op, out, *inputs)
+        lse = out_with_torch_writes(out, *inputs) if drops else _library.call(out_op, out, *inputs)
     return (out, lse) if return_lse else out
-
-
-def _new_lse(q: Tensor, wanted: bool) -> Tensor:
-    """Empty if it is not wanted: an op cannot return None."""
-    dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-    return q.new_empty(q.shape[:-1] if wanted else 0, dtype=dtype)
-
-
-def _new_results(q: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor]:
-    alike = q.dim() == 0 or v.dim() == 0 or q.shape[-1] == v.shape[-1]
-    out = _library.new_like(q) if alike else q.new_empty((*q.shape[:-1], v.shape[-1]))
-    return out, _new_lse(q, return_lse)
-
-
-def _kernel(*inputs: Any) -> tuple[Tensor, Tensor]:
-    out, lse = _new_results(inputs[0], inputs[2], inputs[-1])
-    _C.attention(inputs, out, lse if inputs[-1] else None)
-    return out, lse
-
-
-def _out_kernel(out: Tensor, *inputs: Any) -> Tensor:
-    lse = _new_lse(inputs[0], inputs[-1])
-    _C.attention(inputs, out, lse if inputs[-1] else None)
-    torch.autograd.graph.increment_version(out)
-    return lse
-
-
-def _fake(*inputs: Any) -> tuple[Tensor, Tensor]:
-    _library.require_one_device(_op, inputs)
-    return _new_results(inputs[0], inputs[2], inputs[-1])
-
-
-def _out_fake(*arguments: Any) -> Tensor:
-    _library.require_one_device(_out_op, arguments)
-    return _new_lse(arguments[1], arguments[-1])
-
-
-def _out_with_torch_writes(out: Tensor, *inputs: Any) -> Tensor:
-    result, lse = _op(*inputs)
-    if result.shape != out.shape or result.dtype != out.dtype:
-        error = ValueError if result.dtype == out.dtype else TypeError
-        raise error(
-            f"attention: out must have shape {list(result.shape)} and dtype {result.dtype}, "
-            f"got {list(out.shape)} and {out.dtype}"
-        )
-    out.copy_(result)
-    return lse  # type: ignore[no-any-return]
-
-
-def _autocast(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """Follow `v`: rotary embedding often leaves q and k wider, and a cache must not be copied."""
-    return (q.to(v.dtype), k.to(v.dtype), v, *rest)
-
-
-_op = _library.define(f"attention({_INPUTS}) -> (Tensor, Tensor)", _kernel, _fake)
-_out_op = _library.define(
-    f"attention_into(Tensor(a!) out, {_INPUTS}) -> Tensor", _out_kernel, _out_fake
-)
-_library.define_writes(_out_op, _out_fake, _out_with_torch_writes)
-_library.define_autocast(_op, _autocast)
-_library.forbid_gradient(
-    _op, "attention: gatherops has no backward pass for it; train with PyTorch's own attention"
-)

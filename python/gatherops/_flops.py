@@ -32,6 +32,12 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
     return 2 * _scores(q, k, *rest[:4]) * q.shape[-2] * (q.shape[-1] + v.shape[-1])
 
 
+def _attention_backward(*arguments: Any) -> Any:
+    """As for SDPA: three products with q's channels, and two with v's."""
+    q, k, v, *tables = arguments[5:12]
+    return 2 * _scores(q, k, *tables) * q.shape[-2] * (3 * q.shape[-1] + 2 * v.shape[-1])
+
+
 def _deform_attn(value: Tensor, _: Tensor, weights: Tensor, *rest: Any) -> Any:
     corners = 1 if rest[-1] else 4
     return 2 * corners * weights.numel() * value.shape[-1]
@@ -79,6 +85,8 @@ _FORMULAS: dict[str, Any] = {
     "attention": _attention,
     "attention_into": lambda _, *inputs: _attention(*inputs),
     "merge_attention": lambda out, *_: 3 * out.numel(),
+    "attention_backward": _attention_backward,
+    "merge_attention_backward": lambda grad_out, *_: 5 * grad_out.numel(),
     "deform_attn": _deform_attn,
     "deform_attn_backward": _deform_attn_backward,
     "fused_deform_attn": _fused_deform_attn,

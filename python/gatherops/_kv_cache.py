@@ -29,7 +29,7 @@ def merge_attention(
 
     Outputs are `[..., Dv]` and LSEs `[...]`, as `return_lse=True` gives them. A part whose LSE is
     -inf is left out, as is one with +inf, FlashAttention's mark for a row that sees no key. Give
-    `sinks` to one of the parts only.
+    `sinks` to one of the parts only. Differentiable once in all four.
     """
     _library.require_tensors("merge_attention", out_a=out_a, lse_a=lse_a, out_b=out_b, lse_b=lse_b)
     return _library.call(_merge_op, out_a, lse_a, out_b, lse_b)  # type: ignore[no-any-return]
@@ -91,6 +91,16 @@ def _merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[
     return out, lse
 
 
+def _new_merge_gradients(_: Tensor, __: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_library.new_like(x) for x in inputs)
+
+
+def _merge_backward(grad_out: Tensor, grad_lse: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    gradients = _new_merge_gradients(grad_out, grad_lse, *inputs)
+    _C.merge_attention_backward(grad_out, grad_lse, inputs, gradients)
+    return gradients
+
+
 _slots_op = _library.define(
     "checked_cache_slots(Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots)"
     " -> Tensor",
@@ -109,4 +119,15 @@ _merge_op = _library.define(
     _merge,
     _merge_fake,
 )
-_library.forbid_gradient(_merge_op, "merge_attention: gatherops has no backward pass for it")
+_merge_backward_op = _library.define(
+    "merge_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor out_a, Tensor lse_a, "
+    "Tensor out_b, Tensor lse_b) -> (Tensor, Tensor, Tensor, Tensor)",
+    _merge_backward,
+    _new_merge_gradients,
+)
+_library.define_gradient(
+    _merge_op,
+    lambda ctx, *incoming: _merge_backward_op(*incoming, *ctx.saved_tensors),
+    lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
+)
+_library.forbid_double_backward(_merge_backward_op, "merge_attention")

@@ -206,7 +206,7 @@ def require_one_device(op: Any, inputs: Sequence[Any], host_tables: Container[st
     The arguments named in `host_tables` may also be on the CPU.
     """
     first, *others = op._schema.arguments
-    for argument, tensor in zip(others, inputs[1:], strict=True):
+    for argument, tensor in zip(others, inputs[1:], strict=False):  # Defaults are left off.
         if not isinstance(tensor, Tensor) or (tensor.is_cpu and argument.name in host_tables):
             continue
         if tensor.device != inputs[0].device:

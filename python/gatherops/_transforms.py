@@ -99,7 +99,7 @@ def vmap_rule(op: Any) -> Callable[..., Any]:
     def rule(info: Any, axes: Sequence[Any], *inputs: Any) -> tuple[Any, Any]:
         if torch.Tag.dynamic_output_shape in op.tags:
             raise RuntimeError(f"{op._opname}: vmap cannot map a result whose size depends on data")
-        arguments = zip(op._schema.arguments, inputs, axes, strict=True)
+        arguments = zip(op._schema.arguments, inputs, axes, strict=False)
         if any(a.is_write and x is not None and axis is None for a, x, axis in arguments):
             raise RuntimeError(f"{op._opname}: vmap must map every tensor that is written to")
 

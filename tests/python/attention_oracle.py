@@ -23,6 +23,7 @@ def formula(
     softcap=None,
     alibi_slopes=None,
     sinks=None,
+    dropout=1,
     weight_dtype=None,
 ):
     """One sequence: q `[Sq, H, D]`, mask `[Sq, H, Sk]`. Returns the output and the LSE."""
@@ -45,10 +46,12 @@ def formula(
     scores = scores.masked_fill(hidden, -torch.inf)
     sinks = torch.full(q.shape[1:2], -torch.inf) if sinks is None else sinks
     scores = torch.cat([scores, sinks.to(q.dtype).expand(q.shape[:2])[..., None]], dim=2)
-    lse = scores.logsumexp(2)
-    weights = scores.softmax(2).masked_fill(lse.isneginf()[..., None], 0)
+    empty = scores.isneginf().all(2, keepdim=True)
+    scores = scores.masked_fill(empty, 0)  # Or its gradients would be NaN.
+    lse = scores.logsumexp(2).masked_fill(empty[..., 0], -torch.inf)
+    weights = scores.softmax(2).masked_fill(empty, 0)
     weights = weights.to(weight_dtype or q.dtype).to(q.dtype)
-    return torch.einsum("ihj,jhd->ihd", weights[..., :-1], v), lse
+    return torch.einsum("ihj,jhd->ihd", (weights[..., :-1] * dropout).to(q.dtype), v), lse
 
 
 def rope_formula(x, cos, sin, interleaved=False):

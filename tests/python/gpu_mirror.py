@@ -8,11 +8,13 @@ from gatherops import _C
 _CALLS = (
     "apply_rope",
     "attention",
+    "attention_backward",
     "deform_attn",
     "deform_attn_backward",
     "fused_deform_attn",
     "fused_deform_attn_backward",
     "merge_attention",
+    "merge_attention_backward",
     "rope",
     "rope_table",
     "sparse_conv",

@@ -1,10 +1,12 @@
 """Attention as a citizen of PyTorch."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import gatherops
 from attention_oracle import make_batch
@@ -23,6 +25,8 @@ def test_opcheck():
     inputs = (q, k, v, *[None] * 7, torch.randn(6), True, 4, None, None, None, 3.0, True)
     torch.library.opcheck(OPS.attention.default, inputs)
     torch.library.opcheck(OPS.attention_into.default, (torch.empty_like(q), *inputs))
+    trained = (q.clone().requires_grad_(), *inputs[1:], 0.2, torch.tensor([7]))
+    torch.library.opcheck(OPS.attention.default, trained)
     torch.library.opcheck(OPS.merge_attention.default, (q, q[..., 0], -q, q[..., 1]))
     new = torch.randn(2, 2, 24)
     torch.library.opcheck(OPS.write_kv_cache.default, (new, -new, k, v, torch.tensor([3, 11])))
@@ -61,13 +65,65 @@ def test_compiles_once_for_every_length():
             assert_same_bits(compiled(*inputs), layer(*inputs))
 
 
-def test_a_backward_pass_raises():
+class Layer(torch.nn.Module):
+    def __init__(self, dropout_p):
+        super().__init__()
+        self.sinks, self.dropout_p = torch.nn.Parameter(torch.linspace(-1, 1, 6)), dropout_p
+
+    def forward(self, q, k, v):
+        options = {"causal": True, "return_lse": True, "dropout_p": self.dropout_p}
+        first = gatherops.attention(q, k[:, :4], v[:, :4], sinks=self.sinks, **options)
+        out, lse = gatherops.merge_attention(
+            *first, *gatherops.attention(q, k[:, 4:], v[:, 4:], **options)
+        )
+        return out.square().sum() + lse.sum()
+
+
+ROUTES = {
+    "compiled": lambda layer, _: torch.compile(
+        layer, fullgraph=True, dynamic=True, backend="aot_eager"
+    ),
+    "exported": lambda layer, inputs: torch.export.export(layer, tuple(inputs)).module(),
+    "checkpointed": lambda layer, _: partial(checkpoint, layer, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+@pytest.mark.parametrize("route", [*ROUTES, "func"])
+def test_every_route_trains_alike(route, dropout_p):
+    torch.compiler.reset()
+    layer, inputs = Layer(dropout_p), [x.requires_grad_() for x in dense_inputs()]
+    routed = ROUTES[route](layer, inputs) if route in ROUTES else None
+    torch.manual_seed(1)
+    expected = torch.autograd.grad(layer(*inputs), [*inputs, layer.sinks])
+    torch.manual_seed(1)
+    if routed is None:
+        assert_same_bits(torch.func.grad(layer, (0, 1, 2))(*inputs), expected[:3])
+    else:
+        assert_close(torch.autograd.grad(routed(*inputs), [*inputs, layer.sinks]), expected)
+
+
+def test_training_under_autocast():
+    q, k, v = (x.requires_grad_() for x in dense_inputs())
+    expected = gatherops.attention(q.bfloat16(), k.bfloat16(), v.bfloat16())
+    with torch.autocast("cpu"):
+        out = gatherops.attention(q, k, v.bfloat16())
+    assert_same_bits(*(torch.autograd.grad(x.sum(), (q, k, v)) for x in (out, expected)))
+
+
+def test_what_has_no_gradient_raises():
     q, k, v = dense_inputs()
-    out, lse = gatherops.attention(q.requires_grad_(), k, v, return_lse=True)
-    with pytest.raises(RuntimeError, match="attention: gatherops has no backward"):
+    for name, size in (("mask", 9), ("alibi_slopes", 6)):
+        out = gatherops.attention(q, k, v, **{name: torch.ones(size, requires_grad=True)})
+        with pytest.raises(RuntimeError, match=f"{name} must not require a gradient"):
+            out.sum().backward()
+    tables = torch.tensor([[0], [1]]), torch.tensor([9, 9])
+    out = gatherops.paged_attention(q.requires_grad_()[:, 0], k, v, *tables, causal=True)
+    with pytest.raises(RuntimeError, match="paged_attention: there is no backward pass"):
         out.sum().backward()
-    with pytest.raises(RuntimeError, match="merge_attention: gatherops has no backward"):
-        gatherops.merge_attention(out, lse, out, lse)[0].sum().backward()
+    (gradient,) = torch.autograd.grad(gatherops.attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="attention: a double backward"):
+        gradient.sum().backward()
     with pytest.raises(RuntimeError, match="writing in place has no gradient"):
         gatherops.attention(q, k, v, out=torch.empty_like(q))
 

@@ -31,6 +31,13 @@ def test_each_wrapper_matches_one_process_even_when_a_rank_has_no_voxels():
             assert output.count(f"{name} under {wrapper} trains alike") == 2
 
 
+def test_sharded_keys_train_as_one_process_does():
+    output = on_two_ranks(ROOT / "examples" / "sharded_attention.py", "--train", "--context", 65)
+    first, last = map(float, re.search(r"from (\S+) to (\S+)\.\n", output).groups())
+    assert last < 0.9 * first
+    assert float(re.search(r"one process: (\S+)", output)[1]) < 1e-5
+
+
 @pytest.mark.parametrize(("context", "held"), [(3000, 1516), (0, 16)])
 def test_a_sharded_cache_gives_the_whole_ones_attention(context, held):
     output = on_two_ranks(ROOT / "examples" / "sharded_attention.py", "--context", context)

@@ -39,6 +39,11 @@ CALLS = {
         lambda v, *at: mmcv.multi_scale_deformable_attn_pytorch(v, torch.tensor([[2, 3]]), *at),
         DEFORM_SHAPES,
     ),
+    "attention": (
+        lambda q, k, v, sinks: gatherops.attention(q, k, v, causal=True, sinks=sinks),
+        [(1, 3, 2, 4), (1, 5, 1, 4), (1, 5, 1, 3), (2,)],
+    ),
+    "merge_attention": (lambda *x: gatherops.merge_attention(*x)[0], [(3, 4), (3,), (3, 4), (3,)]),
     "conv": (lambda x, w, b: sparse.conv(x, w, KMAP, b), [(20, 2), (3, 3, 3, 2, 3), (3,)]),
     "conv and relu": (
         lambda x, w, r: sparse.conv(x - 0.6, w, KMAP, residual=r, activation="relu"),
@@ -204,8 +209,6 @@ def test_a_tangent_raises_on_every_route(name, route):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: gatherops.attention(x, x, x),
-        lambda x: gatherops.merge_attention(x, x[..., 0], x, x[..., 1])[0],
         lambda x: gatherops.rope_(x.clone(), None, POSITIONS, TABLE)[0],
         lambda x: gatherops.rope_table(3, 16, inv_freq=x[0, 0, 0]),
     ],

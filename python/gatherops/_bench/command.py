@@ -16,6 +16,7 @@ import torch
 from gatherops import _C, _info, _kernels
 from gatherops._bench import (
     attention,
+    attention_training,
     chart,
     deform_attn,
     fused_deform_attn,
@@ -35,7 +36,8 @@ from gatherops._bench.case import Case
 def all_cases(scan: Path | None = None) -> list[Case]:
     """Every operator's cases, and whole models."""
     deformable = (*deform_attn.cases(), *fused_deform_attn.cases())
-    return [*deformable, *attention.cases(), *rope.cases(), *sparse.cases(scan), *models.cases()]
+    attending = (*attention.cases(), *attention_training.cases())
+    return [*deformable, *attending, *rope.cases(), *sparse.cases(scan), *models.cases()]
 
 
 def _positive(text: str) -> int:

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gatherops._bench import attention, deform_attn, fused_deform_attn, rope, sparse
+from gatherops._bench import (
+    attention,
+    attention_training,
+    deform_attn,
+    fused_deform_attn,
+    rope,
+    sparse,
+)
 from gatherops._bench.case import Call, Case, Contender, Work
 from gatherops._bench.deform_attn_workloads import WORKLOADS, Workload
 
@@ -104,7 +111,7 @@ def _rope(tokens: int, dtype: str) -> Work:
 
 
 def _without_graphs(build: Callable[[], Work], *names: str) -> Work:
-    """Building a map waits for the device."""
+    """Building a map waits for the device, and autograd is not captured."""
     work = build()
     return replace(work, contenders=_only(work, *names), capturable=False)
 
@@ -124,6 +131,8 @@ def _cases(scan_file: Path | None) -> Iterator[Case]:
     for sizes in _ATTENTION:
         for dtype in sizes.dtypes:
             yield Case(f"attention/{sizes.name}/{dtype}", partial(_attention, sizes, dtype))
+    for case in attention_training.cases():
+        yield Case(case.name, partial(_without_graphs, case.build, "sdpa"))
     for tokens, dtype in ((16384, "bfloat16"), (16384, "float32"), (1, "bfloat16")):
         yield Case(f"rope/{tokens}-tokens/{dtype}", partial(_rope, tokens, dtype))
     for case in sparse.cases(scan_file, "float16"):
