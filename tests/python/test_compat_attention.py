@@ -1,5 +1,7 @@
 """The drop-ins for flash_attn and vLLM."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,7 +10,7 @@ import gatherops
 from attention_oracle import Batch, make_batch, offsets, rope_formula
 from gatherops import compat
 from gatherops.compat import _flash_attn as flash_attn
-from support import run_python
+from support import counted_ops, run_python
 
 SLOPES = torch.linspace(0.05, 0.3, 6)
 THEIRS = {
@@ -32,7 +34,17 @@ def test_install_does_not_break_transformers(first):
         from flash_attn.flash_attn_interface import flash_attn_func as again
         assert again is flash_attn_func
         from transformers import LlamaForCausalLM, utils
-        assert not utils.is_flash_attn_2_available()
+        utils.import_utils.is_torch_cuda_available = lambda: True
+        utils.is_flash_attn_2_available.cache_clear()
+        assert utils.is_flash_attn_2_available()
+        import importlib.metadata, flash_attn
+        assert importlib.metadata.version("flash_attn") == flash_attn.__version__
+        # What xformers, vLLM and diffusers reach for once they find the package.
+        assert flash_attn.flash_attn_interface.flash_attn_gpu.varlen_fwd
+        from flash_attn.ops.triton.rotary import apply_rotary
+        from flash_attn.flash_attn_interface import _wrapped_flash_attn_backward
+        from flash_attn.layers.rotary import RotaryEmbedding
+        from flash_attn.bert_padding import unpad_input
     """
     run_python(code=program)
 
@@ -118,8 +130,10 @@ def test_kvcache_without_lengths_reads_the_whole_cache():
 @pytest.mark.parametrize(
     ("error", "change"),
     [
-        (NotImplementedError, {"cache_leftpad": torch.zeros(2)}),
-        (NotImplementedError, {"num_splits": 4}),
+        (TypeError, {"cache_leftpad": torch.zeros(2)}),
+        (ValueError, {"cache_leftpad": torch.tensor([0, 5])}),
+        (ValueError, {"cache_leftpad": torch.tensor([0, -1])}),
+        (ValueError, {"cache_batch_idx": torch.tensor([0, -1])}),
         (ValueError, {"cache_seqlens": 8}),
         (ValueError, {"cache_seqlens": -1}),
         (ValueError, {"cache_seqlens": None}),
@@ -137,12 +151,56 @@ def test_kvcache_refuses_before_it_writes(error, change):
     assert not caches.any()
 
 
-def test_dropout_raises():
-    x, ends = torch.ones(1, 2, 1, 8), torch.tensor([0, 2])
-    with pytest.raises(NotImplementedError, match="dropout_p"):
-        flash_attn.flash_attn_func(x, x, x, dropout_p=0.1)
-    with pytest.raises(NotImplementedError, match="dropout_p"):
-        flash_attn.flash_attn_varlen_func(x[0], x[0], x[0], ends, ends, 2, 2, 0.1)
+def test_kvcache_never_reads_its_left_padding():
+    q, (k, v) = torch.randn(2, 1, 2, 8), torch.randn(2, 2, 9, 2, 8)
+    padding, ends = torch.tensor([0, 3]), torch.tensor([5, 9])
+    k[1, :3] = v[1, :3] = torch.nan
+    out = flash_attn.flash_attn_with_kvcache(
+        q, k, v, cache_seqlens=ends, cache_leftpad=padding, num_splits=4
+    )
+    for b, keys in enumerate(map(slice, padding, ends)):
+        assert_close(out[b], gatherops.attention(q[None, b], k[None, b, keys], v[None, b, keys])[0])
+
+
+def test_kvcache_takes_padding_requests_and_keys_that_require_a_gradient():
+    new, caches = torch.randn(3, 1, 2, 8, requires_grad=True), torch.zeros(2, 2, 4, 2, 8)
+    table = torch.tensor([[0], [1], [0]])
+    out = flash_attn.flash_attn_with_kvcache(
+        new, *caches, new, new, cache_seqlens=0, block_table=table
+    )
+    assert torch.equal(caches[0, :, 0], new[[2, 1], 0])
+    assert_close(out[1], new[1])
+
+
+def test_kvcache_compiles_whole_and_reads_nothing_on_the_host():
+    torch.compiler.reset()
+    q, k, v = torch.randn(3, 2, 1, 2, 8)
+    rest = (k, v, *gatherops.rope_table(9, 8).chunk(2, dim=-1), torch.tensor([3, 7]))
+    eager = [torch.randn(2, 9, 2, 8) for _ in range(2)]
+    compiled = [x.clone() for x in eager]
+    attend = partial(
+        flash_attn.flash_attn_with_kvcache, causal=True, cache_leftpad=torch.tensor([1, 0])
+    )
+    with counted_ops() as counts:
+        expected = attend(q, *eager, *rest)
+    assert counts["aten::item"] == counts["aten::nonzero"] == 0
+    out = torch.compile(attend, fullgraph=True, backend="aot_eager")(q, *compiled, *rest)
+    assert_close([out, *compiled], [expected, *eager])
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize("table_dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_vllm_offset_inverse_and_any_table(inverse, table_dtype):
+    q, table = torch.randn(5, 3, 16), gatherops.rope_table(20, 8).to(table_dtype)
+    positions = torch.randint(20, (5,))
+    cos, sin = table[positions].chunk(2, -1)
+    expected = torch.cat([q[..., :6], rope_formula(q[..., 6:], cos, -sin if inverse else sin)], -1)
+    compat.rotary_embedding(positions, q, None, 16, table, True, 6, inverse)
+    assert_close(q, expected)
+    for bad_positions, offset in ((positions + 20, 6), (positions - 20, 6), (positions, 10)):
+        with pytest.raises(ValueError, match="rope: "):
+            compat.rotary_embedding(bad_positions, q, None, 16, table, True, offset, inverse)
+    assert_close(q, expected)
 
 
 @pytest.mark.parametrize("is_neox", [False, True])

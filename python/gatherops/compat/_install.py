@@ -1,10 +1,13 @@
 """Makes other packages' names import our modules."""
 
 import importlib
+import importlib.metadata
+import re
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +18,16 @@ _SPCONV_PYTORCH = ("", ".conv", ".core", ".identity", ".modules", ".pool", ".tab
 # For each drop-in, what its modules import: the members in the `__all__` of one of ours.
 _DROP_INS: dict[str, dict[str, str | None]] = {
     "MultiScaleDeformableAttention": {"MultiScaleDeformableAttention": "_ms_deform_attn"},
-    "flash_attn": {"flash_attn": "_flash_attn", "flash_attn.flash_attn_interface": "_flash_attn"},
+    "flash_attn": {
+        "flash_attn": "_flash_attn",
+        "flash_attn.bert_padding": "_flash_attn.bert_padding",
+        "flash_attn.flash_attn_interface": "_flash_attn.interface",
+        "flash_attn.layers": None,
+        "flash_attn.layers.rotary": "_flash_attn.rotary_layer",
+        "flash_attn.ops": None,
+        "flash_attn.ops.triton": None,
+        "flash_attn.ops.triton.rotary": "_flash_attn.rotary",
+    },
     "groundingdino._C": {"groundingdino._C": "_ms_deform_attn"},
     "mx_driving": {
         "mx_driving": "_mx_driving",
@@ -32,6 +44,20 @@ _DROP_INS: dict[str, dict[str, str | None]] = {
     },
 }
 _CUMM = {"cumm": None, "cumm.tensorview": "_spconv.tensorview"}
+
+
+class _FlashAttnDistribution(importlib.metadata.Distribution):
+    """What libraries look for before they import `flash_attn`."""
+
+    def read_text(self, filename: str) -> str | None:
+        version = importlib.import_module("gatherops.compat._flash_attn").__version__
+        return {
+            "METADATA": f"Metadata-Version: 2.1\nName: flash-attn\nVersion: {version}\n",
+            "top_level.txt": "flash_attn\n",
+        }.get(filename)
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path
 
 
 class _Finder(MetaPathFinder, Loader):
@@ -57,6 +83,11 @@ class _Finder(MetaPathFinder, Loader):
         for child in self._children(module.__name__):
             importlib.import_module(child)
 
+    def find_distributions(self, context: Any = None) -> list[importlib.metadata.Distribution]:
+        name = getattr(context, "name", None)
+        asked = name is None or re.sub(r"[-_.]+", "-", name).lower() == "flash-attn"
+        return [_FlashAttnDistribution()] if asked and "flash_attn" in self.sources else []
+
     def _children(self, parent: str) -> list[str]:
         return [name for name in self.sources if name.rpartition(".")[0] == parent]
 
@@ -67,10 +98,10 @@ _BEHIND_REAL_PACKAGES = _Finder()
 
 
 def _claim_flash_attn(import_utils: Any) -> None:
-    """Some versions of transformers fail on a `flash_attn` that no distribution provides."""
-    getattr(import_utils, "PACKAGE_DISTRIBUTION_MAPPING", {}).setdefault(
-        "flash_attn", ["gatherops"]
-    )
+    """It lists the distributions once, perhaps before ours was among them."""
+    cached = getattr(import_utils, "_package_distribution_mapping", None)
+    known = cached() if cached else getattr(import_utils, "PACKAGE_DISTRIBUTION_MAPPING", {})
+    known["flash_attn"] = ["flash-attn"]
 
 
 def install(name: str) -> None:

@@ -1,7 +1,4 @@
-"""gatherops in place of FlashAttention 2, for inference. An option that it lacks raises.
-
-Results are always repeatable, whatever `deterministic` says.
-"""
+"""`flash_attn_with_kvcache`. It reads no tensor on the host, so a CUDA graph can capture it."""
 
 from typing import Any
 
@@ -10,11 +7,7 @@ from torch import Tensor
 
 import gatherops
 from gatherops import _library
-
-__all__ = ["__version__", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
-
-# The version whose interface this is; callers compare it.
-__version__ = "2.8.3"
+from gatherops.compat._flash_attn.conventions import Call
 
 _AXES = {
     "q": ("B", "Sq", "H", "D"),
@@ -26,99 +19,9 @@ _AXES = {
     "rotary_sin": ("rows", "pairs"),
     "cache_seqlens": ("B",),
     "cache_batch_idx": ("B",),
+    "cache_leftpad": ("B",),
     "block_table": ("B", "pages"),
 }
-
-
-def _refuse(function: str, **unsupported: bool) -> None:
-    for option, given in unsupported.items():
-        if given:
-            raise NotImplementedError(f"{function}: gatherops does not support this {option}")
-
-
-def _options(
-    function: str,
-    scale: float | None,
-    causal: bool,
-    window: tuple[int, int],
-    softcap: float,
-    slopes: Tensor | None,
-) -> dict[str, Any]:
-    def limits(sides: tuple[int, int]) -> tuple[int | None, ...]:
-        return tuple(None if side < 0 else side for side in sides)
-
-    return {
-        "scale": scale,
-        "causal": causal,
-        "window": _library.converted(function, "window_size", "hold integers", limits, window),
-        "softcap": softcap or None,
-        "alibi_slopes": slopes,
-    }
-
-
-def _their_lse(lse: Tensor) -> Tensor:
-    """Heads come before tokens, and a row without keys has +inf."""
-    return lse.masked_fill(lse.isneginf(), torch.inf).transpose(-1, -2).contiguous()
-
-
-def _with_probabilities(result: Any, wanted: bool) -> Any:
-    """Without dropout, FlashAttention too returns the LSE and no probabilities."""
-    return (result[0], _their_lse(result[1]), None) if wanted else result
-
-
-def flash_attn_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """Attention on `[B, S, H, D]`."""
-    name = "flash_attn_func"
-    _refuse(name, dropout_p=dropout_p != 0)
-    options = _options(name, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    result = gatherops.attention(q, k, v, return_lse=return_attn_probs, **options)
-    return _with_probabilities(result, return_attn_probs)
-
-
-def flash_attn_varlen_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    block_table: Tensor | None = None,
-) -> Any:
-    """Attention on packed sequences; with `block_table`, k and v are paged caches."""
-    name = "flash_attn_varlen_func"
-    _refuse(name, dropout_p=dropout_p != 0)
-    options = _options(name, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options["return_lse"] = return_attn_probs
-    if block_table is None:
-        result = gatherops.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
-    else:
-        _library.require_tensors(name, cu_seqlens_k=cu_seqlens_k)
-        lengths = cu_seqlens_k.diff()
-        result = gatherops.paged_attention(
-            q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **options
-        )
-    return _with_probabilities(result, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -144,9 +47,10 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Append k and v at `cache_seqlens`, and attend to the cache. An error writes nothing."""
     name = "flash_attn_with_kvcache"
-    # Callers pass 1 for results that do not depend on the batch, which ours never do.
-    _refuse(name, cache_leftpad=cache_leftpad is not None, num_splits=num_splits not in (0, 1))
-    tables = _library.present(cache_batch_idx=cache_batch_idx, block_table=block_table)
+    _library.int_list(name, "num_splits", [num_splits])  # Only a hint: the kernels choose.
+    tables = _library.present(
+        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table
+    )
     if isinstance(cache_seqlens, Tensor):
         tables["cache_seqlens"] = cache_seqlens
     elif cache_seqlens is not None:
@@ -163,6 +67,8 @@ def flash_attn_with_kvcache(
         "rotary_cos needs k and v": rotary_cos is None or k is not None,
         "cache_batch_idx and block_table exclude each other": cache_batch_idx is None
         or block_table is None,
+        "cache_leftpad and block_table exclude each other": cache_leftpad is None
+        or block_table is None,
     }
     for rule, holds in rules.items():
         if not holds:
@@ -176,13 +82,24 @@ def flash_attn_with_kvcache(
         cache_seqlens = block_table.shape[1] * k_cache.shape[1]
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = torch.full((batch,), cache_seqlens, device=q.device)
-    options = _options(name, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options["cu_seqlens_q"] = torch.arange(batch + 1, device=q.device) * queries
-    pages = block_table, cache_seqlens + (0 if k is None else k.shape[1])
+    call = Call(name, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options: dict[str, Any] = {
+        "causal": causal,
+        "window": call.window(),
+        "scale": softmax_scale,
+        "softcap": call.cap(),
+        "alibi_slopes": alibi_slopes,
+        "cu_seqlens_q": torch.arange(batch + 1, device=q.device) * queries,
+    }
+    ends = cache_seqlens + (0 if k is None else k.shape[1])
+
+    def paged(values: Tensor) -> tuple[Tensor, ...]:
+        whole = k_cache, values, block_table, ends
+        return whole if cache_leftpad is None else _without_left_padding(*whole, cache_leftpad)
 
     if k is not None and v is not None:
         # With no channels of V, this checks every argument and computes nothing.
-        gatherops.paged_attention(q.flatten(0, 1), k_cache, v_cache[..., :0], *pages, **options)
+        gatherops.paged_attention(q.flatten(0, 1), *paged(v_cache[..., :0]), **options)
         positions = cache_seqlens[:, None].long() + torch.arange(k.shape[1], device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             in_order = causal or options["window"] != (None, None)
@@ -191,14 +108,17 @@ def flash_attn_with_kvcache(
                 q, cache_seqlens[:, None] + steps, rotary_cos, rotary_sin, rotary_interleaved
             )
             k = _rotated(k, positions, rotary_cos, rotary_sin, rotary_interleaved)
-        slots = _slots(block_table, positions, k_cache.shape[1])
-        gatherops.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
+        slots = _slots(block_table, positions, k_cache)
+        with torch.no_grad():
+            gatherops.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
 
-    out, lse = gatherops.paged_attention(
-        q.flatten(0, 1), k_cache, v_cache, *pages, return_lse=True, **options
-    )
+    cache = paged(v_cache)
+    out, lse = gatherops.paged_attention(q.flatten(0, 1), *cache, return_lse=True, **options)
     out = out.unflatten(0, (batch, queries))
-    return (out, _their_lse(lse.unflatten(0, (batch, queries)))) if return_softmax_lse else out
+    if not return_softmax_lse:
+        return out
+    most_keys = block_table.shape[1] * k_cache.shape[1]
+    return out, call.their_lse(lse.unflatten(0, (batch, queries)), cache[-1], most_keys)
 
 
 def _check_shapes(function: str, tensors: dict[str, Tensor]) -> None:
@@ -220,19 +140,46 @@ def _check_shapes(function: str, tensors: dict[str, Tensor]) -> None:
 
 
 def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    rows = min(len(cos), len(sin))
-    if ((positions < 0) | (positions >= rows)).any():
+    """The kernel checks the positions: each token's own row, or -1 if the tables have none."""
+    rows = min(cos.shape[0], sin.shape[0])
+    if rows == 0 or cos.dtype != sin.dtype:
         raise ValueError(
-            f"flash_attn_with_kvcache: positions must lie within the {rows} rows of "
-            f"rotary_cos and rotary_sin, got {int(positions.min())} to {int(positions.max())}"
+            "flash_attn_with_kvcache: rotary_cos and rotary_sin must have rows, and one dtype"
         )
-    return gatherops.apply_rope(x, None, cos[positions], sin[positions], interleaved=interleaved)[0]
+    inside = (positions >= 0) & (positions < rows)
+    picked = positions.where(inside, 0).flatten()
+    table = torch.cat([cos[picked], sin[picked]], dim=-1)
+    own = torch.arange(picked.shape[0], device=x.device).view(positions.shape).where(inside, -1)
+    try:
+        return gatherops.rope(x, None, own, table, interleaved=interleaved)[0]
+    except ValueError as error:
+        raise ValueError(
+            f"flash_attn_with_kvcache: positions must lie within the {rows} rows of rotary_cos "
+            f"and rotary_sin, whose pairs must fit a head ({error})"
+        ) from None
 
 
-def _slots(block_table: Tensor, positions: Tensor, page: int) -> Tensor:
-    if (positions < 0).any():
-        raise ValueError("flash_attn_with_kvcache: cache_seqlens must not be negative")
-    blocks = block_table.long().gather(1, positions // page)
-    if (blocks < 0).any():
-        raise ValueError("flash_attn_with_kvcache: block_table must name a block for each new key")
-    return (blocks * page + positions % page).flatten()
+def _slots(block_table: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
+    """Of tokens that share a slot, as padding requests do, the last is written."""
+    blocks, page = cache.shape[:2]
+    pages = positions // page
+    # One more entry, for a page that the table lacks.
+    table = torch.nn.functional.pad(block_table.long(), (0, 1), value=-1)
+    last = block_table.shape[1]
+    block = table.gather(1, pages.where((pages >= 0) & (pages < last), last))
+    # The kernel would skip a negative slot, and refuses one past the cache.
+    slots = (block.where(block >= 0, blocks) * page + positions % page).flatten()
+    ordered, order = slots.sort(stable=True)
+    repeated = torch.cat([ordered[:-1] == ordered[1:], ordered[-1:] < 0])
+    return slots.scatter(0, order, ordered.masked_fill(repeated, -1))
+
+
+def _without_left_padding(
+    k_cache: Tensor, v_cache: Tensor, rows: Tensor, ends: Tensor, padding: Tensor
+) -> tuple[Tensor, ...]:
+    """Pages of one token can start anywhere, so the padding is never read."""
+    length = k_cache.shape[1]
+    columns = padding[:, None] + torch.arange(length, device=rows.device)
+    table = (rows * length + columns).where((columns >= 0) & (columns < length), -1)
+    caches = (cache.flatten(0, 1)[:, None] for cache in (k_cache, v_cache))
+    return (*caches, table, ends - padding)
