@@ -10,7 +10,11 @@ import transformers
 from torch.testing import assert_close
 
 import gatherops
-from gatherops._integrations import transformers_attention, transformers_batching
+from gatherops._integrations import (
+    attention_training,
+    transformers_attention,
+    transformers_batching,
+)
 from support import counted_ops, run_python
 from tiny_language_models import DECODERS, LAYERS, OTHER_ROTATIONS, build, prompts
 
@@ -97,15 +101,54 @@ def test_generation_matches_eager(family, cache, padding, length):
     assert torch.equal(actual.sequences, expected.sequences)
 
 
+@pytest.fixture
+def _short_prompts_train_on_ours(monkeypatch):
+    monkeypatch.setattr(attention_training, "_LEAST_QUERIES", 1)
+    monkeypatch.setattr(attention_training, "_LEAST_SCORES", 1)
+
+
+def loss_of(model, padding):
+    inputs = prompts(padding)
+    return model(**inputs).logits[inputs["attention_mask"].bool()].square().mean()
+
+
+def gradients(model, loss):
+    loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
 @every_model
+@pytest.mark.usefixtures("_short_prompts_train_on_ours")
 @pytest.mark.parametrize("padding", ["none", "right"])
 def test_training_matches_eager(family, padding):
-    def gradients(model):
-        inputs = prompts(padding)
-        model(**inputs).logits[inputs["attention_mask"].bool()].square().mean().backward()
-        return {name: parameter.grad for name, parameter in model.named_parameters()}
+    stock = build(family)
+    expected = gradients(stock, loss_of(stock, padding))
+    for model in (patched(family), build(family, "gatherops")):
+        with counted_ops() as counts:
+            actual = gradients(model, loss_of(model, padding))
+        assert counts["gatherops::attention_backward"] == LAYERS
+        assert_close(actual, expected, rtol=1e-3, atol=1e-5)
 
-    assert_close(gradients(patched(family)), gradients(build(family)), rtol=1e-3, atol=1e-5)
+
+@pytest.mark.usefixtures("_short_prompts_train_on_ours")
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_gradient_penalty_matches_eager(family):
+    def penalised(model):
+        weight = model.get_input_embeddings().weight
+        (first,) = torch.autograd.grad(loss_of(model, "right"), weight, create_graph=True)
+        return gradients(model, first.square().sum())
+
+    assert_close(penalised(patched(family)), penalised(build(family)), rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize(("tokens", "backward_calls"), [(16, 0), (512, 1)])
+def test_only_long_sequences_train_on_our_kernel(tokens, backward_calls):
+    q = torch.randn(1, 2, tokens, 8, requires_grad=True)
+    with counted_ops() as counts:
+        transformers_attention.attention_forward(torch.nn.Module(), q, q, q, None)[
+            0
+        ].sum().backward()
+    assert counts["gatherops::attention_backward"] == backward_calls
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])

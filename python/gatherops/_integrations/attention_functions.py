@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.random import fork_rng
 
 from gatherops._attention import attend_heads_first
-from gatherops._integrations import fallback, reading
+from gatherops._integrations import attention_training, fallback, reading
 
 Function = Callable[..., tuple[Tensor, Tensor | None]]
 
@@ -58,7 +58,7 @@ def as_sdpa_takes(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Te
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    """Our attention has no backward pass."""
+    """Whether a call on these would be recorded for a backward pass."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
@@ -79,6 +79,7 @@ def _attend(
     value: Tensor,
     mask: Tensor | None,
     keywords: dict[str, Any],
+    stock: Function,
 ) -> Tensor | None:
     """The output, or None where the stock function has to give it."""
     served = convention.served
@@ -88,7 +89,8 @@ def _attend(
     sinks = keywords.get("sinks") if "sinks" in served else None
     if convention.sinks_of_module:
         sinks = module.sinks
-    if needs_gradient(query, key, value, mask, bias, sinks):
+    trains = needs_gradient(query, key, value, mask, bias, sinks)
+    if trains and not attention_training.is_faster(query, key, mask, bias):
         return None
     if keywords.get("dropout") and (module.training or not convention.drops_only_in_training):
         return None
@@ -103,6 +105,14 @@ def _attend(
         fallback.tell(f"their eager attention is given a {mask.dtype} mask; give an additive one")
         return None
 
+    stock_mask = mask
+
+    def in_stock_code(*qkv: Tensor) -> Tensor:
+        return stock(module, *qkv, stock_mask, **keywords)[0]
+
+    run = (
+        functools.partial(attention_training.train, in_stock_code) if trains else attend_heads_first
+    )
     causal = False
     if mask is None and not convention.eager and query.shape[2] > 1:
         given = keywords.get("is_causal")
@@ -113,9 +123,7 @@ def _attend(
         mask = _with_infinities(mask)
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
     try:
-        return attend_heads_first(  # type: ignore[no-any-return]
-            *as_sdpa_takes(query, key, value), mask, causal=causal, q_offset=0, **options
-        )
+        return run(*as_sdpa_takes(query, key, value), mask, causal=causal, q_offset=0, **options)
     except (TypeError, ValueError, IndexError) as error:
         fallback.tell(f"our kernel refuses their arguments ({error})")
         return None
@@ -155,7 +163,7 @@ def stand_in(stock: Function, convention: Convention) -> Function:
             and fallback.runs_on(query)
             and (not convention.eager or _weights_are_unseen(module, keywords))
         ):
-            output = _attend(convention, module, query, key, value, attention_mask, keywords)
+            output = _attend(convention, module, query, key, value, attention_mask, keywords, stock)
             if output is not None:
                 return output, None
         return stock(module, query, key, value, attention_mask, *more, **keywords)
@@ -201,7 +209,7 @@ def convention_of(stock: Function, eager: bool) -> Convention | None:
             try:
                 with torch.no_grad(), torch.autocast("cpu", enabled=False), fork_rng(devices=[]):
                     theirs, _ = stock(layer, q, k, v, mask, **keywords)
-                    ours = _attend(convention, layer, q, k, v, mask, keywords)
+                    ours = _attend(convention, layer, q, k, v, mask, keywords, stock)
             except Exception:  # It takes other arguments.
                 if mask is None and eager:  # Then no layer that works gives it these.
                     continue

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gatherops import _library
 from gatherops._attention import attend_heads_first
 from gatherops._import_hooks import when_imported
-from gatherops._integrations import reading
+from gatherops._integrations import attention_training, reading
 from gatherops._integrations import transformers_batching as batching
 from gatherops._integrations.attention_functions import as_sdpa_takes, needs_gradient, with_bias
 from gatherops._integrations.fallback import runs_on
@@ -148,9 +148,16 @@ def attention_forward(
     wants_weights = kwargs.get("output_attentions")
     if wants_weights is None:
         wants_weights = getattr(getattr(module, "config", None), "output_attentions", False)
-    trains = dropout or needs_gradient(query, key, value, mask, s_aux)
-    if trains or wants_weights or not runs_on(query):
+    trains = needs_gradient(query, key, value, mask, s_aux)
+    is_slower = trains and not attention_training.is_faster(query, key, mask)
+    if dropout or is_slower or wants_weights or not runs_on(query):
         return _stock(query, key, value, mask, dropout, bool(wants_weights), **options)
+
+    def in_stock_code(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return _stock(q, k, v, mask, 0.0, False, **options)[0]
+
+    if trains:
+        return attention_training.train(in_stock_code, query, key, value, mask, **options), None
     return attend_heads_first(query, key, value, mask, **options), None
 
 
