@@ -157,7 +157,14 @@ def merged(out_a, lse_a, out_b, lse_b):
 
 def from_flash(window_size=(-1, -1), softmax_scale=None, softcap=0, **rest):
     window = [None if side < 0 else side for side in window_size]
-    return rest | {"window": window, "scale": softmax_scale, "softcap": softcap or None}
+    cap = None if softcap is None or softcap <= 0 else softcap
+    return rest | {"window": window, "scale": softmax_scale, "softcap": cap}
+
+
+def flash_packed(q, **given):
+    """Rows past the last offset give zeros."""
+    output = packed(q=q, **from_flash(**given))
+    return torch.cat([output, output.new_zeros(len(q) - len(output), *output.shape[1:])])
 
 
 def appended(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, block_table):
@@ -226,7 +233,7 @@ def attending():
             lambda **given: _flash_attn.flash_attn_varlen_func(
                 **given, max_seqlen_q=5, max_seqlen_k=6
             ),
-            lambda **given: packed(**from_flash(**given)),
+            flash_packed,
             tokens | flash,
         ),
         "flash_attn_with_kvcache": EntryPoint(

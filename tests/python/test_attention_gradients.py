@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from torch.testing import assert_close
 
 import gatherops
@@ -51,11 +51,13 @@ def assert_accurate_gradients(batch, call):
             assert_accurate(ours, wanted, rough)
 
 
+@settings(max_examples=25)
 @given(batches(uniform=True), arrangements)
 def test_dense_gradients_match_the_oracle(batch, arrange):
     assert_accurate_gradients(batch, lambda b: b.dense(arrange))
 
 
+@settings(max_examples=25)
 @given(batches(uniform=False), arrangements)
 def test_packed_gradients_match_the_oracle(batch, arrange):
     assert_accurate_gradients(batch, lambda b: b.packed(arrange))

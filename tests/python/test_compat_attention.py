@@ -10,7 +10,7 @@ import gatherops
 from attention_oracle import Batch, make_batch, offsets, rope_formula
 from gatherops import compat
 from gatherops.compat import _flash_attn as flash_attn
-from support import counted_ops, run_python
+from support import counted_ops, run_python, sweep
 
 SLOPES = torch.linspace(0.05, 0.3, 6)
 THEIRS = {
@@ -24,7 +24,7 @@ OURS = {"scale": 0.3, "causal": True, "window": (4, None), "softcap": 2.0, "alib
 every_option = pytest.mark.parametrize(("theirs", "ours"), [({}, {}), (THEIRS, OURS)])
 
 
-@pytest.mark.parametrize("first", ["pass", "import transformers"])
+@pytest.mark.parametrize("first", sweep(["pass", "import transformers"], ["import transformers"]))
 def test_install_does_not_break_transformers(first):
     program = f"""
         {first}

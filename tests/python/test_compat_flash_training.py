@@ -162,10 +162,12 @@ def test_apply_rotary_emb(interleaved, inplace):
         lambda x: rope_formula(x, cos[positions], sin[positions], interleaved), x
     )
     options = (cos, sin, interleaved, inplace, starts)
+    compiled = torch.compile(rotary_layer.apply_rotary_emb, fullgraph=True, backend="aot_eager")
     ends = torch.tensor([0, 5, 10], dtype=torch.int32)
     forms = [
         lambda x: rotary_layer.apply_rotary_emb(x, *options),
         lambda x: rotary_layer.apply_rotary_emb(x * 1, *options),
+        lambda x: compiled(x, *options),
         lambda x: rotary_layer.apply_rotary_emb(x.flatten(0, 1), *options, ends, 5).view(x.shape),
         lambda x: rotary_layer.apply_rotary_emb_torch(
             x, cos[positions], sin[positions], interleaved

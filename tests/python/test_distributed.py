@@ -38,7 +38,9 @@ def test_sharded_keys_train_as_one_process_does():
     assert float(re.search(r"one process: (\S+)", output)[1]) < 1e-5
 
 
-@pytest.mark.parametrize(("context", "held"), [(3000, 1516), (0, 16)])
+@pytest.mark.parametrize(
+    ("context", "held"), [(3000, 1516), pytest.param(0, 16, marks=pytest.mark.slow)]
+)
 def test_a_sharded_cache_gives_the_whole_ones_attention(context, held):
     output = on_two_ranks(ROOT / "examples" / "sharded_attention.py", "--context", context)
     assert f"holds {held} of {context + 20} tokens" in output

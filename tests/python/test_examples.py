@@ -1,5 +1,6 @@
 import re
 
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -58,6 +59,7 @@ def test_lidar_backbone_agrees_with_pytorch_on_a_scan_from_a_file(tmp_path):
     assert "records of four float32" in run_python(example, tmp_path / "scan.bin", status=1).stderr
 
 
+@pytest.mark.slow
 def test_segment_learns_and_draws(tmp_path):
     example = ROOT / "examples" / "segment.py"
     output = run_python(example, "--steps", "25", "--device", "cpu", cwd=tmp_path).stdout

@@ -57,7 +57,9 @@ def in_onnxruntime(module, *inputs, **options):
     )
 
 
-@pytest.mark.parametrize("family", ["deformable_detr", "rt_detr_v2", "d_fine"])
+@pytest.mark.parametrize(
+    "family", sweep(["deformable_detr", "rt_detr_v2", "d_fine"], ["deformable_detr"])
+)
 def test_a_patched_detector_exports_with_our_ops(family):
     model, inputs, layers = tiny_detectors.build(family)
     stock, patched = stock_and_patched(Detector(model))
@@ -67,7 +69,10 @@ def test_a_patched_detector_exports_with_our_ops(family):
     assert_same_answer(program.module()(other), stock(other))
 
 
-@pytest.mark.parametrize(("family", "padding"), [("llama", "none"), ("gemma2", "left")])
+@pytest.mark.parametrize(
+    ("family", "padding"),
+    [("gemma2", "left"), pytest.param("llama", "none", marks=pytest.mark.slow)],
+)
 def test_a_patched_language_model_exports_for_any_length(family, padding, tmp_path):
     stock, patched = stock_and_patched(LanguageModel(tiny_language_models.build(family)))
 
@@ -94,7 +99,8 @@ def test_a_patched_language_model_exports_for_any_length(family, padding, tmp_pa
         run_python(code=elsewhere, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("family", sweep(["deformable_detr", "d_fine"], ["deformable_detr"]))
+@pytest.mark.parametrize("family", ["deformable_detr", "d_fine"])
+@pytest.mark.slow
 def test_a_patched_detector_runs_in_onnxruntime(family, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")  # ONNX has no assertions.
     model, inputs, _ = tiny_detectors.build(family)

@@ -146,6 +146,7 @@ def test_the_leak_check_sees_small_leaks():
         *("kernel_map", "from_pairs", "conv", "max_pool", "voxelize"),
     ],
 )
+@pytest.mark.slow
 def test_ten_thousand_calls_leak_nothing(name):
     call, _, arguments = ENTRY_POINTS[name]
     arguments = {key: x.clone() if torch.is_tensor(x) else x for key, x in arguments.items()}

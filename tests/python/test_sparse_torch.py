@@ -105,7 +105,14 @@ def test_autocast_narrows_as_for_a_dense_convolution(training):
         assert {parameter.grad.dtype for parameter in model.parameters()} == {torch.float32}
 
 
-@pytest.mark.parametrize(("training", "fullgraph"), [(True, False), (True, True), (False, True)])
+@pytest.mark.parametrize(
+    ("training", "fullgraph"),
+    [
+        (True, True),
+        pytest.param(True, False, marks=pytest.mark.slow),
+        pytest.param(False, True, marks=pytest.mark.slow),
+    ],
+)
 def test_compile_runs_a_whole_network_on_scans_of_any_size(training, fullgraph):
     torch.compiler.reset()
     model = UNet().train(training)

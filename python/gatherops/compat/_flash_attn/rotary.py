@@ -21,8 +21,9 @@ def _positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> T
 
 def _overwrite(x: Tensor, rotated: Tensor) -> Tensor:
     """Autograd forbids writing to a leaf or to some views, which FlashAttention does unseen."""
-    if rotated.requires_grad and (x.is_leaf or x._is_view()) and not torch.compiler.is_compiling():
-        x.data.copy_(rotated.detach())
+    compiling = torch.compiler.is_compiling()
+    if rotated.requires_grad and (x.is_leaf or (not compiling and x._is_view())):
+        (x.detach() if compiling else x.data).copy_(rotated.detach())
         return rotated
     return x.copy_(rotated)
 
