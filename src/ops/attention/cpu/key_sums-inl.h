@@ -50,7 +50,7 @@ HWY_NOINLINE void add_key_panel(const KeyProduct product) {
   Index key = 0;
   for (; key + kKeys <= product.keys; key += kKeys) {
     // The sums of a long sequence lie beyond the L2 cache.
-    for (Index next = key + kKeys; next < std::min(key + 2 * kKeys, product.keys); ++next)
+    for (Index next = key + kKeys; next < std::min(key + Index{2} * kKeys, product.keys); ++next)
       prefetch_bytes(product.sums + next * product.sum_stride, kVectors * sizeof(Floats));
     add_key_tile<kKeys, kVectors>(product, key);
   }
