@@ -108,6 +108,17 @@ TEST(CudaAttentionChooser, SendsWhatFlashCannotTakeToTheSimtKernel) {
   EXPECT_EQ(name(dense_attention(DType::kFloat16, 100, 100, 60), kH100), "attention_simt");
 }
 
+TEST(CudaAttentionChooser, PadsTheBackwardKernelsHeadsUpTo128) {
+  const auto backward = [](DType dtype, Index head) {
+    const attend::Call call = dense_attention(dtype, 100, 100, head);
+    return chosen(attend::kCudaAttentionBackward, attend::BackwardCall{call, call.q}, kRtx3090);
+  };
+  EXPECT_EQ(backward(DType::kFloat16, 16), "flash_backward_sm80 head=32");
+  EXPECT_EQ(backward(DType::kBFloat16, 72), "flash_backward_sm80 head=128");
+  EXPECT_TRUE(backward(DType::kFloat16, 136).starts_with("attention_backward_simt"));
+  EXPECT_TRUE(backward(DType::kFloat32, 64).starts_with("attention_backward_simt"));
+}
+
 TEST(DeformChoosers, NoPreferenceBringsFloatAtomicsIntoADeterministicCall) {
   const MutableTensorView value = shaped(DType::kFloat32, {1, 4, 8, 32});
   deform::BackwardCall call{{value, value, {}, value, value, {}, {}}, value, {}, false};
