@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "conformance/operands.h"
@@ -11,6 +12,14 @@ namespace {
 
 enum class View : std::uint8_t { kDense, kPacked, kPaged };
 
+enum class Data : std::uint8_t {
+  kAny,
+  kAligned,  ///< And 16-bit, for tensor cores.
+  /// Also with wide heads, many queries and plain scores, as in a language model's prompt. That
+  /// has tiles of its own, which the others' draws seldom reach.
+  kPrompt
+};
+
 std::vector<Index> offsets_of(const std::vector<Index>& lengths) {
   std::vector<Index> offsets(lengths.size() + 1);
   std::partial_sum(lengths.begin(), lengths.end(), offsets.begin() + 1);
@@ -19,19 +28,20 @@ std::vector<Index> offsets_of(const std::vector<Index>& lengths) {
 
 class AttentionDraft : Operands {
  public:
-  /// With `for_tensor_cores`, the data is 16-bit and aligned.
-  AttentionDraft(View view, int index, bool for_tensor_cores = false, bool backward = false)
+  AttentionDraft(View view, int index, Data data = Data::kAny, bool backward = false)
       : Operands(3 * index + static_cast<int>(view)), view_(view), backward_(backward) {
     draw_sizes(index);
     if (backward && index % 8 == 0 && index % 3 != 0) draw_many_rows();
-    if (for_tensor_cores) {
+    if (data != Data::kAny) {
       aligned = true;
       dtype = random.pick({DType::kFloat16, DType::kBFloat16});
       const Index widest = backward ? 128 : 256;
       channels_ = std::min<Index>(round_up(channels_, 8), widest);
       value_channels_ = std::min<Index>(round_up(value_channels_, 8), widest);
     }
-    draw_options();
+    const bool plain = data == Data::kPrompt;
+    if (plain) draw_prompt(index);
+    draw_options(plain);
     const Index tokens = offsets_of(queries_).back();
     const Dims rows =
         view == View::kDense ? Dims{batch_, queries_[0], heads_} : Dims{tokens, heads_};
@@ -39,11 +49,11 @@ class AttentionDraft : Operands {
     add_keys();
     if (view != View::kDense)
       places_.cu_q = add_indices("cu_seqlens_q", {batch_ + 1}, offsets_of(queries_));
-    add_optional_inputs(tokens);
+    add_optional_inputs(tokens, plain);
     places_.output = add("output", dtype, with_last(rows, value_channels_));
     if (random.chance(0.7)) places_.lse = add("lse", sum_dtype(dtype), rows);
     if (backward) add_gradients(rows);
-    if (index % 5 == 3) add_dropout();
+    if (index % 5 == 3 && !plain) add_dropout();
     description_ = concat("case ", index, " (", dtype, " q ", list[places_.q].shape, ", v ",
                           list[places_.v].shape, ")");
   }
@@ -162,13 +172,23 @@ class AttentionDraft : Operands {
     keys_ = {random.integer(8, 30)};
   }
 
-  void draw_options() {
+  void draw_prompt(int index) {
+    dtype = index % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
+    batch_ = kv_heads_ = 1;
+    heads_ = random.integer(1, 3);
+    channels_ = std::array<Index, 4>{128, 96, 128, 256}[index / 2 % 4];
+    value_channels_ = random.chance(0.7) ? channels_ : 72;
+    queries_ = {random.integer(130, 160) / heads_};
+    keys_ = {random.integer(65, 150)};
+  }
+
+  void draw_options(bool plain) {
     options_.causal = random.chance(0.5);
     if (random.chance(0.25)) options_.window.left = random.integer(0, keys_[0]);
     if (random.chance(0.15)) options_.window.right = random.integer(0, 20);
     if (random.chance(0.15)) options_.q_offset = random.integer(-5, keys_[0] + 5);
-    if (random.chance(0.2)) options_.scale = random.real(-0.1, 0.1);
-    if (random.chance(0.25)) options_.softcap = random.pick({0.5, 30.0});
+    if (random.chance(0.2)) options_.scale = random.real(plain ? 0.01 : -0.1, 0.1);
+    if (!plain && random.chance(0.25)) options_.softcap = random.pick({0.5, 30.0});
   }
 
   void add_keys() {
@@ -220,14 +240,14 @@ class AttentionDraft : Operands {
     return used;
   }
 
-  void add_optional_inputs(Index tokens) {
-    if (random.chance(0.35)) add_mask(tokens);
+  void add_optional_inputs(Index tokens, bool plain) {
+    if (!plain && random.chance(0.35)) add_mask(tokens);
     if (random.chance(0.15)) {
       std::vector<Index> offsets = keys_;
       for (Index& offset : offsets) offset = random.integer(-3, offset);
       places_.q_offset = add_indices("q_offset", {batch_}, offsets);
     }
-    if (random.chance(0.25)) {
+    if (!plain && random.chance(0.25)) {
       const Dims shape = random.chance(0.5) ? Dims{heads_} : Dims{batch_, heads_};
       places_.slopes = add("alibi_slopes", DType::kFloat32, shape, random.reals(shape, 0, 0.1));
     }
@@ -328,14 +348,16 @@ Suite attention_suite() { return {"attention", 120, attention_case<View::kDense>
 Suite varlen_attention_suite() { return {"varlen_attention", 80, attention_case<View::kPacked>}; }
 Suite paged_attention_suite() { return {"paged_attention", 120, attention_case<View::kPaged>}; }
 Suite aligned_attention_suite() {
-  return {"aligned_attention", 96, [](int index) {
-            return AttentionDraft(static_cast<View>(index % 3), 1000 + index, true).finish();
+  return {"aligned_attention", 104, [](int index) {
+            const Data data = index < 96 ? Data::kAligned : Data::kPrompt;
+            return AttentionDraft(static_cast<View>(index % 3), 1000 + index, data).finish();
           }};
 }
 Suite attention_backward_suite() {
   return {"attention_backward", 64, [](int index) {
             const View view = index / 8 % 2 == 0 ? View::kDense : View::kPacked;
-            return AttentionDraft(view, 2000 + index, index / 16 % 2 == 0, true).finish();
+            const Data data = index / 16 % 2 == 0 ? Data::kAligned : Data::kAny;
+            return AttentionDraft(view, 2000 + index, data, true).finish();
           }};
 }
 Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }
