@@ -33,11 +33,23 @@ enum Input : std::uint8_t {
   kScale,
   kSoftcap,
   kReturnLse,
-  kDropoutP,  // These two may be left off.
+  kDropoutP,  // From here on, they may be left off.
   kDropoutSeed,
+  kFast,
+  kScales,  // Four, as read_scales takes them.
 };
 
 nb::object at(const nb::tuple& in, Input which) { return in[static_cast<int>(which)]; }
+
+/// From `first` on: K's and V's tensors or None, and then their numbers.
+std::array<CacheScale, 2> read_scales(const Borrower& borrow, const nb::tuple& in,
+                                      std::size_t first) {
+  const auto read = [&](std::string_view name, std::size_t at) -> CacheScale {
+    if (in.size() > at && !in[at].is_none()) return TensorView(borrow(name, in[at]));
+    return in.size() > at + 2 ? nb::cast<double>(in[at + 2]) : 1;
+  };
+  return {read("k_scale", first), read("v_scale", first + 1)};
+}
 
 AttentionOptions read_options(const Borrower& borrow, const nb::tuple& in, nb::handle lse) {
   const auto integer = [&](Input which) {
@@ -58,6 +70,7 @@ AttentionOptions read_options(const Borrower& borrow, const nb::tuple& in, nb::h
   if (in.size() > kDropoutP) options.dropout_p = nb::cast<double>(at(in, kDropoutP));
   if (in.size() > kDropoutSeed && !at(in, kDropoutSeed).is_none())
     options.dropout_seed = TensorView(borrow("dropout_seed", at(in, kDropoutSeed)));
+  if (in.size() > kFast && nb::cast<bool>(at(in, kFast))) options.precision = Precision::kFast;
   return options;
 }
 
@@ -78,8 +91,13 @@ void attend(const nb::tuple& in, nb::handle output, nb::handle lse, bool heads_f
   const AttentionOptions options = read_options(borrow, in, lse);
 
   if (paged) {
-    const PagedKv kv{k, v, borrow("block_table", at(in, kBlockTable)),
-                     borrow("kv_lens", at(in, kKvLens))};
+    const auto [k_scale, v_scale] = read_scales(borrow, in, kScales);
+    const PagedKv kv{k,
+                     v,
+                     borrow("block_table", at(in, kBlockTable)),
+                     borrow("kv_lens", at(in, kKvLens)),
+                     k_scale,
+                     v_scale};
     const std::optional<TensorView> cu_seqlens_q =
         borrow.unless_none("cu_seqlens_q", at(in, kCuSeqlensQ));
     borrow.run([&](const Context& context) {
@@ -124,12 +142,14 @@ void attend_backward(const nb::tuple& in, const nb::tuple& incoming, const nb::t
   });
 }
 
-void write(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache, nb::handle slots) {
+void write(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache, nb::handle slots,
+           const nb::tuple& scales) {
   const Borrower borrow("write_kv_cache");
   const std::array views{borrow("k", k), borrow("v", v), borrow("k_cache", k_cache),
                          borrow("v_cache", v_cache), borrow("slots", slots)};
+  const std::array<CacheScale, 2> each = read_scales(borrow, scales, 0);
   borrow.run([&](const Context& context) {
-    write_kv_cache(context, views[0], views[1], views[2], views[3], views[4]);
+    write_kv_cache(context, views[0], views[1], views[2], views[3], views[4], each[0], each[1]);
   });
 }
 

@@ -24,6 +24,9 @@ constexpr int dlpack_code(DType dtype) {
       return kDLFloat;
     case DType::kBFloat16:
       return kDLBfloat;
+    case DType::kFloat8E4M3:
+      return kDLFloat8_e4m3fn;
+    case DType::kInt8:
     case DType::kInt32:
     case DType::kInt64:
       return kDLInt;
@@ -97,8 +100,10 @@ MutableTensorView Borrower::operator()(std::string_view name, nb::handle tensor)
   }
   const std::optional<DType> dtype = dtype_of(raw.dtype);
   if (!dtype) {
-    Checker(op_).fail_dtype(name, " must have a 16-, 32- or 64-bit floating dtype, or be int32 or ",
-                            "int64 if it holds indices, got ", attribute(tensor, "dtype"));
+    Checker(op_).fail_dtype(
+        name, " must have a 16-, 32- or 64-bit floating dtype, or be ",
+        name.ends_with("_cache") ? "float8_e4m3fn or int8" : "int32 or int64 if it holds indices",
+        ", got ", attribute(tensor, "dtype"));
   }
   if (raw.device.device_type != kDLCPU && raw.device.device_type != kDLCUDA) {
     Checker(op_).fail(name, " must be on the CPU or a CUDA device, got ",

@@ -20,6 +20,11 @@ struct Window {
   std::optional<std::int64_t> right{};
 };
 
+enum class Precision : std::uint8_t {
+  kStrict,  ///< A CPU keeps the softmax weights in float32.
+  kFast,    ///< A CPU may round them to the data's 16 bits, as tensor cores do either way.
+};
+
 /// Scores go through scale, softcap, ALiBi and mask, and then the softmax. A query that sees no key
 /// gives zeros and, without sinks, an LSE of -inf.
 struct AttentionOptions {
@@ -47,6 +52,7 @@ struct AttentionOptions {
   double dropout_p = 0;
   /// A number, or one index on q's device. The same seed drops the same weights on any device.
   std::variant<std::int64_t, TensorView> dropout_seed{};
+  Precision precision = Precision::kStrict;
 };
 
 /// q [B, Sq, H, D], k [B, Sk, Hkv, D], v [B, Sk, Hkv, Dv], output [B, Sq, H, Dv].
@@ -96,13 +102,19 @@ void varlen_attention_backward(const Context& context, const TensorView& q, cons
                                const AttentionOptions& options = {},
                                const std::optional<AttentionResults>& results = {});
 
+/// A value in a cache, times its scale, is the real value. A scale is positive: one number, or a
+/// float32 tensor [Hkv] on the cache's device.
+using CacheScale = std::variant<double, TensorView>;
+
 /// Keys and values in pages. Slots past kv_lens, unused table entries and pages wholly before the
-/// window are never read.
+/// window are never read. Both caches have q's dtype, or 8 bits, or 16 bits beside float32 queries.
 struct PagedKv {
   TensorView k_cache;      ///< [blocks, page, Hkv, D]
   TensorView v_cache;      ///< [blocks, page, Hkv, Dv]
   TensorView block_table;  ///< [B, pages]: key j lies in block block_table[b][j / page]
   TensorView kv_lens;      ///< [B], the new tokens included
+  CacheScale k_scale = 1.0;
+  CacheScale v_scale = 1.0;
 };
 
 /// q [T, H, D] has one token a sequence, or those that `cu_seqlens_q` [B + 1] gives.
@@ -111,10 +123,12 @@ void paged_attention(const Context& context, const TensorView& q, const PagedKv&
                      const AttentionOptions& options);
 
 /// Copies token t of k [T, Hkv, D] and v [T, Hkv, Dv] to slot slots[t] = block * page + offset.
-/// A negative slot is skipped, and a repeated one is an error.
+/// A negative slot is skipped, and a repeated one is an error. With a scale, or into a narrower
+/// cache, values are divided by the scale and rounded to nearest even, and they saturate.
 void write_kv_cache(const Context& context, const TensorView& k, const TensorView& v,
                     const MutableTensorView& k_cache, const MutableTensorView& v_cache,
-                    const TensorView& slots);
+                    const TensorView& slots, const CacheScale& k_scale = 1.0,
+                    const CacheScale& v_scale = 1.0);
 
 /// Joins attention over two disjoint sets of keys. Outputs are [..., Dv] and LSEs [...]. A part
 /// whose LSE is -inf, or +inf as FlashAttention gives for no keys, is left out.

@@ -14,12 +14,24 @@
 #pragma GCC visibility push(default)
 namespace gatherops {
 
-enum class DType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kInt64, kBool };
+enum class DType : std::uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat64,
+  kInt32,
+  kInt64,
+  kBool,
+  kFloat8E4M3,  ///< PyTorch's float8_e4m3fn. This and kInt8 are only for KV caches.
+  kInt8,
+};
 
 /// Bytes per element.
 [[nodiscard]] constexpr std::int64_t size_of(DType dtype) noexcept {
   switch (dtype) {
     case DType::kBool:
+    case DType::kFloat8E4M3:
+    case DType::kInt8:
       return 1;
     case DType::kFloat16:
     case DType::kBFloat16:
@@ -37,7 +49,7 @@ enum class DType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt3
 /// PyTorch's name for the dtype, such as "bfloat16".
 [[nodiscard]] std::string_view name_of(DType dtype) noexcept;
 
-/// The C++ types that have a DType. For 16-bit floats, give a view the DType itself.
+/// The C++ types that have a DType. For 8- and 16-bit numbers, give a view the DType itself.
 template <class T>
 concept Element = std::same_as<T, bool> || std::same_as<T, float> || std::same_as<T, double> ||
                   (std::signed_integral<T> && (sizeof(T) == 4 || sizeof(T) == 8));

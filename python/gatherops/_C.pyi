@@ -38,7 +38,13 @@ def merge_attention_backward(
     grad_out: Tensor, grad_lse: Tensor, inputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...], /
 ) -> None: ...
 def write_kv_cache(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, /
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    scales: tuple[Any, ...],
+    /,
 ) -> None: ...
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor, /

@@ -1,15 +1,16 @@
 """Attention: three views of one engine."""
 
-import numbers
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from gatherops import _C, _library
-from gatherops._attention_ops import forward_op, out_op, out_with_torch_writes
+from gatherops._attention_ops import attend_into, forward_op
+from gatherops._kv_cache import CacheScale, scale_inputs
 
 Window = tuple[int | None, int | None]
+Precision = Literal["strict", "fast"]
 
 
 def attention(
@@ -28,6 +29,7 @@ def attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     dropout_p: float = 0.0,
+    precision: Precision = "strict",
 ) -> Any:
     """Softmax attention with no score matrix.
 
@@ -50,6 +52,7 @@ def attention(
         return_lse: Also return each row's natural log-sum-exp, float32, shaped `q.shape[:-1]`.
         out: Where to write the output, if no gradient is needed.
         dropout_p: The chance that a weight is dropped. The seed comes from torch's generator.
+        precision: "fast" lets a CPU round the softmax weights to the data's 16 bits, as SDPA does.
 
     Returns:
         The output, `[B, Sq, H, Dv]`; with `return_lse`, the output and the LSE.
@@ -60,7 +63,9 @@ def attention(
     """
     _library.require_tensors("attention", q=q, k=k, v=v)
     options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
-    return attend("attention", (q, k, v, None, None, None, None), *options, dropout_p)
+    return attend(
+        "attention", (q, k, v, None, None, None, None), *options, dropout_p, None, precision
+    )
 
 
 def varlen_attention(
@@ -81,6 +86,7 @@ def varlen_attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     dropout_p: float = 0.0,
+    precision: Precision = "strict",
 ) -> Any:
     """`attention` for sequences packed along the first axis.
 
@@ -93,7 +99,14 @@ def varlen_attention(
         name, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k
     )
     options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
-    return attend(name, (q, k, v, cu_seqlens_q, cu_seqlens_k, None, None), *options, dropout_p)
+    return attend(
+        name,
+        (q, k, v, cu_seqlens_q, cu_seqlens_k, None, None),
+        *options,
+        dropout_p,
+        None,
+        precision,
+    )
 
 
 def paged_attention(
@@ -114,6 +127,9 @@ def paged_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    k_scale: CacheScale = None,
+    v_scale: CacheScale = None,
+    precision: Precision = "strict",
 ) -> Any:
     """`attention` over a paged cache, read in place.
 
@@ -121,6 +137,9 @@ def paged_attention(
     The caches are `[blocks, page, Hkv, D]`, with any strides. Key j of sequence b lies in block
     `block_table[b, j // page]`, and `kv_lens`, `[B]`, counts the new tokens too. Slots past
     `kv_lens`, unused table entries and pages wholly before the window are never read.
+
+    The caches have q's dtype, or are `float8_e4m3fn` or `int8`, or have 16 bits beside a float32 q.
+    A stored value times `k_scale` or `v_scale`, a number or a float32 `[Hkv]`, is the real value.
 
     `causal` has no default: a wrong one would pass every decode test and leak the future in
     prefill. The other options are as in `varlen_attention`, but there is no dropout, and a backward
@@ -138,7 +157,9 @@ def paged_attention(
     if cu_seqlens_q is not None:
         _library.require_tensors(name, cu_seqlens_q=cu_seqlens_q)
     options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
-    return attend(name, (q, k_cache, v_cache, cu_seqlens_q, None, block_table, kv_lens), *options)
+    tensors = (q, k_cache, v_cache, cu_seqlens_q, None, block_table, kv_lens)
+    scales = scale_inputs(name, k_scale, v_scale)
+    return attend(name, tensors, *options, 0.0, None, precision, scales)
 
 
 def attend_heads_first(
@@ -154,11 +175,11 @@ def attend_heads_first(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Any:
-    """`attention` on `[B, H, S, D]`. At short context, the long way would be slower than SDPA."""
+    """Fast `attention` on `[B, H, S, D]`. At short context, the long way would lose to SDPA."""
     if _library.is_plain((q, k, v, mask, sinks)):
         batch, heads, tokens, _ = q.shape
         out = q.new_empty((batch, tokens, heads, v.shape[-1]))
-        settings = (causal, *window, q_offset, scale, softcap)
+        settings = (causal, *window, q_offset, scale, softcap, False, 0.0, None, True)
         inputs = (q, k, v, None, None, None, None, mask, None, None, sinks, *settings)
         _C.attention(inputs, out, None, True)
         return out
@@ -171,15 +192,8 @@ def attend_heads_first(
         scale=scale,
         softcap=softcap,
         sinks=sinks,
+        precision="fast",
     )
-
-
-def _real(op_name: str, name: str, number: Any) -> Any:
-    if isinstance(number, (float, torch.SymFloat)):
-        return number
-    if not isinstance(number, numbers.Real):
-        raise TypeError(f"{op_name}: {name} must be a number, got {type(number).__name__}")
-    return float(number)
 
 
 def _sides(op_name: str, window: Any) -> list[int | None]:
@@ -208,6 +222,8 @@ def attend(
     out: Tensor | None,
     dropout_p: float = 0.0,
     seed: Tensor | None = None,
+    precision: Precision = "strict",
+    scales: tuple[Any, ...] = (),
 ) -> Any:
     """Any of the three calls. `tensors` are q, k, v and the four tables, in the op's order."""
     # Absent options are passed over without a call, as this is a fair part of a decode step.
@@ -216,14 +232,16 @@ def attend(
         _library.require_tensors(name, **optional)
     if causal not in (False, True):
         raise TypeError(f"{name}: causal must be True or False, got {causal!r}")
+    if precision not in ("strict", "fast"):
+        raise ValueError(f"{name}: precision must be 'strict' or 'fast', got {precision!r}")
     left, right = (None, None) if window is None else _sides(name, window)
     each, shared = None, None
     if q_offset is not None and isinstance(q_offset, Tensor):
         each = q_offset
     elif q_offset is not None:
         (shared,) = _library.int_list(name, "q_offset", [q_offset])
-    scale = None if scale is None else _real(name, "scale", scale)
-    softcap = None if softcap is None else _real(name, "softcap", softcap)
+    scale = None if scale is None else _library.real(name, "scale", scale)
+    softcap = None if softcap is None else _library.real(name, "softcap", softcap)
 
     # A GPU's backward pass is faster from the LSE.
     wants_lse = bool(return_lse) or (
@@ -234,12 +252,14 @@ def attend(
     drops = not (isinstance(dropout_p, (int, float)) and dropout_p == 0)
     if drops:
         inputs += (
-            _real(name, "dropout_p", dropout_p),
+            _library.real(name, "dropout_p", dropout_p),
             new_seed(tensors[0].device) if seed is None else seed,
         )
+    if scales or precision == "fast":
+        inputs += (*(() if drops else (0.0, None)), precision == "fast", *scales)
     if out is None:
         out, lse = _library.call(forward_op, *inputs)
     else:
         _library.require_writable(name, {"out": out}, *tensors, mask, slopes, sinks)
-        lse = out_with_torch_writes(out, *inputs) if drops else _library.call(out_op, out, *inputs)
+        lse = attend_into(out, *inputs)
     return (out, lse) if return_lse else out

@@ -55,7 +55,7 @@ def _out_fake(*arguments: Any) -> Tensor:
     return _new_lse(arguments[1], arguments[-1])
 
 
-def out_with_torch_writes(out: Tensor, *inputs: Any) -> Tensor:
+def _out_with_torch_writes(out: Tensor, *inputs: Any) -> Tensor:
     result, lse = forward_op(*inputs)
     if result.shape != out.shape or result.dtype != out.dtype:
         error = ValueError if result.dtype == out.dtype else TypeError
@@ -67,8 +67,19 @@ def out_with_torch_writes(out: Tensor, *inputs: Any) -> Tensor:
     return lse  # type: ignore[no-any-return]
 
 
+def attend_into(out: Tensor, *inputs: Any) -> Any:
+    """Write to `out`, and return the LSE. Stored programs fix `out_op`'s arguments as they are."""
+    if len(inputs) == _RETURN_LSE + 1:
+        return _library.call(out_op, out, *inputs)
+    if _library.is_plain((out, *inputs)) and not torch._C._is_any_autocast_enabled():
+        return _out_kernel(out, *inputs)
+    return _out_with_torch_writes(out, *inputs)
+
+
 def _autocast(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Any, ...]:
     """Follow `v`: rotary embedding often leaves q and k wider, and a cache must not be copied."""
+    if 1 in (k.dtype.itemsize, v.dtype.itemsize):
+        return (q, k, v, *rest)
     return (q.to(v.dtype), k.to(v.dtype), v, *rest)
 
 
@@ -77,7 +88,7 @@ def _save(ctx: Any, inputs: list[Any], results: tuple[Tensor, Tensor]) -> None:
     if ctx.is_paged:
         return
     # The dispatcher leaves off trailing arguments that have their defaults.
-    inputs = [*inputs, *(0.0, None)[len(inputs) - _RETURN_LSE - 1 :]]
+    inputs = [*inputs, *(0.0, None)[len(inputs) - _RETURN_LSE - 1 :]][: _RETURN_LSE + 3]
     ctx.settings, seed = inputs[_TENSORS:-1], inputs[-1]
     ctx.has_lse = inputs[_RETURN_LSE]
     # The CPU kernels find the results again.
@@ -117,7 +128,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 forward_op = _library.define(
-    f"attention({_INPUTS}, float dropout_p=0., Tensor? seed=None) -> (Tensor, Tensor)",
+    f"attention({_INPUTS}, float dropout_p=0., Tensor? seed=None, bool fast=False, "
+    "Tensor? k_scales=None, Tensor? v_scales=None, float k_scale=1., float v_scale=1.)"
+    " -> (Tensor, Tensor)",
     _kernel,
     _fake,
 )
@@ -131,7 +144,7 @@ backward_op = _library.define(
 out_op = _library.define(
     f"attention_into(Tensor(a!) out, {_INPUTS}) -> Tensor", _out_kernel, _out_fake
 )
-_library.define_writes(out_op, _out_fake, out_with_torch_writes)
+_library.define_writes(out_op, _out_fake, _out_with_torch_writes)
 _library.define_autocast(forward_op, _autocast)
 _library.define_gradient(forward_op, _differentiate, _save)
 _library.forbid_double_backward(backward_op, "attention")

@@ -1,25 +1,58 @@
 """What a server does around attention: filling the cache, and joining results over its shards."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gatherops import _C, _library
 
+CacheScale = float | Tensor | None
 
-def write_kv_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+
+def write_kv_cache(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: CacheScale = None,
+    v_scale: CacheScale = None,
+) -> None:
     """Copy new keys and values into a paged cache. On an error nothing is written.
 
+    With a scale, or into a narrower cache, values are divided by the scale and rounded to nearest
+    even, and they saturate. An int8 cache takes NaN as 0.
+
     Args:
-        k: `[T, Hkv, D]`, of the cache's dtype.
+        k: `[T, Hkv, D]`.
         v: `[T, Hkv, Dv]`.
-        k_cache: `[blocks, page, Hkv, D]`, with any strides.
+        k_cache: `[blocks, page, Hkv, D]`, with any strides. It has k's dtype, or is `float8_e4m3fn`
+            or `int8`, or has 16 bits beside a float32 k.
         v_cache: `[blocks, page, Hkv, Dv]`.
         slots: `[T]`: `block * page + offset`. A negative slot is skipped; a repeated one raises.
+        k_scale: A stored key times this is the real one: a positive number, or a float32 `[Hkv]`.
+        v_scale: Likewise for the values.
     """
     name = "write_kv_cache"
     _library.require_tensors(name, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
     _library.require_writable(name, {"k_cache": k_cache, "v_cache": v_cache}, k, v)
-    _library.call(_write_op, k, v, k_cache, v_cache, slots)
+    scales = scale_inputs(name, k_scale, v_scale)
+    _library.call(_scaled_write_op if scales else _write_op, k, v, k_cache, v_cache, slots, *scales)
+
+
+def scale_inputs(op_name: str, k_scale: CacheScale, v_scale: CacheScale) -> tuple[Any, ...]:
+    """The scales as an op takes them: two tensors or None, and two numbers. Empty without any."""
+    if k_scale is None and v_scale is None:
+        return ()
+    tensors, numbers = [], []
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        if is_tensor := isinstance(scale, Tensor):
+            _library.require_tensors(op_name, **{name: scale})
+        tensors.append(scale if is_tensor else None)
+        numbers.append(1.0 if is_tensor or scale is None else _library.real(op_name, name, scale))
+    return (*tensors, *numbers)
 
 
 def merge_attention(
@@ -35,13 +68,15 @@ def merge_attention(
     return _library.call(_merge_op, out_a, lse_a, out_b, lse_b)  # type: ignore[no-any-return]
 
 
-def _write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    _C.write_kv_cache(k, v, k_cache, v_cache, slots)
+def _write(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *scales: Any
+) -> None:
+    _C.write_kv_cache(k, v, k_cache, v_cache, slots, scales)
     torch.autograd.graph.increment_version((k_cache, v_cache))
 
 
-def _write_fake(*inputs: Tensor) -> None:
-    _library.require_one_device(_write_op, inputs)
+def _write_fake(*inputs: Any) -> None:
+    _library.require_one_device(_write_op if len(inputs) == 5 else _scaled_write_op, inputs)
 
 
 def _checked_slots(*inputs: Tensor) -> Tensor:
@@ -54,7 +89,7 @@ def _checked_slots(*inputs: Tensor) -> Tensor:
                 f"[blocks, page, Hkv, D], got {list(tokens.shape)} and {list(cache.shape)}"
             )
     # With no channels, this checks the rest and writes nothing.
-    _C.write_kv_cache(k[..., :0], v[..., :0], k_cache[..., :0], v_cache[..., :0], slots)
+    _C.write_kv_cache(k[..., :0], v[..., :0], k_cache[..., :0], v_cache[..., :0], slots, ())
     inside = (slots >= 0) & (slots < k_cache.shape[0] * k_cache.shape[1])
     return slots.long().where(inside, -1).contiguous()
 
@@ -64,10 +99,27 @@ def _checked_slots_fake(*inputs: Tensor) -> Tensor:
     return inputs[-1].new_empty(inputs[-1].shape, dtype=torch.int64)
 
 
+def _new_rows(
+    k: Tensor, v: Tensor, k_dtype: torch.dtype, v_dtype: torch.dtype, *_: Any
+) -> tuple[Tensor, Tensor]:
+    return k.new_zeros(k.shape, dtype=k_dtype), v.new_zeros(v.shape, dtype=v_dtype)
+
+
+def _cache_rows(
+    k: Tensor, v: Tensor, k_dtype: torch.dtype, v_dtype: torch.dtype, *scales: Any
+) -> tuple[Tensor, Tensor]:
+    """The tokens as caches of these dtypes would hold them."""
+    keys, values = _new_rows(k, v, k_dtype, v_dtype)
+    _C.write_kv_cache(k, v, keys[None], values[None], torch.arange(len(k), device=k.device), scales)
+    return keys, values
+
+
 def _write_with_torch_writes(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *scales: Any
 ) -> None:
     slots = _slots_op(k, v, k_cache, v_cache, slots)
+    if scales or (k.dtype, v.dtype) != (k_cache.dtype, v_cache.dtype):
+        k, v = _rows_op(k, v, k_cache.dtype, v_cache.dtype, *(scales or (None, None, 1.0, 1.0)))
     if slots.numel() == 0 or 0 in k_cache.shape[:2]:
         return
     # Shapes must not depend on data, so a skipped token repeats the write of a kept one. If none is
@@ -114,6 +166,21 @@ _write_op = _library.define(
     _write_fake,
 )
 _library.define_writes(_write_op, _write_fake, _write_with_torch_writes)
+_SCALES = "Tensor? k_scales, Tensor? v_scales, float k_scale, float v_scale"
+_rows_op = _library.define(
+    f"cache_rows(Tensor k, Tensor v, ScalarType k_dtype, ScalarType v_dtype, {_SCALES})"
+    " -> (Tensor, Tensor)",
+    _cache_rows,
+    _new_rows,
+)
+# An op of its own, as stored programs fix the arguments of the other one's twin.
+_scaled_write_op = _library.define(
+    "write_scaled_kv_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, "
+    f"Tensor slots, {_SCALES}) -> ()",
+    _write,
+    _write_fake,
+)
+_library.define_writes(_scaled_write_op, _write_fake, _write_with_torch_writes)
 _merge_op = _library.define(
     "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)",
     _merge,

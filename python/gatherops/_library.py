@@ -1,5 +1,6 @@
 """What every operator needs to become a torch op."""
 
+import numbers
 import operator
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -224,13 +225,22 @@ def new_like(tensor: Tensor) -> Tensor:
 def int_list(op_name: str, name: str, values: Iterable[Any]) -> list[int]:
     """Convert Python, NumPy or tensor integers, leaving symbolic ones symbolic."""
     try:
-        numbers = [n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in values]
+        integers = [n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in values]
     except TypeError:
         raise TypeError(f"{op_name}: {name} must hold integers, got {values!r}") from None
-    for number in numbers:
+    for number in integers:
         if not torch.compiler.is_compiling() and type(number) is int and abs(number) >= 2**62:
             raise ValueError(f"{op_name}: {name} must hold integers below 2^62, got {number}")
-    return numbers  # type: ignore[return-value]
+    return integers  # type: ignore[return-value]
+
+
+def real(op_name: str, name: str, number: Any) -> Any:
+    """Convert a Python or NumPy number, leaving a symbolic one symbolic."""
+    if isinstance(number, (float, torch.SymFloat)):
+        return number
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"{op_name}: {name} must be a number, got {type(number).__name__}")
+    return float(number)
 
 
 def converted(op_name: str, name: str, rule: str, convert: Callable[[Any], _T], value: Any) -> _T:
@@ -252,7 +262,7 @@ def require_constants(op_name: str, name: str, values: Any) -> None:
 def float_list(op_name: str, name: str, values: Any, count: int) -> list[float]:
     """Convert exactly `count` Python, NumPy or tensor numbers."""
     require_constants(op_name, name, values)
-    numbers = converted(op_name, name, "hold numbers", lambda xs: [float(x) for x in xs], values)
-    if len(numbers) != count:
+    floats = converted(op_name, name, "hold numbers", lambda xs: [float(x) for x in xs], values)
+    if len(floats) != count:
         raise ValueError(f"{op_name}: {name} must hold {count} numbers, got {values!r}")
-    return numbers
+    return floats

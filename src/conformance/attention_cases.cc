@@ -20,24 +20,52 @@ enum class Data : std::uint8_t {
   kPrompt
 };
 
+enum class Extra : std::uint8_t { kNone, kBackward, kNarrowCache };
+
 std::vector<Index> offsets_of(const std::vector<Index>& lengths) {
   std::vector<Index> offsets(lengths.size() + 1);
   std::partial_sum(lengths.begin(), lengths.end(), offsets.begin() + 1);
   return offsets;
 }
 
+struct DraftScale {
+  double number = 1;
+  std::optional<std::size_t> tensor{};
+
+  /// Up to `most`, for each KV head or for all.
+  static DraftScale draw(Operands& draft, std::string name, Index kv_heads, double most) {
+    if (draft.random.chance(0.5))
+      return {.number = static_cast<float>(draft.random.real(most / 2, most))};
+    return {.tensor = draft.add(std::move(name), DType::kFloat32, {kv_heads},
+                                draft.random.reals({kv_heads}, most / 2, most))};
+  }
+
+  [[nodiscard]] CacheScale among(Views views) const {
+    return tensor ? CacheScale(TensorView(views[*tensor])) : CacheScale(number);
+  }
+};
+
+/// One of the narrower dtypes that may hold `data`, or its own.
+DType draw_cache_dtype(Random& random, DType data) {
+  if (random.chance(0.7)) return random.pick({DType::kFloat8E4M3, DType::kInt8});
+  return data == DType::kFloat32 ? random.pick({DType::kFloat16, DType::kBFloat16}) : data;
+}
+
 class AttentionDraft : Operands {
  public:
-  AttentionDraft(View view, int index, Data data = Data::kAny, bool backward = false)
-      : Operands(3 * index + static_cast<int>(view)), view_(view), backward_(backward) {
+  AttentionDraft(View view, int index, Data data = Data::kAny, Extra extra = Extra::kNone)
+      : Operands(3 * index + static_cast<int>(view)),
+        view_(view),
+        backward_(extra == Extra::kBackward) {
     draw_sizes(index);
-    if (backward && index % 8 == 0 && index % 3 != 0) draw_many_rows();
+    if (backward_ && index % 8 == 0 && index % 3 != 0) draw_many_rows();
     if (data != Data::kAny) {
       aligned = true;
       dtype = random.pick({DType::kFloat16, DType::kBFloat16});
-      const Index widest = backward ? 128 : 256;
-      channels_ = std::min<Index>(round_up(channels_, 8), widest);
-      value_channels_ = std::min<Index>(round_up(value_channels_, 8), widest);
+      const Index widest = backward_ ? 128 : 256;
+      const Index pack = extra == Extra::kNarrowCache ? 16 : 8;
+      channels_ = std::min<Index>(round_up(channels_, pack), widest);
+      value_channels_ = std::min<Index>(round_up(value_channels_, pack), widest);
     }
     const bool plain = data == Data::kPrompt;
     if (plain) draw_prompt(index);
@@ -47,15 +75,16 @@ class AttentionDraft : Operands {
         view == View::kDense ? Dims{batch_, queries_[0], heads_} : Dims{tokens, heads_};
     places_.q = add_random("q", dtype, with_last(rows, channels_), 2);
     add_keys();
+    if (extra == Extra::kNarrowCache) narrow_cache();
     if (view != View::kDense)
       places_.cu_q = add_indices("cu_seqlens_q", {batch_ + 1}, offsets_of(queries_));
     add_optional_inputs(tokens, plain);
     places_.output = add("output", dtype, with_last(rows, value_channels_));
     if (random.chance(0.7)) places_.lse = add("lse", sum_dtype(dtype), rows);
-    if (backward) add_gradients(rows);
+    if (backward_) add_gradients(rows);
     if (index % 5 == 3 && !plain) add_dropout();
-    description_ = concat("case ", index, " (", dtype, " q ", list[places_.q].shape, ", v ",
-                          list[places_.v].shape, ")");
+    description_ = concat("case ", index, " (", dtype, " q ", list[places_.q].shape, ", ",
+                          list[places_.v].dtype, " v ", list[places_.v].shape, ")");
   }
 
   Case finish() && {
@@ -79,7 +108,8 @@ class AttentionDraft : Operands {
                                  views[at.key_counts], views[at.output], options);
               } else {
                 paged_attention(context, views[at.q],
-                                {views[at.k], views[at.v], views[at.table], views[at.key_counts]},
+                                {views[at.k], views[at.v], views[at.table], views[at.key_counts],
+                                 at.scales[0].among(views), at.scales[1].among(views)},
                                 views[at.cu_q], views[at.output], options);
               }
               if (at.incoming) differentiate(context, view, at, *at.incoming, views, options);
@@ -93,6 +123,7 @@ class AttentionDraft : Operands {
     std::size_t q, k, v, cu_q, key_counts, table, output;
     std::optional<std::size_t> mask, q_offset, slopes, sinks, lse, seed;
     std::optional<std::size_t> incoming, grad_lse, grad_q, grad_k, grad_v, grad_sinks;
+    std::array<DraftScale, 2> scales;
   };
 
   static void differentiate(const Context& context, View view, const Places& at,
@@ -222,6 +253,20 @@ class AttentionDraft : Operands {
     }
   }
 
+  /// The stored values fill an 8-bit dtype's range, and the real ones stay within 1.
+  void narrow_cache() {
+    const DType stored = draw_cache_dtype(random, dtype);
+    const double range = is_quantized(stored) ? bounds_of(stored).highest : 1;
+    for (const std::size_t place : {places_.k, places_.v}) {
+      std::vector<double> values = list[place].values.value_or(std::vector<double>());
+      for (double& value : values) value *= range;
+      list[place].dtype = stored;
+      list[place].values = std::move(values);
+    }
+    places_.scales = {DraftScale::draw(*this, "k_scale", kv_heads_, 1 / range),
+                      DraftScale::draw(*this, "v_scale", kv_heads_, 1 / range)};
+  }
+
   /// Draws blocks with replacement, so that they are shuffled and some are shared. Returns which
   /// slots hold a key.
   std::vector<bool> add_page_table(Index page) {
@@ -325,15 +370,23 @@ Case write_case(int index) {
   for (Index slot = pool[0] * pool[1] - 1; slot >= 0; slot -= draft.random.integer(1, 3)) {
     slots.push_back(draft.random.chance(0.2) ? -1 : slot);
   }
+  const bool converts = index % 2 == 1;
+  const DType stored = converts ? draw_cache_dtype(draft.random, draft.dtype) : draft.dtype;
   for (const char* name : {"k", "v"}) {
     const Index channels = round_up(draft.random.integer(1, 40), draft.aligned ? 8 : 1);
     draft.add_random(name, draft.dtype, {std::ssize(slots), pool[2], channels});
-    draft.add_random(concat(name, "_cache"), draft.dtype, with_last(pool, channels));
+    draft.add_random(concat(name, "_cache"), stored, with_last(pool, channels));
     draft.list.back().in_place = true;
   }
   draft.add_indices("slots", {std::ssize(slots)}, slots);
-  return {concat("case ", index), std::move(draft.list), [](const Context& context, Views views) {
-            write_kv_cache(context, views[0], views[2], views[1], views[3], views[4]);
+  std::array<DraftScale, 2> scales{};
+  // Some values saturate in 8 bits.
+  if (converts)
+    scales = {DraftScale::draw(draft, "k_scale", pool[2], 0.003),
+              DraftScale::draw(draft, "v_scale", pool[2], 0.01)};
+  return {concat("case ", index), std::move(draft.list), [=](const Context& context, Views views) {
+            write_kv_cache(context, views[0], views[2], views[1], views[3], views[4],
+                           scales[0].among(views), scales[1].among(views));
           }};
 }
 
@@ -353,14 +406,20 @@ Suite aligned_attention_suite() {
             return AttentionDraft(static_cast<View>(index % 3), 1000 + index, data).finish();
           }};
 }
+Suite narrow_cache_suite() {
+  return {"narrow_cache", 48, [](int index) {
+            const Data data = index / 8 % 2 == 0 ? Data::kAligned : Data::kAny;
+            return AttentionDraft(View::kPaged, 3000 + index, data, Extra::kNarrowCache).finish();
+          }};
+}
 Suite attention_backward_suite() {
   return {"attention_backward", 64, [](int index) {
             const View view = index / 8 % 2 == 0 ? View::kDense : View::kPacked;
             const Data data = index / 16 % 2 == 0 ? Data::kAligned : Data::kAny;
-            return AttentionDraft(view, 2000 + index, data, true).finish();
+            return AttentionDraft(view, 2000 + index, data, Extra::kBackward).finish();
           }};
 }
 Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }
-Suite write_kv_cache_suite() { return {"write_kv_cache", 30, write_case}; }
+Suite write_kv_cache_suite() { return {"write_kv_cache", 48, write_case}; }
 
 }  // namespace gatherops::conformance

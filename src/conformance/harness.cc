@@ -115,7 +115,7 @@ double compare(const Operand& operand, const std::vector<double>& actual,
   double worst = 0;
   for (std::size_t i = 0; i < expected.size(); ++i) {
     bool matches = std::isnan(expected[i]) ? std::isnan(actual[i]) : actual[i] == expected[i];
-    if (std::isfinite(expected[i])) {
+    if (std::isfinite(expected[i]) && !is_quantized(operand.dtype)) {
       const double error =
           std::abs(actual[i] - expected[i]) / (ulp_at(operand.dtype, expected[i]) + noise);
       matches = error <= 1;

@@ -58,6 +58,7 @@ Suite dense_deform_attn_suite();
 Suite attention_suite();
 Suite varlen_attention_suite();
 Suite paged_attention_suite();
+Suite narrow_cache_suite();
 Suite attention_backward_suite();
 Suite merge_attention_suite();
 Suite write_kv_cache_suite();
@@ -82,7 +83,7 @@ inline std::vector<Operator> all_operators() {
           {"attention",
            {attention_suite(), varlen_attention_suite(), paged_attention_suite(),
             merge_attention_suite(), write_kv_cache_suite(), aligned_attention_suite(),
-            attention_backward_suite()}},
+            narrow_cache_suite(), attention_backward_suite()}},
           {"rope", {rope_suite(), rope_table_suite()}},
           {"sparse",
            {kernel_map_suite(), sparse_conv_suite(), tiled_conv_suite(), sparse_pool_suite(),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -14,7 +15,7 @@
 
 namespace gatherops {
 
-enum class DTypeKind : std::uint8_t { kUnknown, kFloating, kIndex, kBool };
+enum class DTypeKind : std::uint8_t { kUnknown, kFloating, kIndex, kBool, kQuantized };
 
 struct DTypeInfo {
   std::string_view name;
@@ -39,17 +40,24 @@ constexpr DTypeInfo info_of(DType dtype) {
       return {"int64", DTypeKind::kIndex};
     case DType::kBool:
       return {"bool", DTypeKind::kBool};
+    case DType::kFloat8E4M3:
+      return {"float8_e4m3fn", DTypeKind::kQuantized, 3, 7};
+    case DType::kInt8:
+      return {"int8", DTypeKind::kQuantized};
   }
   return {"an unknown dtype", DTypeKind::kUnknown};
 }
 
-constexpr std::array kAllDTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64,
-                                DType::kInt32,   DType::kInt64,   DType::kBool};
+constexpr std::array kAllDTypes{DType::kFloat32, DType::kFloat16,    DType::kBFloat16,
+                                DType::kFloat64, DType::kInt32,      DType::kInt64,
+                                DType::kBool,    DType::kFloat8E4M3, DType::kInt8};
 // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange)
 static_assert(info_of(static_cast<DType>(kAllDTypes.size())).kind == DTypeKind::kUnknown);
 
 constexpr bool is_index(DType dtype) { return info_of(dtype).kind == DTypeKind::kIndex; }
 constexpr bool is_floating(DType dtype) { return info_of(dtype).kind == DTypeKind::kFloating; }
+/// One of a KV cache's 8-bit dtypes, which nothing else takes.
+constexpr bool is_quantized(DType dtype) { return info_of(dtype).kind == DTypeKind::kQuantized; }
 /// float16 or bfloat16.
 constexpr bool is_half(DType dtype) { return is_floating(dtype) && size_of(dtype) == 2; }
 
@@ -58,6 +66,22 @@ constexpr DType sum_dtype(DType dtype) { return size_of(dtype) < 4 ? DType::kFlo
 
 // Inner loops read an index that is not int32 as int64.
 static_assert(std::ranges::count_if(kAllDTypes, is_index) == 2);
+
+/// The finite numbers of a floating or quantized dtype.
+struct Bounds {
+  double lowest;
+  double highest;
+};
+
+constexpr Bounds bounds_of(DType dtype) {
+  if (dtype == DType::kInt8) return {-128, 127};
+  const double highest = dtype == DType::kFloat8E4M3 ? 448
+                         : dtype == DType::kFloat16  ? 65504
+                         : dtype == DType::kBFloat16 ? 0x1.FEp127
+                         : dtype == DType::kFloat32  ? std::numeric_limits<float>::max()
+                                                     : std::numeric_limits<double>::max();
+  return {-highest, highest};
+}
 
 /// For a dtype that a front end or a chooser should have kept away.
 [[noreturn]] inline void unsupported(DType dtype) {

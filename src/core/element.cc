@@ -11,11 +11,19 @@
 namespace gatherops {
 namespace {
 
-constexpr int kHalfSign = 0x8000;
+/// The bits of a float of 8 or 16 bits. Of those, only float8_e4m3fn has no infinity.
+struct SmallFloat {
+  explicit SmallFloat(DType dtype)
+      : format(info_of(dtype)),
+        sign(1 << (8 * size_of(dtype) - 1)),
+        overflow(dtype == DType::kFloat8E4M3
+                     ? sign - 1
+                     : (2 * format.exponent_bias + 1) << format.fraction_bits) {}
 
-constexpr int infinity_bits(const DTypeInfo& format) {
-  return (2 * format.exponent_bias + 1) << format.fraction_bits;
-}
+  DTypeInfo format;
+  int sign;      ///< One less is NaN.
+  int overflow;  ///< The first magnitude that is not finite.
+};
 
 /// Subnormals share the exponent of the smallest normal number.
 int exponent_of(const DTypeInfo& format, double value) {
@@ -23,21 +31,24 @@ int exponent_of(const DTypeInfo& format, double value) {
                     : std::max(std::ilogb(value), 1 - format.exponent_bias);
 }
 
-double decode_half(const DTypeInfo& format, std::uint16_t bits) {
-  const int magnitude = bits & ~kHalfSign;
-  if (magnitude > infinity_bits(format)) return std::numeric_limits<double>::quiet_NaN();
+double decode_small(DType dtype, int bits) {
+  const auto [format, sign, overflow] = SmallFloat(dtype);
+  const int magnitude = bits & ~sign;
+  if (magnitude > overflow || magnitude == sign - 1)
+    return std::numeric_limits<double>::quiet_NaN();
   double result = std::numeric_limits<double>::infinity();
-  if (magnitude < infinity_bits(format)) {
+  if (magnitude < overflow) {
     const int biased = std::max(magnitude >> format.fraction_bits, 1);
     const int steps = magnitude - ((biased - 1) << format.fraction_bits);
     result = std::ldexp(steps, biased - format.exponent_bias - format.fraction_bits);
   }
-  return (bits & kHalfSign) != 0 ? -result : result;
+  return (bits & sign) != 0 ? -result : result;
 }
 
-std::uint16_t encode_half(const DTypeInfo& format, double value) {
-  if (std::isnan(value)) return kHalfSign - 1;
-  int magnitude = infinity_bits(format);
+int encode_small(DType dtype, double value) {
+  const auto [format, sign, overflow] = SmallFloat(dtype);
+  if (std::isnan(value)) return sign - 1;
+  int magnitude = overflow;
   if (std::isfinite(value)) {
     const int exponent = exponent_of(format, value);
     const auto steps = static_cast<int>(
@@ -46,7 +57,7 @@ std::uint16_t encode_half(const DTypeInfo& format, double value) {
     magnitude = std::min(((exponent + format.exponent_bias - 1) << format.fraction_bits) + steps,
                          magnitude);
   }
-  return static_cast<std::uint16_t>(magnitude | (std::signbit(value) ? kHalfSign : 0));
+  return magnitude | (std::signbit(value) ? sign : 0);
 }
 
 template <class T>
@@ -63,6 +74,10 @@ void write(std::byte* address, T value) {
 
 }  // namespace
 
+double saturated(DType dtype, double value) {
+  return std::clamp(value, bounds_of(dtype).lowest, bounds_of(dtype).highest);
+}
+
 double load_element(DType dtype, const std::byte* address) {
   switch (dtype) {
     case DType::kFloat32:
@@ -77,7 +92,11 @@ double load_element(DType dtype, const std::byte* address) {
       return static_cast<double>(read<std::int64_t>(address));
     case DType::kFloat16:
     case DType::kBFloat16:
-      return decode_half(info_of(dtype), read<std::uint16_t>(address));
+      return decode_small(dtype, read<std::uint16_t>(address));
+    case DType::kFloat8E4M3:
+      return decode_small(dtype, read<std::uint8_t>(address));
+    case DType::kInt8:
+      return read<std::int8_t>(address);
   }
   unsupported(dtype);
 }
@@ -96,7 +115,13 @@ void store_element(DType dtype, std::byte* address, double value) {
       return write(address, static_cast<std::int64_t>(value));
     case DType::kFloat16:
     case DType::kBFloat16:
-      return write(address, encode_half(info_of(dtype), value));
+      return write(address, static_cast<std::uint16_t>(encode_small(dtype, value)));
+    case DType::kFloat8E4M3:
+      return write(address,
+                   static_cast<std::uint8_t>(encode_small(dtype, saturated(dtype, value))));
+    case DType::kInt8:
+      return write(address, static_cast<std::int8_t>(
+                                std::isnan(value) ? 0 : std::nearbyint(saturated(dtype, value))));
   }
   unsupported(dtype);
 }

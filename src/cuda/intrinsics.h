@@ -5,6 +5,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <array>
 #include <cstddef>
@@ -180,6 +181,17 @@ GATHEROPS_DEVICE std::uint32_t narrow_bfloats(float low, float high) {
   std::uint32_t bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
+}
+
+/// Two float8_e4m3fn as two float16.
+GATHEROPS_DEVICE std::uint32_t float8s_as_halves(std::uint16_t bits) {
+  const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(bits, __NV_E4M3);
+  return halves.x | std::uint32_t{halves.y} << 16;
+}
+
+/// Rounds to nearest even, and saturates.
+GATHEROPS_DEVICE std::uint8_t narrow_float8(float value) {
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
 }
 
 }  // namespace gatherops::cuda

@@ -47,6 +47,8 @@ void with_element_type(DType dtype, const Body& body) {
     case DType::kInt32:
     case DType::kInt64:
     case DType::kBool:
+    case DType::kFloat8E4M3:
+    case DType::kInt8:
       break;
   }
   unsupported(dtype);
@@ -110,6 +112,8 @@ GATHEROPS_DEVICE Real load_number(const void* data, DType dtype, Index offset) {
       return static_cast<const std::uint8_t*>(data)[offset] != 0 ? 1 : 0;
     case DType::kInt32:
     case DType::kInt64:
+    case DType::kFloat8E4M3:
+    case DType::kInt8:
       break;
   }
   __builtin_unreachable();
@@ -135,6 +139,8 @@ GATHEROPS_DEVICE void store_number(void* data, DType dtype, Index offset, Real v
     case DType::kInt32:
     case DType::kInt64:
     case DType::kBool:
+    case DType::kFloat8E4M3:
+    case DType::kInt8:
       __builtin_unreachable();
   }
 }

@@ -22,5 +22,8 @@ inline bool has_vectors(const Capabilities& cpu) {
 
 /// Whether vector code loads and stores this dtype.
 constexpr bool is_vector_dtype(DType dtype) { return dtype == DType::kFloat32 || is_half(dtype); }
+constexpr bool is_vector_cache_dtype(DType dtype) {
+  return is_vector_dtype(dtype) || is_quantized(dtype);
+}
 
 }  // namespace gatherops::simd

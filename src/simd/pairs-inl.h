@@ -25,6 +25,14 @@ HWY_INLINE Pair load_pair(const T* from) {
     const Ints bits = hn::BitCast(kInts, hn::LoadU(hn::Repartition<T, FloatTag>(), from));
     return {hn::BitCast(kFloats, hn::ShiftLeft<16>(bits)),
             hn::BitCast(kFloats, hn::And(bits, hn::Set(kInts, ~0xFFFF)))};
+  } else if constexpr (std::is_same_v<T, Float8>) {
+    const hn::Repartition<std::int16_t, FloatTag> shorts;
+    const auto bytes = hn::LoadU(hn::Rebind<std::int8_t, decltype(shorts)>(),
+                                 reinterpret_cast<const std::int8_t*>(from));
+    const auto halves = float8_as_float16(hn::PromoteTo(shorts, bytes));
+    const TagOf<hwy::float16_t> half;
+    return {widen<hwy::float16_t>(hn::LowerHalf(half, halves)),
+            widen<hwy::float16_t>(hn::UpperHalf(half, halves))};
   } else {
     return {load(from), load(from + kLanes)};
   }

@@ -79,7 +79,7 @@ HWY_NOINLINE void narrow_strided_row(const float* from, const MutableRows& to, I
 /// followed by zeros up to a multiple of kLanes, unless the next row covers them.
 HWY_NOINLINE inline void widen_rows(const Rows& rows, Index count, Index ahead, float* to,
                                     Index to_stride) {
-  with_element_type(rows.dtype, [&]<class T>(T) HWY_ATTR {
+  with_cache_type(rows.dtype, [&]<class T>(T) HWY_ATTR {
     if (rows.column_bytes != nullptr) {
       for (Index row = 0; row < count; ++row) widen_strided_row<T>(rows, row, to + row * to_stride);
       return;
@@ -98,7 +98,7 @@ HWY_NOINLINE inline void widen_rows(const Rows& rows, Index count, Index ahead, 
 /// Writes `count` rows, prefetching within the first `ahead`. Reads whole vectors.
 HWY_NOINLINE inline void narrow_rows(const float* from, Index from_stride, const MutableRows& rows,
                                      Index count, Index ahead) {
-  with_element_type(rows.dtype, [&]<class T>(T) HWY_ATTR {
+  with_cache_type(rows.dtype, [&]<class T>(T) HWY_ATTR {
     if (rows.column_bytes != nullptr) {
       for (Index row = 0; row < count; ++row) {
         narrow_strided_row<T>(from + row * from_stride, rows, row);

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import gatherops
-from gatherops._bench import runtimes
+from gatherops._bench import openvino_paged, runtimes
 from gatherops._bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
 
 _PAGE = 16
+_EIGHT_BITS = {"float8 cache": torch.float8_e4m3fn, "int8 cache": torch.int8}
 
 
 @dataclass(frozen=True)
@@ -77,20 +78,31 @@ def _in_pages(sequences: Sequence[Tensor], table: Tensor) -> Tensor:
     return cache
 
 
-def _ours(workload: Workload, inputs: Inputs) -> Call:
-    window = None if workload.left is None else (workload.left, None)
+def _quantized(cache: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The cache in 8 bits, and the scale that takes each head's largest element to 127."""
+    scale = cache.abs().amax((0, 1, 3)).float() / 127
+    scaled = cache / scale[:, None]
+    return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scale
+
+
+def _ours(
+    workload: Workload, inputs: Inputs, stored: torch.dtype | None = None, **options: Any
+) -> Call:
+    options |= {"causal": True, "window": None if workload.left is None else (workload.left, None)}
     queries, keys = zip(*workload.sequences, strict=True)
     if not workload.paged:
         q = inputs.q.view(len(queries), -1, *inputs.q.shape[1:])
         k, v = (torch.stack(list(x)).transpose(1, 2).contiguous() for x in (inputs.k, inputs.v))
-        return lambda: [gatherops.attention(q, k, v, causal=True, window=window).flatten(0, 1)]
+        return lambda: [gatherops.attention(q, k, v, **options).flatten(0, 1)]
 
     table = torch.randperm(len(keys) * -(-max(keys) // _PAGE)).view(len(keys), -1)
-    caches = _in_pages(inputs.k, table), _in_pages(inputs.v, table)
+    k, v = _in_pages(inputs.k, table), _in_pages(inputs.v, table)
+    if stored is not None:
+        (k, options["k_scale"]), (v, options["v_scale"]) = (_quantized(x, stored) for x in (k, v))
     tables = table, torch.tensor(keys)
     offsets = None if set(queries) == {1} else torch.tensor([0, *accumulate(queries)])
-    attend = partial(gatherops.paged_attention, causal=True, cu_seqlens_q=offsets, window=window)
-    return lambda: [attend(inputs.q, *caches, *tables)]
+    attend = partial(gatherops.paged_attention, cu_seqlens_q=offsets, **options)
+    return lambda: [attend(inputs.q, k, v, *tables)]
 
 
 def _mask(workload: Workload, queries: int, keys: int) -> Tensor | None:
@@ -170,6 +182,23 @@ def _onnxruntime_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> C
     return runtimes.group_query_attention(q.view(len(k), -1, *q.shape[1:]), k, v, workload.left)
 
 
+def _openvino_paged(workload: Workload, inputs: Inputs) -> Call:
+    queries = [count for count, _ in workload.sequences]
+    call = openvino_paged.attention(inputs.q, inputs.k, inputs.v, queries, workload.left)
+    return lambda: [call()]
+
+
+def _our_settings(workload: Workload, inputs: Inputs, tolerance: float) -> Iterator[Contender]:
+    """Ours with rounded weights, and from 8-bit caches."""
+    if inputs.q.dtype != torch.bfloat16:
+        return
+    if any(queries > 1 for queries, _ in workload.sequences):
+        prepare = partial(_ours, workload, inputs, precision="fast")
+        yield Contender("fast", prepare, (), tolerance, ours=True)
+    for name, stored in _EIGHT_BITS.items() if workload.paged else ():
+        yield Contender(name, partial(_ours, workload, inputs, stored), (), 0.15, ours=True)
+
+
 def build(workload: Workload, dtype_name: str) -> Work:
     """One case's inputs and peers."""
     torch.manual_seed(0)
@@ -189,12 +218,15 @@ def build(workload: Workload, dtype_name: str) -> Work:
     if dtype == torch.float32:
         prepare = partial(_peer, _openvino_batch, workload, inputs)
         contenders.append(Contender("openvino", prepare, ("openvino",), tolerance))
+    prepare = partial(_openvino_paged, workload, inputs)
+    contenders.append(Contender("openvino-paged", prepare, ("openvino",), tolerance))
     if workload.uniform and not workload.paged:
         prepare = partial(_peer, _flex_batch, workload, inputs)
         contenders.append(Contender("compiled", prepare, (), tolerance, by_default=False))
     if workload.left is not None:
         prepare = partial(_ours, replace(workload, left=None), inputs)
         contenders.append(Contender("no window", prepare, tolerance=None))
+    contenders += _our_settings(workload, inputs, tolerance)
 
     scores = workload.heads * sum(workload.keys_seen(*sizes) for sizes in workload.sequences)
     return Work(

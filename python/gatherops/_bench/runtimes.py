@@ -103,7 +103,7 @@ def _onnxruntime(model: bytes, inputs: Sequence[Tensor]) -> Call:
     return lambda: [torch.from_numpy(array) for array in session.run(None, feed)]
 
 
-def _import_openvino() -> Any:
+def import_openvino() -> Any:
     # Importing OpenVINO reports home, unless its telemetry package fails to import.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
@@ -113,22 +113,32 @@ def _import_openvino() -> Any:
 
 def openvino_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Call:
     """OpenVINO's fused attention, on contiguous `[B, H, S, D]`."""
-    openvino = _import_openvino()
+    openvino = import_openvino()
     inputs = [q, k, v, *([] if mask is None else [mask])]
     slots = [openvino.opset13.parameter(list(x.shape), x.numpy().dtype) for x in inputs]
     node = openvino.opset13.scaled_dot_product_attention(*slots, causal=causal)
     return _openvino(openvino.Model([node], slots), inputs)
 
 
-def _openvino(model: Any, inputs: Sequence[Tensor]) -> Call:
-    core = _import_openvino().Core()
+def openvino_capabilities() -> list[str]:
+    """The number formats, such as "BF16", that OpenVINO computes in on this CPU."""
+    return list(import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"))
+
+
+def openvino_request(model: Any, precision: str = "f32", **more: str) -> Any:
+    """Compile a model for torch's thread count. Left alone, it drops to bfloat16 where it can."""
+    core = import_openvino().Core()
     model = core.read_model(model) if isinstance(model, bytes) else model
     settings = {
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # By default it drops to bfloat16 where it can.
+        "INFERENCE_PRECISION_HINT": precision,
     }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return core.compile_model(model, "CPU", settings | more).create_infer_request()
+
+
+def _openvino(model: Any, inputs: Sequence[Tensor]) -> Call:
+    request = openvino_request(model)
     arrays = [tensor.numpy() for tensor in inputs]
 
     def call() -> list[Tensor]:

@@ -170,7 +170,8 @@ def attend(
     cu_seqlens_q = kwargs["cu_seq_lens_q"]
     tokens = int(cu_seqlens_q[-1])
     q, k, v = (x[0, :, :tokens].transpose(0, 1).to(layer.v_pool.dtype) for x in (query, key, value))
-    options = options | {"causal": True, "window": (layer.window and layer.window - 1, None)}
+    window = (layer.window and layer.window - 1, None)
+    options = options | {"causal": True, "window": window, "precision": "fast"}
 
     def write() -> None:
         # Not write_kv_cache: the two pools are views of one buffer, and spare tokens share a slot.

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "core/element.h"
+#include "ops/attention/cache_format.h"
 #include "ops/attention/sequences.h"
 
 namespace gatherops::attend {
@@ -85,7 +86,12 @@ void check_dropout(Checker& check, const AttentionOptions& options, Call& call) 
 Call check_shapes(const Checker& check, const Form& form, const Argument& q, const Argument& k,
                   const Argument& v, const Argument& result) {
   check.floating(q);
-  for (const Argument& other : {k, v}) check.same_dtype(other, q);
+  if (form.is_cache) {
+    check_cache_dtype(check, k, q);
+  } else {
+    check.same_dtype(k, q);
+  }
+  check.same_dtype(v, k.view.dtype() == q.view.dtype() ? q : k);
   check.same_dtype(result, q);
   check.rank(q, form.q_rank, form.q);
   check.rank(k, form.kv_rank, form.k);
@@ -162,6 +168,10 @@ void check_options(Checker& check, const AttentionOptions& options, Call& call) 
   check_q_offset(check, options, call);
   check_per_head(check, options, call);
   check_dropout(check, options, call);
+  call.precision = options.precision;
+  if (call.precision != Precision::kStrict && call.precision != Precision::kFast) {
+    check.fail("precision must be strict or fast, got ", static_cast<int>(call.precision));
+  }
   if (options.mask) {
     check.input({"mask", *options.mask});
     const DType dtype = options.mask->dtype();
@@ -192,7 +202,10 @@ Problem make_problem(const Checker& check, const Context& context, const Call& c
                   .scale = call.scale,
                   .softcap = call.softcap,
                   .dropout = call.dropout,
-                  .seed = call.seed};
+                  .seed = call.seed,
+                  .precision = call.precision,
+                  .k_scale = call.k_scale,
+                  .v_scale = call.v_scale};
   read_sequences(check, context, call, problem);
   if (mask && call.batch > 0) {
     const Index keys = std::ranges::max(problem.sequences, {}, &Sequence::keys).keys;

@@ -22,6 +22,7 @@ struct Form {
   std::string_view q;
   std::string_view k;
   std::string_view v;
+  bool is_cache = false;
 };
 
 constexpr Form kDenseForm{4, 4, "[B, Sq, H, D]", "[B, Sk, Hkv, D]", "[B, Sk, Hkv, Dv]"};

@@ -5,6 +5,7 @@
 
 #include "frontend/dispatcher.h"
 #include "ops/attention/arguments.h"
+#include "ops/attention/cache_format.h"
 #include "ops/attention/cpu/choose.h"
 #include "ops/attention/cuda/choose.h"
 
@@ -81,8 +82,8 @@ void varlen_attention(const Context& context, const TensorView& q, const TensorV
 void paged_attention(const Context& context, const TensorView& q, const PagedKv& kv,
                      const std::optional<TensorView>& cu_seqlens_q, const MutableTensorView& output,
                      const AttentionOptions& options) {
-  constexpr attend::Form kForm{3, 4, "[T, H, D]", "[blocks, page, Hkv, D]",
-                               "[blocks, page, Hkv, Dv]"};
+  constexpr attend::Form kForm{
+      3, 4, "[T, H, D]", "[blocks, page, Hkv, D]", "[blocks, page, Hkv, Dv]", true};
   Checker check("paged_attention");
   // A wrong default would pass every decode test, and leak the future in prefill.
   if (!options.causal) check.fail("causal must be given, got no value");
@@ -90,6 +91,9 @@ void paged_attention(const Context& context, const TensorView& q, const PagedKv&
                                     {"v_cache", kv.v_cache}, output);
   if (cu_seqlens_q) attend::check_cu_seqlens_q(check, *cu_seqlens_q, call);
   attend::check_pages(check, kv, call);
+  const Index kv_heads = kv.k_cache.shape()[2];
+  call.k_scale = attend::check_scale(check, context, "k_scale", kv.k_scale, q, kv_heads);
+  call.v_scale = attend::check_scale(check, context, "v_scale", kv.v_scale, q, kv_heads);
   attend::run(check, context, call, q, options);
 }
 

@@ -26,6 +26,21 @@ struct DTypes {
   DType output;
 };
 
+/// A cache's scale: one number, or a tensor [Hkv].
+struct Scale {
+  double all = 1;
+  std::optional<TensorView> each{};
+
+  [[nodiscard]] bool is_one() const { return !each && all == 1; }
+  /// The tensor must be on the CPU.
+  [[nodiscard]] double of(Index kv_head) const;
+};
+
+template <class Real>
+constexpr bool is_valid_scale(Real scale) {
+  return scale >= std::numeric_limits<float>::min() && scale <= std::numeric_limits<float>::max();
+}
+
 /// The three calls differ in which tables they have.
 struct Tables {
   std::optional<TensorView> cu_seqlens_q{};
@@ -53,10 +68,13 @@ struct Call {
   Index left = 0;  ///< The window, with `causal` folded in.
   Index right = 0;
   double scale = 1;
+  Precision precision = Precision::kStrict;
   std::optional<double> softcap{};
   Dropout dropout{};
   Index seed = 0;
   std::optional<TensorView> seed_tensor{};  ///< In place of `seed`.
+  Scale k_scale{};
+  Scale v_scale{};
 
   [[nodiscard]] DTypes dtypes() const { return {q.dtype(), k.dtype(), output.dtype()}; }
 
@@ -80,6 +98,13 @@ struct CacheWriteCall {
   std::array<TensorView, 2> tokens;  ///< K and V.
   std::array<MutableTensorView, 2> caches;
   TensorView slots;
+  std::array<Scale, 2> scales{};
+
+  /// Whether K, or V, takes more than copying bits.
+  [[nodiscard]] bool converts(int i) const {
+    return tokens[i].dtype() != caches[i].dtype() || !scales[i].is_one();
+  }
+  [[nodiscard]] bool converts() const { return converts(0) || converts(1); }
 };
 
 /// FlashAttention marks a row that sees no key with +inf, where we use -inf.

@@ -46,10 +46,23 @@ struct Problem {
   std::vector<double> sinks{};   ///< [H], or empty.
   Dropout dropout{};
   Index seed = 0;
+  Precision precision = Precision::kStrict;
+  Scale k_scale{};
+  Scale v_scale{};
 
   [[nodiscard]] DTypes dtypes() const { return {q.dtype(), k.dtype(), output.dtype()}; }
   /// How many query heads share a KV head.
   [[nodiscard]] Index group() const { return heads / kv_heads; }
+
+  /// What a query head's dot products with the stored keys are multiplied by.
+  [[nodiscard]] double scale_of(Index head) const {
+    return scale * (k_scale.each ? k_scale.of(head / group()) : k_scale.all);
+  }
+
+  /// Likewise its sums of the stored values.
+  [[nodiscard]] double value_scale_of(Index head) const {
+    return v_scale.each ? v_scale.of(head / group()) : v_scale.all;
+  }
 
   /// The keys that any of a run of queries can see, masks apart.
   [[nodiscard]] Range keys_seen(const Sequence& sequence, Range queries) const {

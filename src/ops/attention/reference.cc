@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "ops/attention/merge_rows.h"
 #include "ops/attention/reference_row.h"
+#include "ops/attention/written_rows.h"
 
 namespace gatherops::attend {
 namespace {
@@ -35,7 +36,8 @@ class Reference {
 
     const MutableRows output = at_query(problem_.output, sequence, query, head);
     for (Index c = 0; c < problem_.value_channels; ++c) {
-      set(output, 0, c, row_.row_sum() == 0 ? 0 : sums_[c] / row_.row_sum());
+      set(output, 0, c,
+          row_.row_sum() == 0 ? 0 : sums_[c] / row_.row_sum() * problem_.value_scale_of(head));
     }
     if (problem_.lse) set(at_query(*problem_.lse, sequence, query, head), 0, 0, row_.lse());
   }
@@ -50,6 +52,21 @@ class Reference {
 void attention_reference(const Context& context, const Problem& problem, const Config& /*config*/) {
   run_workers<Reference>(context, useful_threads(context, ReferenceRow::work(problem)),
                          std::ssize(problem.sequences) * problem.heads, context, problem);
+}
+
+void write_kv_cache_reference(const Context& context, const CacheWriteProblem& problem,
+                              const Config& config) {
+  for_each_written_row(context, problem, config,
+                       [](int /*worker*/, const Rows& from, const MutableRows& to, double scale) {
+                         for (Index c = 0; c < from.columns; ++c) {
+                           const double value = get(from, 0, c);
+                           const double quotient =
+                               to.dtype == DType::kFloat64
+                                   ? value / scale
+                                   : static_cast<float>(value) / static_cast<float>(scale);
+                           set(to, 0, c, saturated(to.dtype, quotient));
+                         }
+                       });
 }
 
 void merge_reference(const Context& context, const MergeCall& call, const Config& /*config*/) {

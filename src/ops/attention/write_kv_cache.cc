@@ -1,6 +1,7 @@
 // The front end of write_kv_cache.
 
 #include <algorithm>
+#include <array>
 #include <utility>
 #include <vector>
 
@@ -8,6 +9,7 @@
 #include "core/views.h"
 #include "frontend/dispatcher.h"
 #include "gatherops/attention.h"
+#include "ops/attention/cache_format.h"
 #include "ops/attention/cpu/choose.h"
 #include "ops/attention/cuda/choose.h"
 
@@ -18,7 +20,7 @@ void check_pair(Checker& check, const Argument& tokens, const Argument& cache) {
   check.input(tokens);
   check.output(cache);
   check.floating(tokens);
-  check.same_dtype(tokens, cache);
+  attend::check_cache_dtype(check, cache, tokens);
   check.rank(cache, 4, "[blocks, page, Hkv, D]");
   check.rank(tokens, 3, "[T, Hkv, D]");
   const Dims& shape = cache.view.shape();
@@ -46,7 +48,7 @@ void check_slots(const Checker& check, const std::vector<Index>& slots, Index ca
 
 void write_kv_cache(const Context& context, const TensorView& k, const TensorView& v,
                     const MutableTensorView& k_cache, const MutableTensorView& v_cache,
-                    const TensorView& slots) {
+                    const TensorView& slots, const CacheScale& k_scale, const CacheScale& v_scale) {
   Checker check("write_kv_cache");
   check_pair(check, {"k", k}, {"k_cache", k_cache});
   check_pair(check, {"v", v}, {"v_cache", v_cache});
@@ -58,13 +60,15 @@ void write_kv_cache(const Context& context, const TensorView& k, const TensorVie
   check.shape({"v", v}, {tokens, heads, v.shape()[2]}, "[T, Hkv, Dv]");
   check.index_vector({"slots", slots}, "[T]");
   check.shape({"slots", slots}, {tokens}, "[T]");
+  const std::array scales{attend::check_scale(check, context, "k_scale", k_scale, k, heads),
+                          attend::check_scale(check, context, "v_scale", v_scale, v, heads)};
   std::vector<Index> places;
   if (check.reads_indices(context)) places = load_indices(cuda::on_host(context, slots));
   check_slots(check, places, k_cache.shape()[0] * page);
   Dispatcher dispatcher(check, context);
 
   if (k.empty() && v.empty()) return;
-  const attend::CacheWriteCall call{{k, v}, {k_cache, v_cache}, slots};
+  const attend::CacheWriteCall call{{k, v}, {k_cache, v_cache}, slots, scales};
   if (check.on_gpu()) return dispatcher.run(attend::kCudaCacheWrite, call);
   dispatcher.run(attend::kCpuCacheWrite, {call, std::move(places)});
 }

@@ -73,7 +73,9 @@ class Call:
         tables, slopes = self.tables(q)
         options = (self.causal, None, self.window(), None, self.scale, self.cap(), slopes, None)
         tensors = (q, k, v, *tables)
-        return attend(self.name, tensors, *options, return_lse, None, self.dropout_p, self.seed)
+        return attend(
+            self.name, tensors, *options, return_lse, None, self.dropout_p, self.seed, "fast"
+        )
 
     def tables(self, q: Tensor) -> tuple[tuple[Tensor | None, ...], Tensor | None]:
         """Rows past the last offset become one more sequence, which has no keys."""

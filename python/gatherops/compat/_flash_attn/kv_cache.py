@@ -89,6 +89,7 @@ def flash_attn_with_kvcache(
         "scale": softmax_scale,
         "softcap": call.cap(),
         "alibi_slopes": alibi_slopes,
+        "precision": "fast",
         "cu_seqlens_q": torch.arange(batch + 1, device=q.device) * queries,
     }
     ends = cache_seqlens + (0 if k is None else k.shape[1])

@@ -15,7 +15,7 @@ using simd::is_vector_dtype;
 
 bool supports_prefill(const Problem& problem, const Capabilities& /*cpu*/) {
   const auto [q, cache, output] = problem.dtypes();
-  return is_vector_dtype(q) && is_vector_dtype(cache) && is_vector_dtype(output) &&
+  return is_vector_dtype(q) && simd::is_vector_cache_dtype(cache) && is_vector_dtype(output) &&
          problem.channels > 0 && problem.value_channels > 0;
 }
 
@@ -62,6 +62,15 @@ bool supports_merge(const Merge& call, const Capabilities& /*cpu*/) {
   return is_vector_dtype(call.outs[0].dtype());
 }
 
+bool only_copies(const CacheWriteProblem& problem, const Capabilities& /*cpu*/) {
+  return !problem.converts();
+}
+
+bool supports_conversion(const CacheWriteProblem& problem, const Capabilities& /*cpu*/) {
+  return problem.converts() && is_vector_dtype(problem.tokens[0].dtype()) &&
+         is_vector_dtype(problem.tokens[1].dtype());
+}
+
 Config write_config(const CacheWriteProblem& problem, const Capabilities& cpu) {
   const auto& [k, v] = problem.tokens;
   const auto elements = static_cast<double>(element_count(k.shape()) + element_count(v.shape()));
@@ -99,7 +108,11 @@ constinit const simd::Chooser<MergeBackwardCall> kCpuMergeBackward{
 };
 
 constinit const simd::Chooser<CacheWriteProblem> kCpuCacheWrite{
-    {GATHEROPS_KERNEL(kCpuCacheWrite, write_kv_cache_copy), .configure = write_config},
+    {GATHEROPS_KERNEL(kCpuCacheWrite, write_kv_cache_copy), .supports = only_copies,
+     .configure = write_config},
+    {GATHEROPS_KERNEL(kCpuCacheWrite, write_kv_cache_simd), .runs_on = simd::has_vectors,
+     .supports = supports_conversion, .configure = write_config},
+    {GATHEROPS_KERNEL(kCpuCacheWrite, write_kv_cache_reference), .configure = write_config},
 };
 
 }  // namespace gatherops::attend

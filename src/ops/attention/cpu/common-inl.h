@@ -43,7 +43,8 @@ HWY_INLINE void list_rows(const Problem& problem, Range kv_heads, Range run, Row
 /// Widens a row's query and multiplies it by the scale. Writes whole vectors.
 HWY_INLINE void load_query(const Problem& problem, const Sequence& sequence, Row row, float* to) {
   widen_rows(at_query(problem.q, sequence, row.query, row.head), 1, 0, to, 0);
-  const Floats scale = hn::Set(kFloats, static_cast<float>(problem.scale));
+  const Floats scale = hn::Set(
+      kFloats, static_cast<float>(problem.scale_of(row.head) * vector_unit(problem.k.dtype())));
   for (Index c = 0; c < problem.channels; c += kLanes) store(hn::Mul(load(to + c), scale), to + c);
 }
 

@@ -148,7 +148,7 @@ class DecodeKernel {
   HWY_INLINE void for_each_few_rows(KeyStream& stream, const Body& body) {
     const Range kv_heads = task_->kv_heads;
     const Index rows = task_->rows.size();
-    with_element_type(problem_.dtypes().cache, [&](auto element) HWY_ATTR {
+    with_cache_type(problem_.dtypes().cache, [&](auto element) HWY_ATTR {
       for (Index i = 0; i < kv_heads.size(); ++i) {
         const KeyRows keys = stream.head(kv_heads.begin + i);
         for (Index r = 0; r < rows; r += kRowsAtOnce) {

@@ -56,6 +56,8 @@ void for_each_bias(const Rows& row, Range keys, const Visit& visit) {
       });
     case DType::kInt32:
     case DType::kInt64:
+    case DType::kFloat8E4M3:
+    case DType::kInt8:
       break;
   }
   unsupported(row.dtype);

@@ -76,7 +76,8 @@ class Results {
       share = std::exp(state.row_max - row_max);
       row_sum = row_sum * share + std::exp(problem_.sinks[row.head] - row_max);
     }
-    share *= problem_.dropout.keep_scale;
+    share *= problem_.dropout.keep_scale * problem_.value_scale_of(row.head) *
+             vector_unit(problem_.v.dtype());
     const Floats factor = hn::Set(kFloats, row_sum == 0 ? 0 : static_cast<float>(share / row_sum));
     for (Index c = 0; c < stride_; c += kLanes)
       store(hn::Mul(load(state.sums + c), factor), state.sums + c);

@@ -1,34 +1,66 @@
-// Only copies, so one kernel serves every CPU back end.
+// Writes tokens to a cache: as they are, or scaled, saturated and rounded.
 
-#include <array>
+#include "simd/dispatch.h"
 
-#include "core/config.h"
-#include "core/parallel.h"
-#include "core/views.h"
-#include "ops/attention/problem.h"
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/attention/cpu/write_kv_cache.cc"
+#include <hwy/foreach_target.h>
 
+#include <algorithm>
+
+#include "core/scratch.h"
+#include "ops/attention/written_rows.h"
+#include "simd/rows-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatherops::attend::HWY_NAMESPACE {
+namespace {
+
+using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
+
+HWY_NOINLINE void convert_row(const Rows& from, const MutableRows& to, double scale, float* row) {
+  const Floats divisor = hn::Set(kFloats, static_cast<float>(scale));
+  const Floats lowest = hn::Set(kFloats, static_cast<float>(bounds_of(to.dtype).lowest));
+  const Floats highest = hn::Set(kFloats, static_cast<float>(bounds_of(to.dtype).highest));
+  const Floats to_lanes = hn::Set(kFloats, 1 / vector_unit(to.dtype));
+  widen_rows(from, 1, 0, row, 0);
+  for (Index c = 0; c < from.columns; c += kLanes) {
+    const Floats value = hn::Div(load(row + c), divisor);
+    const Floats bounded = hn::Mul(hn::Clamp(value, lowest, highest), to_lanes);
+    store(hn::IfThenElse(hn::IsNaN(value), value, bounded), row + c);
+  }
+  narrow_rows(row, 0, to, 1, 0);
+}
+
+void convert_tokens(const Context& context, const CacheWriteProblem& problem,
+                    const Config& config) {
+  const Index stride =
+      round_up(std::max(problem.tokens[0].shape()[2], problem.tokens[1].shape()[2]), kCacheLine);
+  const Scratch<float> rows(context, config["threads"] * stride);
+  for_each_written_row(context, problem, config,
+                       [&](int worker, const Rows& from, const MutableRows& to, double scale) {
+                         convert_row(from, to, scale, &rows[worker * stride]);
+                       });
+}
+
+}  // namespace
+}  // namespace gatherops::attend::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
 namespace gatherops::attend {
 
 void write_kv_cache_copy(const Context& context, const CacheWriteProblem& problem,
                          const Config& config) {
-  const std::array tokens{HeadRows(as_one_sample(problem.tokens[0])),
-                          HeadRows(as_one_sample(problem.tokens[1]))};
-  const std::array caches{MutableHeadRows(problem.caches[0]), MutableHeadRows(problem.caches[1])};
-  const Index page = problem.caches[0].shape()[1];
-  const Index heads = problem.caches[0].shape()[2];
-  const auto write_token = [&](int /*worker*/, Index token) {
-    const Index slot = problem.checked_slots[token];
-    if (slot < 0) return;
-    for (int i = 0; i < 2; ++i) {
-      for (Index head = 0; head < heads; ++head) {
-        const Rows from = tokens[i].from(0, token, head);
-        copy_columns(from, caches[i].from(slot / page, slot % page, head), 0,
-                     {.begin = 0, .end = from.columns});
-      }
-    }
-  };
-  parallel_for(context, static_cast<int>(config["threads"]), std::ssize(problem.checked_slots),
-               write_token);
+  for_each_written_row(
+      context, problem, config,
+      [](int, const Rows&, const MutableRows& to, double) { unsupported(to.dtype); });
+}
+
+void write_kv_cache_simd(const Context& context, const CacheWriteProblem& problem,
+                         const Config& config) {
+  GATHEROPS_DISPATCH(context.cpu_backend, convert_tokens)(context, problem, config);
 }
 
 }  // namespace gatherops::attend
+#endif

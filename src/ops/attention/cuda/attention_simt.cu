@@ -36,6 +36,7 @@ __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant
   }
   sync_block();
 
+  const Real scale = scale_of<Real>(a, work);
   Outputs outputs{};
   std::array<Real, kWarpRows> row_sum{};  // Of this lane's keys.
   std::array<Real, kWarpRows> row_max;
@@ -56,8 +57,7 @@ __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant
         const bool seen = key >= std::max(work.key_begin, row.query + work.first_seen) &&
                           key < std::min(work.key_end, row.query + work.end_seen);
         const Real score =
-            seen ? adjust_score(a, work, row, key, dots[r] * static_cast<Real>(a.scale))
-                 : -kInfinity<Real>;
+            seen ? adjust_score(a, work, row, key, dots[r] * scale) : -kInfinity<Real>;
         const Real new_max = std::fmax(row_max[r], max_of_lanes(score));
         const Real origin = new_max == -kInfinity<Real> ? 0 : new_max;
         rescale[r] = std::exp(row_max[r] - origin);
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant
         for (int j = 0; j < kLaneChannels; ++j) {
           const int c = channel + j * kWarp;
           if (at == KeyPlace::kNowhere || c >= a.value_channels) continue;
-          const auto value = load_number<Real>(a.v.data, a.v.dtype, at + c * a.v.step());
+          const auto value = load_cached<Real>(a.v.data, a.v.dtype, at + c * a.v.step());
           GATHEROPS_UNROLL
           for (int r = 0; r < kWarpRows; ++r)
             parts[r][j] += shared.weights[first_row + r][i] * value;

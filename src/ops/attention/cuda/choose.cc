@@ -39,7 +39,8 @@ std::optional<Index> flash_tile(const Call& call, const Capabilities& card, bool
     return tile.splits_keys == splits_keys &&
            tile.head >= std::max(call.q.shape()[3], call.v.shape()[3]) &&
            tile.shared_bytes() <= card.shared_bytes &&
-           (!tile.only_plain_scores || (has_plain_scores(call) && !call.dropout.active()));
+           (!tile.only_plain_scores ||
+            (has_plain_scores(call) && !call.dropout.active() && !is_quantized(call.k.dtype())));
   });
   return found != kFlashTiles.end() ? std::optional(found - kFlashTiles.begin()) : std::nullopt;
 }
@@ -48,7 +49,7 @@ bool has_mma(const Capabilities& card) { return card.architecture >= 80; }
 
 bool supports_flash(const Call& call, const Capabilities& card) {
   const auto [q, cache, output] = call.dtypes();
-  return is_half(q) && cache == q && output == q &&
+  return is_half(q) && (cache == q || is_quantized(cache)) && output == q &&
          all_aligned(call.q, call.k, call.v, call.output) && flash_tile(call, card, false) &&
          flash_tile(call, card, true);
 }
@@ -84,6 +85,10 @@ Config merge_config(const MergeCall& call, const Capabilities& /*card*/) {
   return {{"aligned", !call.out.empty() && all_aligned(call.outs[0], call.outs[1], call.out)}};
 }
 
+bool only_copies(const CacheWriteCall& call, const Capabilities& /*card*/) {
+  return !call.converts();
+}
+
 Config write_config(const CacheWriteCall& call, const Capabilities& /*card*/) {
   return {{"aligned", all_aligned(call.tokens[0], call.tokens[1], call.caches[0], call.caches[1])}};
 }
@@ -111,7 +116,9 @@ constinit const cuda::Chooser<MergeBackwardCall> kCudaMergeBackward{
 };
 
 constinit const cuda::Chooser<CacheWriteCall> kCudaCacheWrite{
-    {GATHEROPS_CUDA_KERNEL(kCudaCacheWrite, write_kv_cache_cuda), .configure = write_config},
+    {GATHEROPS_CUDA_KERNEL(kCudaCacheWrite, write_kv_cache_cuda), .supports = only_copies,
+     .configure = write_config},
+    {GATHEROPS_CUDA_KERNEL(kCudaCacheWrite, write_kv_cache_converting)},
 };
 
 }  // namespace gatherops::attend

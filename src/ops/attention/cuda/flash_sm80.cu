@@ -1,6 +1,7 @@
 // Attention on tensor cores, in the manner of FlashAttention-2 (Dao, 2023). A warp keeps its rows'
 // scores and outputs in registers, while the next tile of K and V arrives in shared memory. Decode
-// is the same kernel with one warp to a block.
+// is the same kernel with one warp to a block. A cache of 8 bits is widened tile by tile, on its
+// way through shared memory.
 
 #include <numbers>
 #include <utility>
@@ -11,12 +12,12 @@
 namespace gatherops::attend {
 namespace {
 
-/// The element types, and one of kFlashTiles.
-template <class QType, class CacheType, class OutputType, std::size_t kTile>
+/// The element types, and one of kFlashTiles. The cache holds Q's type, or bytes of either kind.
+template <class QType, class CacheType, std::size_t kTile>
 struct Shape {
   using Q = QType;
   using Cache = CacheType;
-  using Output = OutputType;
+  static constexpr bool kWidens = sizeof(Cache) == 1;
   static constexpr int kHead = kFlashTiles[kTile].head;
   static constexpr int kThreads = kFlashTiles[kTile].warps * kWarp;
   static constexpr int kWarpRows = kFlashTiles[kTile].warp_rows;
@@ -26,15 +27,42 @@ struct Shape {
   static constexpr bool kOnlyPlain = kFlashTiles[kTile].only_plain_scores;
 };
 
+/// K or V: two stages as they are stored, and the tile that tensor cores read.
+template <class S, bool = S::kWidens>
+struct KeyTiles {
+  std::array<SharedTile<typename S::Q, S::kKeys, S::kHead>, 2> stages;
+
+  [[nodiscard]] GATHEROPS_DEVICE const auto& operand(int stage) const { return stages[stage]; }
+};
+
+template <class S>
+struct KeyTiles<S, true> {
+  using Stored = SharedTile<typename S::Cache, S::kKeys, S::kHead>;
+  std::array<Stored, 2> stages;
+  SharedTile<typename S::Q, S::kKeys, S::kHead> wide;
+
+  [[nodiscard]] GATHEROPS_DEVICE const auto& operand(int /*stage*/) const { return wide; }
+
+  template <DType kStored>
+  GATHEROPS_DEVICE void widen(int stage) {
+    Stored::template for_each_pack<S::kThreads>([&](int key, int pack) {
+      const Words bytes = load16(stages[stage].pack_at(key, pack));
+      store16(wide.pack_at(key, 2 * pack), widen_eight<typename S::Q, kStored>(bytes[0], bytes[1]));
+      store16(wide.pack_at(key, 2 * pack + 1),
+              widen_eight<typename S::Q, kStored>(bytes[2], bytes[3]));
+    });
+  }
+};
+
 template <class S>
 struct FlashShared {
-  using KeyTile = SharedTile<typename S::Cache, S::kKeys, S::kHead>;
   SharedTile<typename S::Q, S::kRows, S::kHead> q;
-  std::array<KeyTile, 2> k;
-  std::array<KeyTile, 2> v;
+  KeyTiles<S> k;
+  KeyTiles<S> v;
   std::array<std::array<KeyPlace, S::kKeys>, 2> places;
   // Here these cost no registers.
   Work work;
+  float scale;
   int first_query;
   std::array<std::uint8_t, S::kRows> queries;  // Each row's, counted from the first.
   int clear_begin;                             // Every row sees the keys between these two.
@@ -96,23 +124,37 @@ GATHEROPS_DEVICE void note_queries(const KernelArguments& a, FlashShared<S>& sha
 template <class S>
 GATHEROPS_DEVICE void start_keys(const KernelArguments& a, FlashShared<S>& shared, int stage) {
   using T = S::Cache;
-  FlashShared<S>::KeyTile::template for_each_pack<S::kThreads>([&](int key, int pack) {
+  SharedTile<T, S::kKeys, S::kHead>::template for_each_pack<S::kThreads>([&](int key, int pack) {
     const KeyPlace place = shared.places[stage][key];
-    const int channel = 8 * pack;
+    const int channel = kPack<T> * pack;
     const bool exists = place.k != KeyPlace::kNowhere;
-    start_copy(shared.k[stage].pack_at(key, pack),
+    start_copy(shared.k.stages[stage].pack_at(key, pack),
                static_cast<const T*>(a.k.data) + (exists ? place.k + channel : 0),
                exists && channel < a.channels);
-    start_copy(shared.v[stage].pack_at(key, pack),
+    start_copy(shared.v.stages[stage].pack_at(key, pack),
                static_cast<const T*>(a.v.data) + (exists ? place.v + channel : 0),
                exists && channel < a.value_channels);
   });
 }
 
+template <class S>
+GATHEROPS_DEVICE void widen_keys(const KernelArguments& a, FlashShared<S>& shared, int stage) {
+  GATHEROPS_NO_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    KeyTiles<S>& tiles = i == 0 ? shared.k : shared.v;
+    if (a.k.dtype == DType::kInt8) {
+      tiles.template widen<DType::kInt8>(stage);
+    } else {
+      tiles.template widen<DType::kFloat8E4M3>(stage);
+    }
+  }
+  sync_block();
+}
+
 /// Scales the scores and applies the rarer options. Unrolled, this would be most of the kernel. An
 /// index that varies would move the scores to local memory, so they are rotated past it instead.
 template <class S>
-GATHEROPS_DEVICE void adjust(const KernelArguments& a, const Work& work, int first_key,
+GATHEROPS_DEVICE void adjust(const KernelArguments& a, const Work& work, float scale, int first_key,
                              Scores<S>& scores) {
   constexpr int kLastPair = Scores<S>::kLaneColumns - 2;
   GATHEROPS_UNROLL
@@ -122,8 +164,7 @@ GATHEROPS_DEVICE void adjust(const KernelArguments& a, const Work& work, int fir
     for (int key = first_key + Scores<S>::column_of(0); key < first_key + S::kKeys; key += 8) {
       GATHEROPS_UNROLL
       for (int j = 0; j < 2; ++j) {
-        const float adjusted =
-            adjust_score(a, work, row, key + j, scores(i, j) * static_cast<float>(a.scale));
+        const float adjusted = adjust_score(a, work, row, key + j, scores(i, j) * scale);
         GATHEROPS_UNROLL
         for (int n = j; n < kLastPair; n += 2) scores(i, n) = scores(i, n + 2);
         scores(i, kLastPair + j) = adjusted;
@@ -186,7 +227,7 @@ GATHEROPS_DEVICE void softmax_step(float to_exponent, Scores<S>& scores, Softmax
 template <class S>
 GATHEROPS_DEVICE void write_rows(const KernelArguments& a, const FlashShared<S>& shared, float unit,
                                  const SoftmaxState<S>& state) {
-  using T = S::Output;
+  using T = S::Q;
   const Work& work = shared.work;
   GATHEROPS_UNROLL
   for (int i = 0; i < Outputs<S>::kLaneRows; ++i) {
@@ -226,6 +267,9 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   auto& shared = *reinterpret_cast<FlashShared<S>*>(shared_memory());
   if (thread_index() == 0) {
     shared.work = find_work<S::kRows>(a, block_index(), S::kSplit);
+    const auto scale = scale_of<float>(a, shared.work);
+    // In the exponent, a factor of zero would turn a masked score into NaN.
+    shared.scale = a.plain_scores && scale < 1e-37F ? 1e-37F : scale;
     shared.broken = shared.work.broken;
   }
   sync_block();
@@ -246,7 +290,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   close_copy_group();
 
   const bool is_plain = S::kOnlyPlain || a.plain_scores;
-  const float unit = is_plain ? static_cast<float>(a.scale) : 1;
+  const auto unit = [&] { return is_plain ? shared.scale : 1; };
   SoftmaxState<S> state{};
   GATHEROPS_UNROLL
   for (float& largest : state.row_max) largest = -kInfinity<float>;
@@ -258,34 +302,46 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     if (first + S::kKeys < work.key_end) start_keys(a, shared, stage ^ 1);
     close_copy_group();
 
+    if constexpr (S::kWidens) widen_keys(a, shared, stage);
+
     Scores<S> scores{};
-    add_product_transposed(scores, shared.q, first_row_of_warp<S>(), shared.k[stage]);
-    if (!is_plain) adjust<S>(a, work, first, scores);
+    add_product_transposed(scores, shared.q, first_row_of_warp<S>(), shared.k.operand(stage));
+    if (!is_plain) adjust<S>(a, work, shared.scale, first, scores);
     if (first < shared.clear_begin || first + S::kKeys > shared.clear_end)
       mask_edges(shared, first, scores);
-    softmax_step<S>(unit * std::numbers::log2e_v<float>, scores, state);
+    softmax_step<S>(unit() * std::numbers::log2e_v<float>, scores, state);
     if (!S::kOnlyPlain && a.dropout.active()) drop_weights<S>(a, work, first, scores);
-    const auto weights = to_operand<typename S::Cache>(scores);
+    const auto weights = to_operand<typename S::Q>(scores);
 
     // Registers are free only now, and the last product hides the page table's latency.
     const int thread = thread_index_again();
     const int later = first + 2 * S::kKeys + thread;
     const Index sample = thread < S::kKeys ? sample_of_key(a, work, later) : 0;
-    add_product(state.outputs, weights, shared.v[stage]);
+    add_product(state.outputs, weights, shared.v.operand(stage));
     if (thread < S::kKeys)
       shared.places[stage][thread] = place_of_key(a, work, later, sample, shared.broken);
   }
   finish_copies<0>();
   sync_block();
-  write_rows(a, shared, unit, state);
+  write_rows(a, shared, unit(), state);
+}
+
+template <class T, class Cache, std::size_t kTile>
+void launch_shape(const Queue& queue, const KernelArguments& a) {
+  using S = Shape<T, Cache, kTile>;
+  static_assert(sizeof(FlashShared<S>) <= kFlashTiles[kTile].shared_bytes());
+  queue.launch(flash_kernel<S>,
+               {block_count(a, S::kRows, S::kSplit), S::kThreads, sizeof(FlashShared<S>)}, a);
 }
 
 template <class T, std::size_t kTile>
 void launch_tile(const Queue& queue, const KernelArguments& a) {
-  using S = Shape<T, T, T, kTile>;
-  static_assert(sizeof(FlashShared<S>) <= kFlashTiles[kTile].shared_bytes());
-  queue.launch(flash_kernel<S>,
-               {block_count(a, S::kRows, S::kSplit), S::kThreads, sizeof(FlashShared<S>)}, a);
+  if (!is_quantized(a.k.dtype)) return launch_shape<T, T, kTile>(queue, a);
+  if constexpr (kFlashTiles[kTile].only_plain_scores) {
+    unsupported(a.k.dtype);
+  } else {
+    launch_shape<T, std::byte, kTile>(queue, a);
+  }
 }
 
 template <class T, std::size_t... kTiles>

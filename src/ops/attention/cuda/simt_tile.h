@@ -46,7 +46,7 @@ GATHEROPS_DEVICE std::array<Real, kWarpRows> dot_products(const Operands& a,
       shared.k[i][c] =
           at == KeyPlace::kNowhere
               ? 0
-              : load_number<Real>(a.keys.data, a.keys.dtype, at + (start + c) * a.keys.step());
+              : load_cached<Real>(a.keys.data, a.keys.dtype, at + (start + c) * a.keys.step());
       if (i < kRows)
         shared.q[i][c] = load_number<Real>(a.rows.data, a.rows.dtype,
                                            a.row_places[i] + (start + c) * a.rows.step());

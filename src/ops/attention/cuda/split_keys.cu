@@ -84,6 +84,8 @@ KernelArguments arguments_of(const Call& c) {
           .right = c.right,
           .scale = c.scale,
           .softcap = c.softcap.value_or(0),
+          .k_scale = c.k_scale,
+          .v_scale = c.v_scale,
           .blocks = c.k.shape()[0],
           .page_size = c.tables.block_table ? size(c.k, 1) : 0,
           .most_keys = most_keys,

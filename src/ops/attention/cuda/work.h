@@ -7,6 +7,7 @@
 
 #include "cuda/chooser.h"
 #include "cuda/views.h"
+#include "ops/attention/cuda/cached.h"
 #include "ops/attention/cuda/tiling.h"
 
 namespace gatherops::attend {
@@ -38,6 +39,8 @@ struct KernelArguments {
   Index right;
   double scale;
   double softcap;  ///< 0 for none.
+  DeviceScale k_scale;
+  DeviceScale v_scale;
   Index blocks;
   int page_size;  ///< 0 when not paged.
   int most_keys;
@@ -251,6 +254,12 @@ GATHEROPS_DEVICE RowSeed seed_of_row(const KernelArguments& a, const Work& work,
                   row.head, row.query);
 }
 
+/// What the dot products with the stored keys are multiplied by.
+template <class Real>
+GATHEROPS_DEVICE Real scale_of(const KernelArguments& a, const Work& work) {
+  return static_cast<Real>(a.scale) * a.k_scale.of<Real>(work.kv_head);
+}
+
 /// Applies ALiBi and the mask. A key that is not the sequence's reads nothing, and its result is
 /// for the caller to mask.
 template <class Real>
@@ -286,7 +295,8 @@ GATHEROPS_DEVICE Real finish_row(const KernelArguments& a, const Work& work, con
   const Real denominator = row_sum * share + std::exp(sink - origin);
   if (writes_lse && a.lse.present())
     *a.lse.at<Real>(work.sample, row.token, row.head) = origin + std::log(denominator);
-  return denominator == 0 ? 0 : share / denominator * static_cast<Real>(a.dropout.keep_scale);
+  const Real scale = static_cast<Real>(a.dropout.keep_scale) * a.v_scale.of<Real>(work.kv_head);
+  return denominator == 0 ? 0 : share / denominator * scale;
 }
 
 template <class Real>

@@ -185,4 +185,22 @@ inline std::uint32_t narrow_bfloats(float low, float high) {
   return narrow_two(DType::kBFloat16, low, high);
 }
 
+inline std::uint32_t float8s_as_halves(std::uint16_t bits) {
+  static const auto table = [] {
+    std::array<std::uint32_t, 256> halves{};
+    for (std::size_t i = 0; i < halves.size(); ++i) {
+      const auto byte = static_cast<std::byte>(i);
+      halves[i] = narrow_halves(static_cast<float>(load_element(DType::kFloat8E4M3, &byte)), 0);
+    }
+    return halves;
+  }();
+  return table[bits & 0xFF] | table[bits >> 8] << 16;
+}
+
+inline std::uint8_t narrow_float8(float value) {
+  std::byte bits{};
+  store_element(DType::kFloat8E4M3, &bits, value);
+  return static_cast<std::uint8_t>(bits);
+}
+
 }  // namespace gatherops::cuda

@@ -1,0 +1,45 @@
+#include "ops/attention/cache_format.h"
+
+#include <variant>
+
+#include "core/element.h"
+#include "core/views.h"
+#include "cuda/queue.h"
+
+namespace gatherops::attend {
+
+void check_cache_dtype(const Checker& check, const Argument& cache, const Argument& data) {
+  const DType stored = cache.view.dtype();
+  const DType given = data.view.dtype();
+  if (stored == given || is_quantized(stored) || (is_half(stored) && given == DType::kFloat32))
+    return;
+  check.fail_dtype(cache.name, " must have the dtype of ", data.name, ", ", given, ", or be ",
+                   given == DType::kFloat32 ? "float16, bfloat16, " : "",
+                   "float8_e4m3fn or int8, got ", stored);
+}
+
+Scale check_scale(Checker& check, const Context& context, std::string_view name,
+                  const CacheScale& scale, const TensorView& data, Index kv_heads) {
+  const auto check_value = [&](double value) {
+    if (is_valid_scale(value)) return;
+    check.fail(name, " must be positive and finite, within float32's normal range, got ", value);
+  };
+  if (const auto* number = std::get_if<double>(&scale)) {
+    check_value(*number);
+    return {.all = *number};
+  }
+  const Argument tensor{name, std::get<TensorView>(scale)};
+  check.input(tensor);
+  if (tensor.view.dtype() != sum_dtype(data.dtype())) check.dtype(tensor, DType::kFloat32);
+  const TensorView each = check.broadcast(tensor, {kv_heads}, "[Hkv]");
+  if (check.reads_indices(context)) {
+    for (const double value : load_numbers(cuda::on_host(context, tensor.view))) check_value(value);
+  }
+  return {.each = each};
+}
+
+double Scale::of(Index kv_head) const {
+  return each ? load_element(each->dtype(), element_at(*each, kv_head)) : all;
+}
+
+}  // namespace gatherops::attend

@@ -1,0 +1,20 @@
+#pragma once
+
+// The checks of a KV cache's dtype and scales, which reading and writing share.
+
+#include <string_view>
+#include <vector>
+
+#include "frontend/checker.h"
+#include "ops/attention/call.h"
+
+namespace gatherops::attend {
+
+/// `data` is floating: the queries, or the tokens to write.
+void check_cache_dtype(const Checker& check, const Argument& cache, const Argument& data);
+
+/// A tensor's values are checked wherever indices are.
+Scale check_scale(Checker& check, const Context& context, std::string_view name,
+                  const CacheScale& scale, const TensorView& data, Index kv_heads);
+
+}  // namespace gatherops::attend

@@ -1,0 +1,81 @@
+// Writes tokens to a cache with a scale or of another dtype, an element to a thread.
+
+#include "cuda/for_each.h"
+#include "ops/attention/cuda/cached.h"
+#include "ops/attention/cuda/choose.h"
+
+namespace gatherops::attend {
+namespace {
+
+struct Conversion {
+  View<3> tokens;
+  View<4> cache;
+  DeviceScale scale;
+  Bounds bounds;
+  Index channels;
+  bool converts;
+};
+
+struct ConversionArguments {
+  std::array<Conversion, 2> parts;
+  View<1> slots;
+  Index tokens;
+  Index heads;
+  Index page;
+  Index capacity;
+};
+
+template <class Real>
+GATHEROPS_DEVICE void convert(const Conversion& part, Index token, Index head, Index channel,
+                              Index to) {
+  Real value = part.tokens.get<Real>(token, head, channel);
+  if (part.converts) {
+    value /= part.scale.of<Real>(head);
+    if (value < part.bounds.lowest) value = static_cast<Real>(part.bounds.lowest);
+    if (value > part.bounds.highest) value = static_cast<Real>(part.bounds.highest);
+  }
+  store_cached(part.cache.data, part.cache.dtype, to, value);
+}
+
+__global__ void convert_kernel(const __grid_constant__ ConversionArguments args) {
+  const Index channels = std::max(args.parts[0].channels, args.parts[1].channels);
+  const Index row = global_thread() / channels;
+  const Index channel = global_thread() - row * channels;
+  const Index token = row / args.heads;
+  const Index head = row - token * args.heads;
+  if (token >= args.tokens) return;
+  const Index slot = args.slots.index(token);
+  if (slot < 0 || slot >= args.capacity) return;
+  const Index block = slot / args.page;
+  GATHEROPS_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const Conversion& part = args.parts[i];
+    if (channel >= part.channels || std::isnan(part.scale.of<float>(head))) continue;
+    const Index to = part.cache.offset(block, slot - block * args.page, head, channel);
+    if (part.cache.dtype == DType::kFloat64) {
+      convert<double>(part, token, head, channel, to);
+    } else {
+      convert<float>(part, token, head, channel, to);
+    }
+  }
+}
+
+}  // namespace
+
+void write_kv_cache_converting(Queue& queue, const CacheWriteCall& call, const Config& /*config*/) {
+  const auto part = [&](int i) -> Conversion {
+    return {call.tokens[i],
+            call.caches[i],
+            call.scales[i],
+            bounds_of(call.caches[i].dtype()),
+            call.tokens[i].shape()[2],
+            call.converts(i)};
+  };
+  const Dims& cache = call.caches[0].shape();
+  const ConversionArguments args{{part(0), part(1)}, call.slots, call.slots.shape()[0],
+                                 cache[2],           cache[1],   cache[0] * cache[1]};
+  const Index channels = std::max(args.parts[0].channels, args.parts[1].channels);
+  queue.launch(convert_kernel, threads_for(args.tokens * args.heads * channels), args);
+}
+
+}  // namespace gatherops::attend
