@@ -83,6 +83,8 @@ class AttentionDraft : Operands {
     if (random.chance(0.7)) places_.lse = add("lse", sum_dtype(dtype), rows);
     if (backward_) add_gradients(rows);
     if (index % 5 == 3 && !plain) add_dropout();
+    if (dtype == DType::kBFloat16 && !backward_ && random.chance(0.5))
+      options_.precision = Precision::kFast;
     description_ = concat("case ", index, " (", dtype, " q ", list[places_.q].shape, ", ",
                           list[places_.v].dtype, " v ", list[places_.v].shape, ")");
   }
@@ -115,7 +117,8 @@ class AttentionDraft : Operands {
               if (at.incoming) differentiate(context, view, at, *at.incoming, views, options);
             },
         .rounds_weights = true,
-        .rounds_gradients = backward_};
+        .rounds_gradients = backward_,
+        .fast = options_.precision == Precision::kFast};
   }
 
  private:

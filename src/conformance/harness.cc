@@ -107,7 +107,7 @@ double compare(const Operand& operand, const std::vector<double>& actual,
     if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
   }
   double noise = scale * (operand.dtype == DType::kFloat64 ? 0x1p-49 : 0x1p-20);
-  if (on_gpu && test.rounds_weights && is_half(operand.dtype))
+  if ((on_gpu || test.fast) && test.rounds_weights && is_half(operand.dtype))
     noise += ulp_at(operand.dtype, 1) / 2;
   if (on_gpu && test.rounds_gradients && is_half(operand.dtype))
     noise += 2 * ulp_at(operand.dtype, scale);

@@ -43,6 +43,8 @@ struct Case {
   /// Whether they also take the scores' gradients, rounded likewise. On a GPU, that may cost a
   /// gradient two ulps of its largest element.
   bool rounds_gradients = false;
+  /// Whether the call lets a CPU round those weights too.
+  bool fast = false;
 };
 
 struct Suite {

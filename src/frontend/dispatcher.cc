@@ -40,7 +40,7 @@ cuda::Queue& Dispatcher::queue() {
 }
 
 simd::Capabilities Dispatcher::cpu_capabilities() const {
-  return {.instructions = context_.cpu_backend, .threads = available_threads(context_)};
+  return simd::capabilities_of(context_.cpu_backend, available_threads(context_));
 }
 
 void Dispatcher::add_to_trace(std::string_view kernel, const Config& config) {

@@ -44,7 +44,7 @@ std::vector<KernelInfo> list_kernels(CpuBackend cpu,
                        const auto& on_gpu) {
     for (const auto& kernel : on_cpu.kernels()) {
       list.push_back({kernel.name, op, call, DeviceType::kCpu, kernel.by_default != kOffByDefault,
-                      kernel.runs_on({cpu, 1})});
+                      kernel.runs_on(simd::capabilities_of(cpu, 1))});
     }
     add_for_gpu(op, call, on_gpu);
   };

@@ -6,9 +6,12 @@
 
 #include "core/text.h"
 #include "gatherops/error.h"
+#include "simd/chooser.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace gatherops {
@@ -45,11 +48,25 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512bw");
 }
 
+simd::BFloat16 bfloat16_of(CpuBackend backend) {
+  if (backend != CpuBackend::kAvx512) return simd::BFloat16::kSlow;
+  if (!__builtin_cpu_supports("avx512bf16")) return simd::BFloat16::kAbsent;
+  // Intel's cores issue vdpbf16ps at no more than half the rate of a multiply-add.
+  return __builtin_cpu_is("amd") ? simd::BFloat16::kFast : simd::BFloat16::kSlow;
+}
+
 #else
 
 constexpr std::string_view kBaselineName = "neon";
 bool has_avx2() { return false; }
 bool has_avx512() { return false; }
+
+simd::BFloat16 bfloat16_of(CpuBackend /*backend*/) {
+#ifdef HWCAP2_BF16
+  if ((getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0) return simd::BFloat16::kFast;
+#endif
+  return simd::BFloat16::kAbsent;
+}
 
 #endif
 
@@ -60,6 +77,13 @@ bool simd::can_run(CpuBackend backend) {
   static const bool avx512 = has_avx512();
   return backend == CpuBackend::kReference || backend == CpuBackend::kBaseline ||
          (backend == CpuBackend::kAvx2 && avx2) || (backend == CpuBackend::kAvx512 && avx512);
+}
+
+simd::Capabilities simd::capabilities_of(CpuBackend backend, int threads) {
+  const bool has_vectors = backend != CpuBackend::kReference && can_run(backend);
+  return {.instructions = backend,
+          .threads = threads,
+          .bfloat16 = has_vectors ? bfloat16_of(backend) : BFloat16::kAbsent};
 }
 
 std::string simd::available_names() {

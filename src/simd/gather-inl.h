@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "core/scratch.h"
+#include "simd/bfloat16-inl.h"
 #include "simd/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -39,17 +40,24 @@ HWY_NOINLINE inline void gather_rows(const Rows& rows, const std::int32_t* order
   });
 }
 
-/// Gives picked rows as float pointers: to where they lie if they are floats, or else to copies.
+enum class RowForm : std::uint8_t {
+  kFloats,
+  kWholeVectors,  ///< Floats that can be read to the end of their last vector.
+  kPacked,        ///< Of bfloat16 rows. The floats may alias them, so read them as bytes.
+};
+
+/// Gives picked rows as float pointers: to where they lie if they have the form, or else to copies.
 class RowPointers {
  public:
-  /// At most `most` rows are picked at once. A copy can be read in whole vectors.
+  /// At most `most` rows are picked at once.
   RowPointers(const Context& context, const Rows& rows, const std::int32_t* order, Index most,
-              bool always_copy)
+              RowForm form)
       : rows_(rows),
         order_(order),
         // An odd number of cache lines spreads a column over all cache sets.
         stride_((ceil_div(rows.columns, kLineFloats) | 1) * kLineFloats),
-        in_place_(rows.dtype == DType::kFloat32 && rows.column_bytes == nullptr && !always_copy),
+        packed_(form == RowForm::kPacked),
+        in_place_(has_form(rows, form)),
         copies_(context, in_place_ ? 0 : most * stride_) {}
 
   /// If not, pointers hold only until the next call of point_at.
@@ -64,14 +72,26 @@ class RowPointers {
       }
     } else {
       gather_rows(rows_, order_, picks, count, copies_.data(), stride_);
-      for (Index i = 0; i < count; ++i) pointers[i] = &copies_[i * stride_];
+      for (Index i = 0; i < count; ++i) {
+        float* const copy = &copies_[i * stride_];
+        if (packed_) pack_row(copy, rows_.columns, copy);
+        pointers[i] = copy;
+      }
     }
   }
 
  private:
+  static bool has_form(const Rows& rows, RowForm form) {
+    if (rows.column_bytes != nullptr) return false;
+    if (form == RowForm::kFloats) return rows.dtype == DType::kFloat32;
+    return form == RowForm::kPacked && rows.columns % 2 == 0 && rows.row_bytes % 4 == 0 &&
+           reinterpret_cast<std::uintptr_t>(rows.data) % alignof(float) == 0;
+  }
+
   Rows rows_;
   const std::int32_t* order_;
   Index stride_;
+  bool packed_;
   bool in_place_;
   Scratch<float> copies_;
 };

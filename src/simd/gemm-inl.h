@@ -9,7 +9,7 @@
 
 #include <array>
 
-#include "simd/floats-inl.h"
+#include "simd/bfloat16-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatherops::simd::HWY_NAMESPACE {
@@ -31,10 +31,14 @@ struct Product {
   Index depth;
   /// A factor for each column of C, whose old values are then added. Null overwrites C.
   const float* rescale = nullptr;
+  /// Whether each float of A and B packs two bfloat16 that follow each other in depth. `depth` and
+  /// the strides count floats.
+  bool packed = false;
+  float scale = 1;  ///< Multiplies a packed product that overwrites C.
 };
 
 /// The micro-kernel: sums that stay in registers, and start as zeros.
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kPacked = false>
 class Tile {
  public:
   HWY_INLINE Tile() {
@@ -55,8 +59,13 @@ class Tile {
     for (int row = 0; row < kRows; ++row) {
       const Floats element = hn::Set(kFloats, a(row));
       HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v)
-        sums_[row][v] = hn::MulAdd(element, b_row[v], sums_[row][v]);
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kPacked) {
+          sums_[row][v] = add_packed_products(element, b_row[v], sums_[row][v]);
+        } else {
+          sums_[row][v] = hn::MulAdd(element, b_row[v], sums_[row][v]);
+        }
+      }
     }
   }
 
@@ -80,9 +89,9 @@ HWY_INLINE void add_to(float* to, const std::array<Floats, kVectors>& sums) {
   }
 }
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kPacked>
 HWY_INLINE void multiply_tile(const Product& product, Index first_row) {
-  Tile<kRows, kVectors> tile;
+  Tile<kRows, kVectors, kPacked> tile;
   const Index row_stride = product.a_row_stride;
   const Index depth_stride = product.a_depth_stride;
   const float* a = product.a + first_row * row_stride;
@@ -97,33 +106,38 @@ HWY_INLINE void multiply_tile(const Product& product, Index first_row) {
     for (int v = 0; v < kVectors; ++v) {
       float* const to = c + row * kPanelWidth + v * kLanes;
       Floats sum = sums[v];
-      if (rescale != nullptr) sum = hn::MulAdd(load(rescale + v * kLanes), load(to), sum);
+      if (rescale != nullptr) {
+        sum = hn::MulAdd(load(rescale + v * kLanes), load(to), sum);
+      } else if constexpr (kPacked) {
+        sum = hn::Mul(sum, hn::Set(kFloats, product.scale));
+      }
       hn::Store(sum, kFloats, to);
     }
   });
 }
 
-template <int kVectors>
+template <int kVectors, bool kPacked>
 HWY_NOINLINE void multiply_panel(const Product product) {
   Index row = 0;
   for (; row + kTileRows <= product.rows; row += kTileRows) {
-    multiply_tile<kTileRows, kVectors>(product, row);
+    multiply_tile<kTileRows, kVectors, kPacked>(product, row);
   }
   if (row + 4 <= product.rows) {
-    multiply_tile<4, kVectors>(product, row);
+    multiply_tile<4, kVectors, kPacked>(product, row);
     row += 4;
   } else if (row + 2 <= product.rows) {
-    multiply_tile<2, kVectors>(product, row);
+    multiply_tile<2, kVectors, kPacked>(product, row);
     row += 2;
   }
-  if (row < product.rows) multiply_tile<1, kVectors>(product, row);
+  if (row < product.rows) multiply_tile<1, kVectors, kPacked>(product, row);
 }
 
 /// Computes the first `vectors` vectors of each row of C. Every element is summed in order of
 /// depth, whichever tile it falls in.
 HWY_INLINE void multiply(const Product& product, Index vectors) {
-  with_constant<kPanelVectors>(vectors,
-                               [&](auto count) HWY_ATTR { multiply_panel<count()>(product); });
+  with_constant<kPanelVectors>(vectors, [&](auto count) HWY_ATTR {
+    (product.packed ? multiply_panel<count(), true> : multiply_panel<count(), false>)(product);
+  });
 }
 
 }  // namespace gatherops::simd::HWY_NAMESPACE

@@ -20,12 +20,13 @@ namespace {
 
 class Worker {
  public:
-  Worker(const Context& context, const Problem& problem, const Plan& plan, const Results& results)
+  Worker(const Context& context, const Problem& problem, const Plan& plan, const Results& results,
+         Packing packing)
       : plan_(plan) {
     if (plan.most_decode_rows > 0)
       decode_.emplace(context, problem, results, plan.most_decode_rows);
     if (plan.most_prefill_rows > 0)
-      prefill_.emplace(context, problem, results, plan.most_prefill_rows);
+      prefill_.emplace(context, problem, results, plan.most_prefill_rows, packing);
   }
 
   void run(Index index) {
@@ -40,10 +41,10 @@ class Worker {
   std::optional<PrefillKernel> prefill_;
 };
 
-void run(const Context& context, const Problem& problem, const Plan& plan) {
+void run(const Context& context, const Problem& problem, const Plan& plan, Packing packing) {
   const Results results(context, problem, plan);
   run_workers<Worker>(context, plan.threads, std::ssize(plan.tasks), context, problem, plan,
-                      results);
+                      results, packing);
   parallel_for(context,
                useful_threads(context, static_cast<double>(plan.partials * results.stride())),
                std::ssize(plan.splits) * problem.heads, [&](int /*worker*/, Index task) HWY_ATTR {
@@ -60,9 +61,9 @@ namespace gatherops::attend {
 namespace {
 
 void run_plan(const Context& context, const Problem& problem, const Config& config,
-              Index decode_rows) {
+              Index decode_rows, Packing packing = Packing::kNone) {
   const Plan plan = make_plan(problem, static_cast<int>(config["threads"]), decode_rows);
-  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, plan);
+  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, plan, packing);
 }
 
 }  // namespace
@@ -73,6 +74,15 @@ void attention_prefill(const Context& context, const Problem& problem, const Con
 
 void attention_decode(const Context& context, const Problem& problem, const Config& config) {
   run_plan(context, problem, config, kMostDecodeRows);
+}
+
+void attention_bf16(const Context& context, const Problem& problem, const Config& config) {
+  run_plan(context, problem, config, problem.dropout.active() ? 0 : kMostDecodeRows,
+           Packing::kScores);
+}
+
+void attention_bf16_fast(const Context& context, const Problem& problem, const Config& config) {
+  run_plan(context, problem, config, kMostDecodeRows, Packing::kAll);
 }
 
 void attention_mixed(const Context& context, const Problem& problem, const Config& config) {

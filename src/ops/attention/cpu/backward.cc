@@ -23,11 +23,11 @@ KeySums sums_at(const BackwardProblem& problem, const BackwardTask& task,
 class BackwardWorker {
  public:
   BackwardWorker(const Context& context, const BackwardProblem& problem, const BackwardPlan& plan,
-                 const SinkGradient& sinks, const Scratch<float>& waiting)
+                 const SinkGradient& sinks, const Scratch<float>& waiting, Packing packing)
       : problem_(problem),
         plan_(plan),
         waiting_(waiting),
-        strip_(context, problem, plan, sinks),
+        strip_(context, problem, plan, sinks, packing),
         total_(context, plan.most_keys * KeySums::floats_per_key(problem)),
         part_(context, plan.most_parted_keys * KeySums::floats_per_key(problem)) {}
 
@@ -80,13 +80,14 @@ void add_parts(const BackwardProblem& problem, const BackwardTask& head,
   total.write(sequence, head.kv_head);
 }
 
-void run_strips(const Context& context, const BackwardProblem& problem, const Config& config) {
+void run_strips(const Context& context, const BackwardProblem& problem, const Config& config,
+                Packing packing) {
   const auto threads = static_cast<int>(config["threads"]);
   const BackwardPlan plan = plan_backward(problem, threads, config["strip_rows"]);
   const SinkGradient sinks(context, problem);
   const Scratch<float> waiting(context, plan.waiting_keys * KeySums::floats_per_key(problem));
   run_workers<BackwardWorker>(context, threads, std::ssize(plan.tasks), context, problem, plan,
-                              sinks, waiting);
+                              sinks, waiting, packing);
   parallel_for(context, threads, std::ssize(plan.splits), [&](int /*worker*/, Index head) HWY_ATTR {
     add_parts(problem, plan.splits[head], waiting);
   });
@@ -102,7 +103,12 @@ namespace gatherops::attend {
 
 void attention_backward_strips(const Context& context, const BackwardProblem& problem,
                                const Config& config) {
-  GATHEROPS_DISPATCH(context.cpu_backend, run_strips)(context, problem, config);
+  GATHEROPS_DISPATCH(context.cpu_backend, run_strips)(context, problem, config, Packing::kNone);
+}
+
+void attention_backward_bf16(const Context& context, const BackwardProblem& problem,
+                             const Config& config) {
+  GATHEROPS_DISPATCH(context.cpu_backend, run_strips)(context, problem, config, Packing::kScores);
 }
 
 }  // namespace gatherops::attend

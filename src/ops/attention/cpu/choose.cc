@@ -44,12 +44,30 @@ bool supports_mixed(const Problem& problem, const Capabilities& cpu) {
          has_short_sequence(problem) && has_long_sequence(problem);
 }
 
+/// bfloat16 holds every 8-bit value. Short sequences still take the decode loops.
+bool supports_bf16(const Problem& problem, const Capabilities& cpu) {
+  const DType cache = problem.k.dtype();
+  return supports_prefill(problem, cpu) && problem.q.dtype() == DType::kBFloat16 &&
+         (cache == DType::kBFloat16 || is_quantized(cache)) &&
+         (problem.dropout.active() || has_long_sequence(problem));
+}
+
+bool supports_bf16_fast(const Problem& problem, const Capabilities& cpu) {
+  return problem.precision == Precision::kFast && !problem.dropout.active() &&
+         supports_bf16(problem, cpu);
+}
+
 Config attention_config(const Problem& problem, const Capabilities& cpu) {
   return {{"threads", useful_threads(cpu.threads, total_cost(problem))}};
 }
 
 bool supports_strips(const BackwardProblem& problem, const Capabilities& cpu) {
   return supports_prefill(problem, cpu) && problem.heads > 0;
+}
+
+bool supports_bf16_strips(const BackwardProblem& problem, const Capabilities& cpu) {
+  return supports_strips(problem, cpu) && problem.q.dtype() == DType::kBFloat16 &&
+         problem.grad_output.dtype() == DType::kBFloat16;
 }
 
 Config strips_config(const BackwardProblem& problem, const Capabilities& cpu) {
@@ -82,6 +100,12 @@ Config write_config(const CacheWriteProblem& problem, const Capabilities& cpu) {
 constinit const simd::Chooser<Problem> kCpuAttention{
     {GATHEROPS_KERNEL(kCpuAttention, attention_decode), .runs_on = simd::has_vectors,
      .supports = supports_decode, .configure = attention_config},
+    {GATHEROPS_KERNEL(kCpuAttention, attention_bf16_fast), .runs_on = simd::has_bfloat16,
+     .supports = supports_bf16_fast, .by_default = simd::has_fast_bfloat16,
+     .configure = attention_config},
+    {GATHEROPS_KERNEL(kCpuAttention, attention_bf16), .runs_on = simd::has_bfloat16,
+     .supports = supports_bf16, .by_default = simd::has_fast_bfloat16,
+     .configure = attention_config},
     {GATHEROPS_KERNEL(kCpuAttention, attention_mixed), .runs_on = simd::has_vectors,
      .supports = supports_mixed, .configure = attention_config},
     {GATHEROPS_KERNEL(kCpuAttention, attention_prefill), .runs_on = simd::has_vectors,
@@ -90,6 +114,9 @@ constinit const simd::Chooser<Problem> kCpuAttention{
 };
 
 constinit const simd::Chooser<BackwardProblem> kCpuAttentionBackward{
+    {GATHEROPS_KERNEL(kCpuAttentionBackward, attention_backward_bf16),
+     .runs_on = simd::has_bfloat16, .supports = supports_bf16_strips,
+     .by_default = simd::has_fast_bfloat16, .configure = strips_config},
     {GATHEROPS_KERNEL(kCpuAttentionBackward, attention_backward_strips),
      .runs_on = simd::has_vectors, .supports = supports_strips, .configure = strips_config},
     {GATHEROPS_KERNEL(kCpuAttentionBackward, attention_backward_reference)},

@@ -11,6 +11,7 @@
 
 #include "ops/attention/cpu/mask.h"
 #include "ops/attention/cpu/plan.h"
+#include "simd/bfloat16-inl.h"
 #include "simd/math-inl.h"
 #include "simd/rows-inl.h"
 
@@ -40,12 +41,22 @@ HWY_INLINE void list_rows(const Problem& problem, Range kv_heads, Range run, Row
   }
 }
 
+/// What a head's dot products with keys, as vectors hold them, are multiplied by.
+HWY_INLINE float score_scale(const Problem& problem, Index head) {
+  return static_cast<float>(problem.scale_of(head) * vector_unit(problem.k.dtype()));
+}
+
 /// Widens a row's query and multiplies it by the scale. Writes whole vectors.
 HWY_INLINE void load_query(const Problem& problem, const Sequence& sequence, Row row, float* to) {
   widen_rows(at_query(problem.q, sequence, row.query, row.head), 1, 0, to, 0);
-  const Floats scale = hn::Set(
-      kFloats, static_cast<float>(problem.scale_of(row.head) * vector_unit(problem.k.dtype())));
+  const Floats scale = hn::Set(kFloats, score_scale(problem, row.head));
   for (Index c = 0; c < problem.channels; c += kLanes) store(hn::Mul(load(to + c), scale), to + c);
+}
+
+/// Packs a row whose values bfloat16 holds exactly. `to` has room for the widened row.
+HWY_INLINE void load_packed(const Rows& row, float* to) {
+  widen_rows(row, 1, 0, to, 0);
+  pack_row(to, row.columns, to);
 }
 
 /// Writes the address of each key's row of K or V, at KV head 0.

@@ -33,10 +33,16 @@ constexpr Index lane_of(Index row, Index depth) {
   return row / kPanelWidth * kPanelWidth * depth + row % kPanelWidth;
 }
 
+/// What softmax_step does beside finding the weights.
+enum class Weights : std::uint8_t {
+  kPlain,
+  kDotted,  ///< `row_dot` sums them times `factors`, which are laid out as `scores`.
+  kPacked,  ///< Those of keys 2i and 2i + 1 are packed into row i. `row_sum` takes them unrounded.
+};
+
 /// One step of the online softmax. Turns `scores`, [keys, kPanelWidth], into weights, updates each
-/// row's `row_max` and `row_sum`, and writes the factor for its earlier sums to `rescale`. With
-/// kWeighted, `row_dot` likewise sums the weights times `factors`, which are laid out as `scores`.
-template <int kVectors, bool kWeighted = false>
+/// row's `row_max` and `row_sum`, and writes the factor for its earlier sums to `rescale`.
+template <int kVectors, Weights kWeights = Weights::kPlain>
 HWY_NOINLINE void softmax_step(float* scores, Index keys, float* row_max, float* row_sum,
                                float* rescale, const float* factors = nullptr,
                                float* row_dot = nullptr) {
@@ -58,25 +64,47 @@ HWY_NOINLINE void softmax_step(float* scores, Index keys, float* row_max, float*
     store(exp_of_nonpositive(hn::Sub(before, origins[v])), rescale + v * kLanes);
     sums[v] = dots[v] = hn::Zero(kFloats);
   }
-  for (float* key = scores; key != end; key += kPanelWidth) {
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats weight = exp_of_nonpositive(hn::Sub(load(key + v * kLanes), origins[v]));
-      store(weight, key + v * kLanes);
-      sums[v] = hn::Add(sums[v], weight);
-      if constexpr (kWeighted)
-        dots[v] = hn::MulAdd(weight, load(factors + (key - scores) + v * kLanes), dots[v]);
+  const auto weigh = [&](const float* key, int v) HWY_ATTR {
+    const Floats weight = exp_of_nonpositive(hn::Sub(load(key + v * kLanes), origins[v]));
+    sums[v] = hn::Add(sums[v], weight);
+    return weight;
+  };
+  if constexpr (kWeights == Weights::kPacked) {
+    if (keys % 2 != 0) std::fill_n(end, kPanelWidth, kMasked);
+    float* to = scores;
+    for (const float* key = scores; key < end; key += 2 * kPanelWidth, to += kPanelWidth) {
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats first = weigh(key, v);
+        store(round_and_pack(first, weigh(key + kPanelWidth, v)), to + v * kLanes);
+      }
+    }
+  } else {
+    for (float* key = scores; key != end; key += kPanelWidth) {
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats weight = weigh(key, v);
+        store(weight, key + v * kLanes);
+        if constexpr (kWeights == Weights::kDotted)
+          dots[v] = hn::MulAdd(weight, load(factors + (key - scores) + v * kLanes), dots[v]);
+      }
     }
   }
   HWY_UNROLL(4)
   for (int v = 0; v < kVectors; ++v) {
     store(hn::MulAdd(load(row_sum + v * kLanes), load(rescale + v * kLanes), sums[v]),
           row_sum + v * kLanes);
-    if constexpr (kWeighted) {
+    if constexpr (kWeights == Weights::kDotted) {
       store(hn::MulAdd(load(row_dot + v * kLanes), load(rescale + v * kLanes), dots[v]),
             row_dot + v * kLanes);
     }
   }
+}
+
+/// Transposes kLanes rows of whole vectors into their lanes of a panel.
+HWY_INLINE void rows_to_lanes(const float* rows, Index stride, Index columns, float* lanes) {
+  for (Index c = 0; c < columns; c += kLanes)
+    transpose_square(rows + c, stride, lanes + c * kPanelWidth, kPanelWidth);
 }
 
 /// Applies ScoreRules to a panel, if they change it.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "ops/attention/problem.h"
@@ -13,6 +14,13 @@ namespace gatherops::attend {
 /// A row is one query of one head. The rows that share a KV head are numbered query * group + head.
 /// The decode kernel takes a sequence of up to this many.
 constexpr Index kMostDecodeRows = 16;
+
+/// Which products take bfloat16 dot products, and not float32 multiply-adds.
+enum class Packing : std::uint8_t {
+  kNone,
+  kScores,  ///< Those whose factors are the call's own data, so nothing is rounded.
+  kAll,     ///< Also that of the weights, which are rounded for it.
+};
 
 struct Task {
   Index sequence;

@@ -22,11 +22,14 @@ namespace gatherops::attend::HWY_NAMESPACE {
 class PrefillKernel {
  public:
   PrefillKernel(const Context& context, const Problem& problem, const Results& results,
-                Index most_rows)
+                Index most_rows, Packing packing)
       : problem_(problem),
         results_(results),
+        packs_scores_(packing != Packing::kNone),
+        packs_weights_(packing == Packing::kAll),
+        depth_(packs_scores_ ? ceil_div(problem.channels, 2) : problem.channels),
         rules_(context, problem),
-        query_stride_(round_up(problem.channels, kLanes)),
+        query_stride_(round_up(depth_, kLanes)),
         tile_stride_(tile_stride_for(problem)),
         capacity_(round_up(most_rows, kPanelWidth)),
         rows_(context, capacity_),
@@ -58,11 +61,10 @@ class PrefillKernel {
             mask_effect(problem_, *sequence_, &rows_[panel.begin], panel.size(), keys);
         if (!mask.keeps_some) continue;
         if (!loaded) {
-          load_tile(problem_.k, tile, k_tile_.data());
-          load_tile(problem_.v, tile, v_tile_.data());
+          load_tiles(tile);
           loaded = true;
         }
-        attend(panel, keys, (keys.begin - tile.begin) * tile_stride_, mask.changes_some);
+        attend(panel, keys, keys.begin - tile.begin, mask.changes_some);
       }
     }
     finish();
@@ -70,8 +72,11 @@ class PrefillKernel {
 
  private:
   [[nodiscard]] Range keys_seen(Range rows) const {
-    return problem_.keys_seen(
+    Range keys = problem_.keys_seen(
         *sequence_, {.begin = rows_[rows.begin].query, .end = rows_[rows.end - 1].query + 1});
+    // A key is packed with the same neighbour, whichever rows see it.
+    if (packs_weights_ && !keys.empty()) keys.begin -= (keys.begin - task_->keys.begin) & 1;
+    return keys;
   }
 
   HWY_NOINLINE void start() {
@@ -90,13 +95,26 @@ class PrefillKernel {
           const Row ahead = rows_[first + i + kLanes];
           prefetch_row(at_query(problem_.q, *sequence_, ahead.query, ahead.head));
         }
-        load_query(problem_, *sequence_, rows_[first + i], &staging_[i * tile_stride_]);
+        const Row row = rows_[first + i];
+        float* const staged = &staging_[i * tile_stride_];
+        if (packs_scores_) {
+          load_packed(at_query(problem_.q, *sequence_, row.query, row.head), staged);
+        } else {
+          load_query(problem_, *sequence_, row, staged);
+        }
       }
-      float* const lanes = &queries_[lane_of(first, query_stride_)];
-      for (Index c = 0; c < query_stride_; c += kLanes) {
-        transpose_square(&staging_[c], tile_stride_, lanes + c * kPanelWidth, kPanelWidth);
-      }
+      rows_to_lanes(staging_.data(), tile_stride_, depth_,
+                    &queries_[lane_of(first, query_stride_)]);
     }
+  }
+
+  void load_tiles(Range keys) const {
+    load_tile(problem_.k, keys, k_tile_.data());
+    for (Index i = 0; packs_scores_ && i < keys.size(); ++i)
+      pack_row(&k_tile_[i * tile_stride_], problem_.channels, &k_tile_[i * tile_stride_]);
+    load_tile(problem_.v, keys, v_tile_.data());
+    if (packs_weights_)
+      pack_columns(v_tile_.data(), tile_stride_, keys.size(), problem_.value_channels);
   }
 
   HWY_NOINLINE void load_tile(const HeadRows& tensor, Range keys, float* tile) const {
@@ -112,16 +130,18 @@ class PrefillKernel {
     }
   }
 
-  /// `offset` is where `keys` start in the loaded tiles.
-  void attend(Range panel, Range keys, Index offset, bool masked) {
+  /// `first` is the place of `keys` in the loaded tiles.
+  void attend(Range panel, Range keys, Index first, bool masked) {
     const Index vectors = ceil_div(panel.size(), kLanes);
-    multiply({.a = &k_tile_[offset],
+    multiply({.a = &k_tile_[first * tile_stride_],
               .a_row_stride = tile_stride_,
               .a_depth_stride = 1,
               .b = &queries_[lane_of(panel.begin, query_stride_)],
               .c = scores_.data(),
               .rows = keys.size(),
-              .depth = problem_.channels},
+              .depth = depth_,
+              .packed = packs_scores_,
+              .scale = score_scale(problem_, rows_[0].head)},
              vectors);
 
     const std::span<const Row> rows(&rows_[panel.begin], panel.size());
@@ -129,18 +149,22 @@ class PrefillKernel {
 
     std::array<float, kPanelWidth> rescale;
     with_constant<kPanelVectors>(vectors, [&](auto count) HWY_ATTR {
-      softmax_step<count()>(scores_.data(), keys.size(), &row_max_[panel.begin],
-                            &row_sum_[panel.begin], rescale.data());
+      const auto step =
+          packs_weights_ ? softmax_step<count(), Weights::kPacked> : softmax_step<count()>;
+      step(scores_.data(), keys.size(), &row_max_[panel.begin], &row_sum_[panel.begin],
+           rescale.data(), nullptr, nullptr);
     });
     if (problem_.dropout.active()) seeds_.drop(panel, keys, scores_.data());
-    multiply({.a = &v_tile_[offset],
+    const Index keys_a_row = packs_weights_ ? 2 : 1;
+    multiply({.a = &v_tile_[first / keys_a_row * tile_stride_],
               .a_row_stride = 1,
               .a_depth_stride = tile_stride_,
               .b = scores_.data(),
               .c = &sums_[lane_of(panel.begin, results_.stride())],
               .rows = problem_.value_channels,
-              .depth = keys.size(),
-              .rescale = rescale.data()},
+              .depth = ceil_div(keys.size(), keys_a_row),
+              .rescale = rescale.data(),
+              .packed = packs_weights_},
              vectors);
   }
 
@@ -164,6 +188,9 @@ class PrefillKernel {
 
   const Problem& problem_;
   const Results& results_;
+  bool packs_scores_;
+  bool packs_weights_;
+  Index depth_;  // Of the scores' product, in floats.
   PanelRules rules_;
   Index query_stride_;
   Index tile_stride_;

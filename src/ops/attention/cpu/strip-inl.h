@@ -48,9 +48,10 @@ HWY_NOINLINE void score_gradients(const float* powers, const float* grad_weights
 class Strip {
  public:
   Strip(const Context& context, const BackwardProblem& problem, const BackwardPlan& plan,
-        const SinkGradient& sinks)
+        const SinkGradient& sinks, Packing packing)
       : problem_(problem),
         sinks_(sinks),
+        packed_(packing != Packing::kNone),
         rules_(context, problem),
         dropout_(context, problem, plan.strip_rows),
         depth_(round_up(std::max(problem.channels, problem.value_channels), kLanes)),
@@ -68,6 +69,8 @@ class Strip {
         deltas_(context, plan.strip_rows),
         k_(context, plan.most_task_keys * stride_),
         v_(context, plan.most_task_keys * stride_),
+        packed_k_(context, packed_ ? plan.most_task_keys * stride_ : 0),
+        staging_(context, packed_ ? kLanes * stride_ : 0, 0.0F),
         weights_(context, kSlotFloats),
         grad_scores_(context, kSlotFloats),
         slots_(context, most_slots_),
@@ -83,6 +86,10 @@ class Strip {
     for (const auto& [tensor, to] : {std::pair(&problem_.k, &k_), std::pair(&problem_.v, &v_)}) {
       widen_rows(problem_.from_key(*tensor, *sequence_, first_key_, kv_head_), keys.size(),
                  keys.size(), to->data(), stride_);
+    }
+    for (Index at = 0; packed_ && at < keys.size() * stride_; at += stride_) {
+      pack_row(&k_[at], problem_.channels, &packed_k_[at]);
+      pack_row(&v_[at], problem_.value_channels, &v_[at]);
     }
   }
 
@@ -135,13 +142,18 @@ class Strip {
         load_query(problem_, *sequence_, rows_[row], &q_rows_[row * stride_]);
         widen_rows(row_of(problem_.grad_output, row), 1, 0, &incoming_rows_[row * stride_], 0);
       }
-      for (Index c = 0; c < depth_; c += kLanes) {
-        const Index from = first * stride_ + c;
-        const Index to = lane_of(first, depth_) + c * kPanelWidth;
-        transpose_square(&q_rows_[from], stride_, &q_lanes_[to], kPanelWidth);
-        transpose_square(&incoming_rows_[from], stride_, &incoming_lanes_[to], kPanelWidth);
-      }
+      fill_lanes(problem_.q, q_rows_, first, q_lanes_);
+      fill_lanes(problem_.grad_output, incoming_rows_, first, incoming_lanes_);
     }
+  }
+
+  /// For the vector of rows from `first` on, which `widened` already holds.
+  void fill_lanes(const HeadRows& tensor, const Scratch<float>& widened, Index first,
+                  const Scratch<float>& lanes) const {
+    for (Index i = 0; packed_ && i < kLanes; ++i)
+      load_packed(row_of(tensor, first + i), &staging_[i * stride_]);
+    rows_to_lanes(packed_ ? staging_.data() : &widened[first * stride_], stride_,
+                  packed_ ? ceil_div(depth_, 2) : depth_, &lanes[lane_of(first, depth_)]);
   }
 
   /// The first sweep. Tiles are counted from key 0, so no sum depends on the strip's size.
@@ -174,20 +186,23 @@ class Strip {
     const Index vectors = ceil_div(panel.size(), kLanes);
     const Range keys = slot.keys;
     const auto dot_products = [&](const Scratch<float>& tensor, const Scratch<float>& lanes,
-                                  Index depth, float* to) HWY_ATTR {
+                                  Index depth, float scale, float* to) HWY_ATTR {
       multiply({.a = &tensor[(keys.begin - first_key_) * stride_],
                 .a_row_stride = stride_,
                 .a_depth_stride = 1,
                 .b = &lanes[lane_of(panel.begin, depth_)],
                 .c = to,
                 .rows = keys.size(),
-                .depth = depth},
+                .depth = packed_ ? ceil_div(depth, 2) : depth,
+                .packed = packed_,
+                .scale = scale},
                vectors);
     };
     float* const grad_weights = scores + kSlotFloats;
-    dot_products(v_, incoming_lanes_, problem_.value_channels, grad_weights);
+    dot_products(v_, incoming_lanes_, problem_.value_channels, 1, grad_weights);
     drop(panel, keys, grad_weights);
-    dot_products(k_, q_lanes_, problem_.channels, scores);
+    dot_products(packed_ ? packed_k_ : k_, q_lanes_, problem_.channels,
+                 score_scale(problem_, rows_[0].head), scores);
     if (problem_.softcap) {
       const Floats inverse = hn::Set(kFloats, static_cast<float>(1 / *problem_.softcap));
       for_each_vector_of(panel, keys, [&](Index at) HWY_ATTR {
@@ -198,9 +213,9 @@ class Strip {
     rules_.apply(b_, {&rows_[panel.begin], rows_.data() + panel.end}, keys, masked, scores);
     std::array<float, kPanelWidth> rescale;
     with_constant<kPanelVectors>(vectors, [&](auto count) HWY_ATTR {
-      softmax_step<count(), true>(scores, keys.size(), &row_max_[panel.begin],
-                                  &row_sum_[panel.begin], rescale.data(), grad_weights,
-                                  &deltas_[panel.begin]);
+      softmax_step<count(), Weights::kDotted>(scores, keys.size(), &row_max_[panel.begin],
+                                              &row_sum_[panel.begin], rescale.data(), grad_weights,
+                                              &deltas_[panel.begin]);
     });
   }
 
@@ -310,6 +325,7 @@ class Strip {
 
   const BackwardProblem& problem_;
   const SinkGradient& sinks_;
+  bool packed_;  // Whether the scores and dP take bfloat16 dot products.
   PanelRules rules_;
   DropoutLanes dropout_;
   Index depth_;   // The wider head, padded to whole vectors.
@@ -332,6 +348,8 @@ class Strip {
   Scratch<float> deltas_;
   Scratch<float> k_;  // [the task's keys, stride_]
   Scratch<float> v_;
+  Scratch<float> packed_k_;
+  Scratch<float> staging_;  // kLanes packed rows.
   Scratch<float> weights_;  // [a block's panels, kTileKeys, kPanelWidth]
   Scratch<float> grad_scores_;
   Scratch<Slot> slots_;

@@ -19,6 +19,11 @@ bool supports_conv(const ConvProblem& problem, const Capabilities& /*cpu*/) {
   return suits_vectors(problem.sources, problem.pairs.num_sources);
 }
 
+bool supports_bf16_conv(const ConvProblem& problem, const Capabilities& cpu) {
+  return supports_conv(problem, cpu) && problem.sources.dtype == DType::kBFloat16 &&
+         problem.weight.dtype() == DType::kBFloat16;
+}
+
 /// Larger blocks fetch the weights less often, while the sums stay in the second-level cache.
 Index block_size(const ConvProblem& problem, int threads) {
   const Index fitting = std::clamp<Index>(32768 / problem.targets.columns, 384, 1024);
@@ -72,6 +77,9 @@ constinit const simd::Chooser<FromPairsCall, std::optional<MapData>> kCpuFromPai
 };
 
 constinit const simd::Chooser<ConvProblem> kCpuConv{
+    {GATHEROPS_KERNEL(kCpuConv, conv_bf16), .runs_on = simd::has_bfloat16,
+     .supports = supports_bf16_conv, .by_default = simd::has_fast_bfloat16,
+     .configure = conv_config},
     {GATHEROPS_KERNEL(kCpuConv, conv_simd), .runs_on = simd::has_vectors, .supports = supports_conv,
      .configure = conv_config},
     {GATHEROPS_KERNEL(kCpuConv, conv_reference)},

@@ -50,7 +50,7 @@ struct Pass {
   Range floats_ahead;
 };
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kPacked>
 HWY_INLINE void add_tile(const Batch& batch, const Pass& pass, Index first) {
   for (Index at = pass.floats_ahead.begin; at < pass.floats_ahead.end; at += kLineFloats) {
     HWY_UNROLL(8)
@@ -59,38 +59,46 @@ HWY_INLINE void add_tile(const Batch& batch, const Pass& pass, Index first) {
   std::array<const float*, kRows> from;
   HWY_UNROLL(8)
   for (int row = 0; row < kRows; ++row) from[row] = batch.from[first + row];
-  Tile<kRows, kVectors> tile;
+  Tile<kRows, kVectors, kPacked> tile;
   const float* weights = pass.weights;
   const Index depth = pass.depth;
   HWY_UNROLL(2)
   for (Index k = 0; k < depth; ++k, weights += kVectors * kLanes) {
-    tile.add_outer_product([&](int row) { return from[row][k]; }, weights);
+    tile.add_outer_product(
+        [&](int row) {
+          float element = 0;
+          hwy::CopyBytes<sizeof(float)>(from[row] + k, &element);
+          return element;
+        },
+        weights);
   }
   const Index column = pass.column;
   float* const* const to = batch.to + first;
   tile.for_each_row([&](int row, const auto& sums) HWY_ATTR { add_to(to[row] + column, sums); });
 }
 
-template <int kVectors>
+template <int kVectors, bool kPacked>
 HWY_NOINLINE void add_panel(const Batch& batch, const Pass& pass) {
   // A narrow panel needs more rows to hide the latency of a multiply-add.
   constexpr int kRows = kVectors == kPanelVectors ? kTileRows : kTallTile;
   Index first = 0;
   for (; first + kShortTile < batch.count; first += kRows) {
-    add_tile<kRows, kVectors>(batch, pass, first);
+    add_tile<kRows, kVectors, kPacked>(batch, pass, first);
   }
-  if (first < batch.count) add_tile<kShortTile, kVectors>(batch, pass, first);
+  if (first < batch.count) add_tile<kShortTile, kVectors, kPacked>(batch, pass, first);
 }
 
 class Worker {
  public:
   Worker(const Context& context, const ConvProblem& problem, const PackedWeights& weights,
-         Index block)
+         Index block, bool packed)
       : problem_(problem),
         weights_(weights),
         block_(block),
+        packed_(packed),
         stride_(round_up(problem.targets.columns, kLanes)),
-        sources_(context, problem.sources, problem.pairs.source_rows, kBatchPairs, false),
+        sources_(context, problem.sources, problem.pairs.source_rows, kBatchPairs,
+                 packed ? RowForm::kPacked : RowForm::kFloats),
         sums_(context, (block + 2) * stride_),
         // Prefetches read past the queue.
         from_(context, kQueuedPairs + 2 * kBatchPairs, sums_.data()),
@@ -162,7 +170,7 @@ class Worker {
   }
 
   void flush() {
-    const Index depth = problem_.sources.columns;
+    const Index depth = ceil_div(problem_.sources.columns, packed_ ? 2 : 1);
     const Index share = round_up(ceil_div(depth, ceil_div(stride_, kPanelWidth)), kLineFloats);
     for (const Batch& batch : std::span(batches_).first(queued_)) {
       for (Index column = 0; column < stride_; column += kPanelWidth) {
@@ -172,7 +180,7 @@ class Worker {
                         .ahead = batch.from + (stride_ > kPanelWidth ? batch.count : kPairsAhead),
                         .floats_ahead = nth_range(column / kPanelWidth, share, depth)};
         with_constant<kPanelVectors>((stride_ - column) / kLanes, [&](auto vectors) HWY_ATTR {
-          add_panel<vectors()>(batch, pass);
+          (packed_ ? add_panel<vectors(), true> : add_panel<vectors(), false>)(batch, pass);
         });
       }
     }
@@ -183,6 +191,7 @@ class Worker {
   const ConvProblem& problem_;
   const PackedWeights& weights_;
   Index block_;
+  bool packed_;  // Whether the products are bfloat16 dot products.
   Index stride_;
   RowPointers sources_;
   Scratch<float> sums_;  // A block, the bias and the spare row.
@@ -193,12 +202,12 @@ class Worker {
   Index queued_pairs_ = 0;
 };
 
-void run(const Context& context, const ConvProblem& problem, const Config& config) {
-  const PackedWeights weights(context, problem.weight);
+void run(const Context& context, const ConvProblem& problem, const Config& config, bool packed) {
+  const PackedWeights weights(context, problem.weight, packed);
   const auto threads = static_cast<int>(config["threads"]);
   const Index block = config["block_rows"];
   run_workers<Worker>(context, threads, ceil_div(problem.pairs.num_targets, block), context,
-                      problem, weights, block);
+                      problem, weights, block, packed);
 }
 
 }  // namespace
@@ -209,7 +218,11 @@ HWY_AFTER_NAMESPACE();
 namespace gatherops::sparse {
 
 void conv_simd(const Context& context, const ConvProblem& problem, const Config& config) {
-  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, config);
+  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, config, false);
+}
+
+void conv_bf16(const Context& context, const ConvProblem& problem, const Config& config) {
+  GATHEROPS_DISPATCH(context.cpu_backend, run)(context, problem, config, true);
 }
 
 }  // namespace gatherops::sparse

@@ -24,8 +24,9 @@ using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 /// For each tap, dense float panels of kPanelWidth columns, the last one only as wide as it needs.
 class PackedWeights {
  public:
-  /// `weight` is [*kernel_size, depth, columns], and not empty.
-  PackedWeights(const Context& context, const TensorView& weight)
+  /// `weight` is [*kernel_size, depth, columns], and not empty. With `in_pairs` it is bfloat16, and
+  /// each float holds two steps of depth.
+  PackedWeights(const Context& context, const TensorView& weight, bool in_pairs)
       : by_depth_(weight),
         by_column_(transposed(weight, weight.rank() - 2, weight.rank() - 1)),
         depth_(round_up(by_depth_.rows(), kLanes)),
@@ -37,7 +38,9 @@ class PackedWeights {
     const Scratch<float> staged(context, threads * kLanes * depth_);
     parallel_for(context, threads, taps_, [&](int worker, Index tap) HWY_ATTR {
       for (Index column = 0; column < columns_; column += kPanelWidth) {
-        pack(tap, column, &staged[worker * kLanes * depth_]);
+        const Index width = std::min(kPanelWidth, columns_ - column);
+        fill_panel(tap, column, width, &staged[worker * kLanes * depth_]);
+        if (in_pairs) pack_columns(panel(tap, column), width, by_depth_.rows(), width);
       }
     });
   }
@@ -47,8 +50,7 @@ class PackedWeights {
   }
 
  private:
-  void pack(Index tap, Index first, float* staged) const {
-    const Index width = std::min(kPanelWidth, columns_ - first);
+  void fill_panel(Index tap, Index first, Index width, float* staged) const {
     const Index columns = by_depth_.columns();
     const Rows rows = by_depth_.token(tap);
     if (rows.column_bytes == nullptr) {
