@@ -41,7 +41,7 @@ HWY_NOINLINE inline void gather_rows(const Rows& rows, const std::int32_t* order
 }
 
 enum class RowForm : std::uint8_t {
-  kFloats,
+  kFloat32,
   kWholeVectors,  ///< Floats that can be read to the end of their last vector.
   kPacked,        ///< Of bfloat16 rows. The floats may alias them, so read them as bytes.
 };
@@ -83,7 +83,7 @@ class RowPointers {
  private:
   static bool has_form(const Rows& rows, RowForm form) {
     if (rows.column_bytes != nullptr) return false;
-    if (form == RowForm::kFloats) return rows.dtype == DType::kFloat32;
+    if (form == RowForm::kFloat32) return rows.dtype == DType::kFloat32;
     return form == RowForm::kPacked && rows.columns % 2 == 0 && rows.row_bytes % 4 == 0 &&
            reinterpret_cast<std::uintptr_t>(rows.data) % alignof(float) == 0;
   }

@@ -171,7 +171,7 @@ def step(q, k, v, k_cache, v_cache, out=None, **scales):
         *((torch.tensor([1, x]), ValueError, "be positive") for x in (0.0, -2.0, math.nan)),
         (torch.ones(3), ValueError, r"broadcast to \[Hkv\]"),
         (torch.ones(2, 1), ValueError, r"broadcast to \[Hkv\]"),
-        (torch.ones(2, device="meta"), ValueError, "be on"),
+        (torch.ones(2, device="meta"), ValueError, "be (on|a plain)"),
         (torch.ones(2).double(), TypeError, "be float32"),
         (torch.ones(2).bfloat16(), TypeError, "be float32"),
         ("1", TypeError, "be a number"),

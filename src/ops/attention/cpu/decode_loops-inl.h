@@ -10,116 +10,106 @@
 
 #include <array>
 
-#include "ops/attention/cpu/common-inl.h"
-#include "ops/attention/cpu/prefetch.h"
-#include "simd/blocks-inl.h"
+#include "ops/attention/cpu/key_walk-inl.h"
 #include "simd/pairs-inl.h"
 #include "simd/shuffles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatherops::attend::HWY_NAMESPACE {
 
-constexpr Index kDecodeKeys = 16;
+#ifndef HINT
+#define HINT Cache::kL1
+#endif
 constexpr int kRowsAtOnce = 4;
-/// Half of the registers hold sums.
-constexpr int kSums = HWY_REGISTERS / 2;
-using KeyAddresses = std::array<const std::byte*, kDecodeKeys>;
+/// Whether half of the registers hold a vector for each row and key of a step.
+template <int kRows>
+constexpr bool kStepFitsRegisters = kRows * kStepKeys <= HWY_REGISTERS / 2;
 
-/// One head's rows of K or V in a tile, read four at a time. Rows of zeros fill the last four.
-struct KeyRows {
-  const std::byte* const* addresses;
-  Index offset;  ///< In bytes, from each address.
-  Index fours;
+template <std::size_t kVectors, std::size_t kKeys>
+using KeyVectors = std::array<std::array<Floats, kVectors>, kKeys>;
 
-  /// Whole tiles are read in Gray-code order. A steady stride would send the hardware prefetcher
-  /// past the end of each page, which costs a tenth of the bandwidth.
-  [[nodiscard]] Index first_of(Index turn) const {
-    return 4 * (4 * fours == kDecodeKeys ? turn ^ (turn >> 1) : turn);
-  }
-
-  template <class T>
-  [[nodiscard]] const T* row(Index key) const {
-    return reinterpret_cast<const T*>(addresses[key] + offset);
-  }
-};
-
-/// The next tile's K and V. Two streams draw more from memory than one.
-struct Ahead {
-  SpanPrefetcher::Cursor k;
-  SpanPrefetcher::Cursor v;
-
-  /// Asks for as many bytes as a kernel has just read.
-  template <std::size_t kBytes>
-  HWY_INLINE void keep_pace() {
-    constexpr auto kLines = static_cast<int>(ceil_div(kBytes, 2 * kCacheLine));
-    k.step<kLines>();
-    v.step<kLines>();
-  }
-};
-
-template <int kOuter, int kInner>
-HWY_INLINE std::array<std::array<Floats, kInner>, kOuter> zeros() {
-  std::array<std::array<Floats, kInner>, kOuter> vectors;
-  HWY_UNROLL(4)
-  for (auto& row : vectors) {
+/// Calls `body(first channel, vectors)` along kKeys rows, with one or two vectors of each, and
+/// prefetches as much of the rows `ahead`.
+template <class T, std::size_t kKeys, class Body>
+HWY_INLINE void read_rows(const std::array<const T*, kKeys>& rows,
+                          const std::array<const T*, kKeys>& ahead, Index channels,
+                          const Body& body) {
+  constexpr Index kChunk = std::max<Index>(kPairLanes, kCacheLine / sizeof(T));
+  const auto prefetch = [&](Index first) HWY_ATTR {
     HWY_UNROLL(4)
-    for (Floats& vector : row) vector = hn::Zero(kFloats);
-  }
-  return vectors;
-}
-
-/// The dot products of kRows queries with kKeys keys, before the sum over lanes.
-template <class T, int kRows, int kKeys>
-HWY_INLINE std::array<std::array<Floats, kKeys>, kRows> dot_keys(
-    const std::array<const T*, kKeys>& keys, const float* queries, Index query_stride,
-    Index channels, Ahead& ahead) {
-  auto dots = zeros<kRows, kKeys>();
-  const auto add = [&](Index channel, const auto& read_key) HWY_ATTR {
-    std::array<Floats, kKeys> key;
-    HWY_UNROLL(4)
-    for (int j = 0; j < kKeys; ++j) key[j] = in_register(read_key(keys[j]));
-    HWY_UNROLL(4)
-    for (int r = 0; r < kRows; ++r) {
-      const Floats query = in_register(load(queries + r * query_stride + channel));
-      HWY_UNROLL(4)
-      for (int j = 0; j < kKeys; ++j) dots[r][j] = hn::MulAdd(query, key[j], dots[r][j]);
-    }
+    for (const T* row : ahead) prefetch_bytes<HINT>(row + first, kChunk * sizeof(T));
   };
-  const auto add_pair = [&](Index first) HWY_ATTR {
-    add(first, [&](const T* key) HWY_ATTR { return load_pair(key + first)[0]; });
-    add(first + kLanes, [&](const T* key) HWY_ATTR { return load_pair(key + first)[1]; });
+  const auto read_pairs = [&](Index first) HWY_ATTR {
+    KeyVectors<2, kKeys> pairs;
+    HWY_UNROLL(4)
+    for (std::size_t j = 0; j < kKeys; ++j) {
+      const Pair pair = load_pair(rows[j] + first);
+      pairs[j] = {in_register(pair[0]), in_register(pair[1])};
+    }
+    body(first, pairs);
   };
   Index first = 0;
-  for (; first + 2 * kPairLanes <= channels; first += 2 * kPairLanes) {
-    ahead.keep_pace<2 * kPairLanes * kKeys * sizeof(T)>();
-    add_pair(first);
-    add_pair(first + kPairLanes);
+  for (; first + kChunk <= channels; first += kChunk) {
+    prefetch(first);
+    HWY_UNROLL(2)
+    for (Index i = 0; i < kChunk; i += kPairLanes) read_pairs(first + i);
   }
-  if (first < channels) [[unlikely]] {
-    ahead.keep_pace<kKeys * kPairLanes * sizeof(T)>();
-    if (first + kPairLanes <= channels) {
-      add_pair(first);
-      first += kPairLanes;
-    }
-    for (; first < channels; first += kLanes) {
-      add(first, [&](const T* key) HWY_ATTR { return load(key + first, channels - first); });
-    }
+  if (first == channels) [[likely]] return;
+  prefetch(first);
+  for (; kChunk > kPairLanes && first + kPairLanes <= channels; first += kPairLanes) read_pairs(first);
+  for (; first < channels; first += kLanes) {
+    KeyVectors<1, kKeys> last;
+    HWY_UNROLL(4)
+    for (std::size_t j = 0; j < kKeys; ++j) last[j] = {load(rows[j] + first, channels - first)};
+    body(first, last);
   }
+}
+
+/// The rows of some of a step's keys.
+template <class T, class... Keys>
+HWY_INLINE std::array<const T*, sizeof...(Keys)> rows_of(const Pass& pass, const Step* step, Keys... keys) {
+  return {pass.row<T>(step, keys)...};
+}
+
+/// A matrix of floats, with one row for each query row.
+struct RowFloats {
+  float* data;
+  Index stride;
+};
+
+/// The dot products of kRows queries with some keys, before the sum over lanes.
+template <class T, int kRows, class... Keys>
+HWY_INLINE auto dot_keys(const Pass& pass, const Step* step, RowFloats queries, Index channels, Keys... keys) {
+  std::array<std::array<Floats, sizeof...(Keys)>, kRows> dots;
+  HWY_UNROLL(4)
+  for (auto& row : dots) {
+    HWY_UNROLL(4)
+    for (Floats& dot : row) dot = hn::Zero(kFloats);
+  }
+  const float* const first_query = queries.data + step->row * queries.stride;
+  read_rows(rows_of<T>(pass, step, keys...), rows_of<T>(pass, step + pass.near, keys...), channels,
+            [&]<std::size_t kVectors, std::size_t kKeys>(Index first, const KeyVectors<kVectors, kKeys>& key) HWY_ATTR {
+    HWY_UNROLL(2)
+    for (std::size_t v = 0; v < kVectors; ++v) {
+      HWY_UNROLL(4)
+      for (int r = 0; r < kRows; ++r) {
+        const Floats query = in_register(load(first_query + r * queries.stride + first + v * kLanes));
+        HWY_UNROLL(4)
+        for (std::size_t j = 0; j < kKeys; ++j) dots[r][j] = hn::MulAdd(query, key[j][v], dots[r][j]);
+      }
+    }
+  });
   return dots;
 }
 
-/// Writes `scores`, [kRows, kDecodeKeys].
+/// Writes `scores`, [rows, kDecodeKeys].
 template <class T, int kRows>
-HWY_NOINLINE void score_keys(const KeyRows& keys, const float* queries, Index query_stride,
-                             Index channels, float* scores, Ahead& lookahead) {
-  Ahead ahead = lookahead;
-  for (Index turn = 0; turn < keys.fours; ++turn) {
-    const Index first = keys.first_of(turn);
-    const auto key = [&](int j) { return keys.row<T>(first + j); };
+HWY_NOINLINE void score_keys(const Pass pass, RowFloats queries, Index channels, float* scores) {
+  for (const Step* step = pass.begin; step != pass.end; ++step) {
+    pass.touch_page(step);
     std::array<std::array<Floats, kRows>, 2> folded;  // Of the even and the odd keys.
-    if constexpr (4 * kRows <= kSums) {
-      const auto dots = dot_keys<T, kRows, 4>({key(0), key(1), key(2), key(3)}, queries,
-                                              query_stride, channels, ahead);
+    if constexpr (kStepFitsRegisters<kRows>) {
+      const auto dots = dot_keys<T, kRows>(pass, step, queries, channels, 0, 1, 2, 3);
       HWY_UNROLL(4)
       for (int r = 0; r < kRows; ++r) {
         folded[0][r] = fold_together(dots[r][0], dots[r][2]);
@@ -128,85 +118,52 @@ HWY_NOINLINE void score_keys(const KeyRows& keys, const float* queries, Index qu
     } else {
       HWY_UNROLL(1)
       for (int j = 0; j < 2; ++j) {
-        const auto dots =
-            dot_keys<T, kRows, 2>({key(j), key(j + 2)}, queries, query_stride, channels, ahead);
+        const auto dots = dot_keys<T, kRows>(pass, step, queries, channels, j, j + 2);
         HWY_UNROLL(4)
         for (int r = 0; r < kRows; ++r) folded[j][r] = fold_together(dots[r][0], dots[r][1]);
       }
     }
+    float* const to = scores + step->row * kDecodeKeys + step->key;
     HWY_UNROLL(4)
     for (int r = 0; r < kRows; ++r) {
-      hn::Store(add_blocks(kFloats, fold_together(folded[0][r], folded[1][r])), kFour,
-                scores + r * kDecodeKeys + first);
+      hn::Store(add_blocks(kFloats, fold_together(folded[0][r], folded[1][r])), kFour, to + r * kDecodeKeys);
     }
   }
-  lookahead = ahead;
 }
 
-/// Some rows' weights for a tile, [rows, kDecodeKeys], and the sums that they add to.
-struct Weighted {
-  const float* weights;
-  const float* rescale;  ///< Each row's sums are first multiplied by this.
-  float* sums;
-  Index sums_stride;
-};
-
-template <class T, int kRows, class Block>
-HWY_INLINE void add_block(const KeyRows& values, const Block block, const Weighted& rows,
-                          Ahead& ahead) {
-  constexpr int kVectors = Block::kVectors;
-  auto fresh = zeros<kRows, kVectors>();
-  for (Index turn = 0; turn < values.fours; ++turn) {
-    const Index first = values.first_of(turn);
-    ahead.keep_pace<4 * kLanes * kVectors * sizeof(T)>();
-    HWY_UNROLL(4)
-    for (const int j : {0, 1, 3, 2}) {
-      const T* const row = values.row<T>(first + j) + block.first;
-      std::array<Floats, kVectors> value;
-      HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) {
-        value[v] = kVectors > 1 ? load_pair(row + v / 2 * kPairLanes)[v % 2] : block.load(row, 0);
-      }
+/// Adds the values, times `weights` of [rows, kDecodeKeys], to `sums`.
+template <class T, int kRows>
+HWY_NOINLINE void add_values(const Pass pass, RowFloats sums, Index channels, const float* weights) {
+  for (const Step* step = pass.begin; step != pass.end; ++step) {
+    pass.touch_page(step);
+    const float* const from = weights + step->row * kDecodeKeys + (step->key - kDecodeKeys);
+    const auto broadcast = [&](int r, int j) HWY_ATTR { return hn::Set(kFloats, from[r * kDecodeKeys + j]); };
+    std::array<std::array<Floats, kStepKeys>, kRows> held;
+    if constexpr (kStepFitsRegisters<kRows>) {
+      HWY_UNROLL(16)
+      for (int i = 0; i < kRows * kStepKeys; ++i)
+        held[i / kStepKeys][i % kStepKeys] = broadcast(i / kStepKeys, i % kStepKeys);
+    }
+    float* const first_sum = sums.data + step->row * sums.stride;
+    read_rows(rows_of<T>(pass, step, 0, 1, 2, 3), rows_of<T>(pass, step + pass.near, 0, 1, 2, 3), channels,
+              [&]<std::size_t kVectors>(Index first, const KeyVectors<kVectors, kStepKeys>& value) HWY_ATTR {
       HWY_UNROLL(4)
       for (int r = 0; r < kRows; ++r) {
-        const Floats weight = hn::Set(kFloats, rows.weights[r * kDecodeKeys + first + j]);
+        float* const to = first_sum + r * sums.stride + first;
+        std::array<Floats, kVectors> sum;
+        HWY_UNROLL(2)
+        for (std::size_t v = 0; v < kVectors; ++v) sum[v] = load(to + v * kLanes);
         HWY_UNROLL(4)
-        for (int v = 0; v < kVectors; ++v) fresh[r][v] = hn::MulAdd(weight, value[v], fresh[r][v]);
+        for (int j = 0; j < kStepKeys; ++j) {
+          const Floats weight = kStepFitsRegisters<kRows> ? held[r][j] : broadcast(r, j);
+          HWY_UNROLL(2)
+          for (std::size_t v = 0; v < kVectors; ++v) sum[v] = hn::MulAdd(weight, value[j][v], sum[v]);
+        }
+        HWY_UNROLL(2)
+        for (std::size_t v = 0; v < kVectors; ++v) store(sum[v], to + v * kLanes);
       }
-    }
+    });
   }
-  HWY_UNROLL(4)
-  for (int r = 0; r < kRows; ++r) {
-    const Floats rescale = hn::Set(kFloats, rows.rescale[r]);
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      float* const sum = rows.sums + r * rows.sums_stride + block.first + v * kLanes;
-      store(hn::MulAdd(rescale, load(sum), fresh[r][v]), sum);
-    }
-  }
-}
-
-template <class T, int kRows>
-HWY_NOINLINE void add_values(const KeyRows& tile, Index channels, const Weighted& weighted,
-                             Ahead& lookahead) {
-  constexpr int kVectors = 4 * kRows <= kSums ? 4 : 2;
-  // Copies cannot alias the sums.
-  const KeyRows values = tile;
-  const Weighted rows = weighted;
-  Ahead ahead = lookahead;
-  Index first = 0;
-  for (; first + kVectors * kLanes <= channels; first += kVectors * kLanes) {
-    add_block<T, kRows>(values, WholeVectors<kVectors>{first}, rows, ahead);
-  }
-  if (kVectors > 2 && first + kPairLanes <= channels) {
-    add_block<T, kRows>(values, WholeVectors<2>{first}, rows, ahead);
-    first += kPairLanes;
-  }
-  for (; first < channels; first += kLanes) {
-    add_block<T, kRows>(values, PartialVector{.first = first, .lanes = channels - first}, rows,
-                        ahead);
-  }
-  lookahead = ahead;
 }
 
 }  // namespace gatherops::attend::HWY_NAMESPACE

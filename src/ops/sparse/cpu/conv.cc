@@ -98,7 +98,7 @@ class Worker {
         packed_(packed),
         stride_(round_up(problem.targets.columns, kLanes)),
         sources_(context, problem.sources, problem.pairs.source_rows, kBatchPairs,
-                 packed ? RowForm::kPacked : RowForm::kFloats),
+                 packed ? RowForm::kPacked : RowForm::kFloat32),
         sums_(context, (block + 2) * stride_),
         // Prefetches read past the queue.
         from_(context, kQueuedPairs + 2 * kBatchPairs, sums_.data()),
