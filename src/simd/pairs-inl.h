@@ -11,7 +11,7 @@
 
 #include <array>
 
-#include "simd/floats-inl.h"
+#include "simd/bfloat16-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatherops::simd::HWY_NAMESPACE {
@@ -22,9 +22,9 @@ constexpr Index kPairLanes = 2 * kLanes;
 template <class T>
 HWY_INLINE Pair load_pair(const T* from) {
   if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
-    const Ints bits = hn::BitCast(kInts, hn::LoadU(hn::Repartition<T, FloatTag>(), from));
-    return {hn::BitCast(kFloats, hn::ShiftLeft<16>(bits)),
-            hn::BitCast(kFloats, hn::And(bits, hn::Set(kInts, ~0xFFFF)))};
+    const Floats packed =
+        in_register(hn::BitCast(kFloats, hn::LoadU(hn::Repartition<T, FloatTag>(), from)));
+    return {first_of_packed(packed), second_of_packed(packed)};
   } else if constexpr (std::is_same_v<T, Float8>) {
     const hn::Repartition<std::int16_t, FloatTag> shorts;
     const auto bytes = hn::LoadU(hn::Rebind<std::int8_t, decltype(shorts)>(),

@@ -30,6 +30,7 @@ class DecodeKernel {
         capacity_(most_rows + most_rows / 4),
         walk_(context, problem, most_rows),
         rows_(context, capacity_),
+        query_(context, query_stride_),
         queries_(context, capacity_ * query_stride_),
         sums_(context, capacity_ * results.stride()),
         tile_sums_(context, capacity_ * results.stride(), 0.0F),
@@ -42,11 +43,11 @@ class DecodeKernel {
     task_ = &task;
     const Sequence& sequence = problem_.sequences[task.sequence];
     const Index blocks = ceil_div(task.rows.size(), kRowsAtOnce);
-    const Index block_rows = ceil_div(task.rows.size(), blocks);
-    const Index head_rows = blocks * block_rows;
+    block_rows_ = ceil_div(task.rows.size(), blocks);
+    const Index head_rows = blocks * block_rows_;
     const Index rows = task.kv_heads.size() * head_rows;
     start(head_rows);
-    walk_.start(task, blocks, block_rows);
+    walk_.start(task, blocks, block_rows_);
 
     const Range seen_by_all = intersect(
         problem_.keys_seen(sequence, {.begin = 0, .end = 1}),
@@ -58,13 +59,14 @@ class DecodeKernel {
       const bool plain = !mask.changes_some && !rules_.change_every_score() &&
                          intersect(tile, seen_by_all).size() == keys;
       walk_.open(tile);
-      with_loops(block_rows, [&]<class T>(T, auto count) HWY_ATTR {
-        score_keys<T, count()>(walk_.keys(), {queries_.data(), query_stride_}, problem_.channels, scores_.data());
+      with_loops([&]<class T>(T, auto count) HWY_ATTR {
+        score_keys<T, count()>(walk_.keys(), queries(), problem_.channels, scores_.data());
       });
       if (!plain) adjust(rows, tile, mask.changes_some);
       softmax_step(rows, keys);
-      with_loops(block_rows, [&]<class T>(T, auto count) HWY_ATTR {
-        add_values<T, count()>(walk_.values(), {tile_sums_.data(), results_.stride()}, problem_.value_channels, scores_.data());
+      with_loops([&]<class T>(T, auto count) HWY_ATTR {
+        add_values<T, count()>(walk_.values(), tile_sums(), problem_.value_channels,
+                               scores_.data());
       });
       add_tile_sums(rows);
     }
@@ -81,28 +83,35 @@ class DecodeKernel {
   }
 
  private:
+  [[nodiscard]] RowBlocks queries() const { return {queries_.data(), query_stride_}; }
+  [[nodiscard]] RowBlocks tile_sums() const { return {tile_sums_.data(), results_.stride()}; }
+
   void start(Index head_rows) {
     Index rows = 0;
-    for (Index head = task_->kv_heads.begin; head < task_->kv_heads.end; ++head, rows += head_rows) {
+    for (Index head = task_->kv_heads.begin; head < task_->kv_heads.end;
+         ++head, rows += head_rows) {
       Row* const first = &rows_[rows];
       list_rows(problem_, {head, head + 1}, task_->rows, first);
       // Spare rows repeat the last one, and are dropped at the end.
       std::fill(first + task_->rows.size(), first + head_rows, first[task_->rows.size() - 1]);
     }
     for (Index r = 0; r < rows; ++r) {
-      load_query(problem_, problem_.sequences[task_->sequence], rows_[r], &queries_[r * query_stride_]);
-      to_pair_order(problem_.dtypes().cache, &queries_[r * query_stride_], problem_.channels);
+      load_query(problem_, problem_.sequences[task_->sequence], rows_[r], query_.data());
+      to_pair_order(problem_.dtypes().cache, query_.data(), problem_.channels);
+      const Index row = r % block_rows_;
+      for (Index c = 0; c < query_stride_; c += kLanes)
+        store(load(&query_[c]), queries().vector(r - row, block_rows_, row, c));
     }
     std::fill_n(sums_.data(), rows * results_.stride(), 0.0F);
     std::fill_n(row_max_.data(), rows, kMasked);
     std::fill_n(row_sums_.data(), rows * kLanes, 0.0F);
   }
 
-  /// Calls `body(T{}, block_rows as a constant)` with the cache's element type.
+  /// Calls `body(T{}, block_rows_ as a constant)` with the cache's element type.
   template <class Body>
-  HWY_INLINE void with_loops(Index block_rows, const Body& body) const {
+  HWY_INLINE void with_loops(const Body& body) const {
     with_cache_type(problem_.dtypes().cache, [&](auto element) HWY_ATTR {
-      with_constant<kRowsAtOnce>(block_rows, [&](auto count) HWY_ATTR { body(element, count); });
+      with_constant<kRowsAtOnce>(block_rows_, [&](auto count) HWY_ATTR { body(element, count); });
     });
   }
 
@@ -133,8 +142,7 @@ class DecodeKernel {
       float* const row_sums = &row_sums_[r * kLanes];
       const Floats before = hn::Set(kFloats, row_max_[r]);
       Floats row_max = before;
-      for (Index key = 0; key < keys; key += kLanes)
-        row_max = hn::Max(row_max, load(scores + key));
+      for (Index key = 0; key < keys; key += kLanes) row_max = hn::Max(row_max, load(scores + key));
       Floats rescale = hn::Set(kFloats, 1.0F);
       // After the first few tiles the largest score seldom rises.
       if (!hn::AllTrue(kFloats, hn::Eq(row_max, before))) {
@@ -156,14 +164,17 @@ class DecodeKernel {
 
   /// Summing each tile apart keeps the rounding error of a long sequence small.
   HWY_NOINLINE void add_tile_sums(Index rows) {
-    const Index stride = results_.stride();
+    const RowBlocks blocks = tile_sums();
+    const Index block_rows = block_rows_;
     float* sums = sums_.data();
-    float* fresh = tile_sums_.data();
-    for (Index r = 0; r < rows; ++r, sums += stride, fresh += stride) {
-      const Floats rescale = hn::Set(kFloats, rescale_[r]);
-      for (Index c = 0; c < stride; c += kLanes) {
-        store(hn::MulAdd(rescale, load(sums + c), load(fresh + c)), sums + c);
-        store(hn::Zero(kFloats), fresh + c);
+    for (Index first = 0; first < rows; first += block_rows) {
+      for (Index row = 0; row < block_rows; ++row, sums += blocks.stride) {
+        const Floats rescale = hn::Set(kFloats, rescale_[first + row]);
+        for (Index c = 0; c < blocks.stride; c += kLanes) {
+          float* const fresh = blocks.vector(first, block_rows, row, c);
+          store(hn::MulAdd(rescale, load(sums + c), load(fresh)), sums + c);
+          store(hn::Zero(kFloats), fresh);
+        }
       }
     }
   }
@@ -175,10 +186,12 @@ class DecodeKernel {
   Index capacity_;
   KeyWalk walk_;
   const Task* task_ = nullptr;
+  Index block_rows_ = 0;
   Scratch<Row> rows_;
-  Scratch<float> queries_;  // [rows, query_stride_]
-  Scratch<float> sums_;     // [rows, padded Dv]
-  Scratch<float> tile_sums_;  // Likewise. Zeros between tiles.
+  Scratch<float> query_;  // On its way into a block.
+  Scratch<float> queries_;
+  Scratch<float> sums_;       // [rows, padded Dv]
+  Scratch<float> tile_sums_;  // Zeros between tiles.
   Scratch<float> row_max_;
   Scratch<float> row_sums_;  // [rows, kLanes], summed over lanes at the end.
   Scratch<float> scores_;    // [rows, kDecodeKeys]

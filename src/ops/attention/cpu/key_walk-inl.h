@@ -1,5 +1,5 @@
-// The order in which the decode kernel reads a tile's K, its V, and then the next tile's K. Memory is
-// fastest in address order, and a list of steps tells each one what to prefetch for a later one.
+// The order in which the decode kernel reads a tile's K, its V, and then the next tile's K. Memory
+// is fastest in address order, and a list of steps tells each one what to prefetch for a later one.
 
 #if defined(GATHEROPS_ATTENTION_CPU_KEY_WALK_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef GATHEROPS_ATTENTION_CPU_KEY_WALK_INL_H
@@ -10,7 +10,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
+#include <cstdint>
 
 #include "core/scratch.h"
 #include "ops/attention/cpu/common-inl.h"
@@ -23,7 +23,7 @@ constexpr int kStepKeys = 4;
 
 /// kStepKeys keys of one KV head, against a block of its query rows.
 struct Step {
-  Index offset;  ///< In bytes, from each key's address.
+  Index offset;      ///< In bytes, from each key's address.
   std::int32_t key;  ///< The place of the first key's address.
   std::int32_t row;
 };
@@ -33,23 +33,20 @@ struct Pass {
   const std::byte* const* addresses;
   const Step* begin;
   const Step* end;
-  Index near;  ///< How many steps ahead to prefetch rows.
-  Index far;   ///< And to touch their page, so that it is in the TLB by then.
+  Index lead;  ///< How many steps ahead to prefetch rows.
+  /// The keys of the next pass, whose pages should be in the TLB by then.
+  const std::byte* const* untouched;
+  const std::byte* const* end_untouched;
 
   template <class T>
   [[nodiscard]] HWY_INLINE const T* row(const Step* step, Index key) const {
     return reinterpret_cast<const T*>(addresses[step->key + key] + step->offset);
   }
 
-  HWY_INLINE void touch_page(const Step* step) const {
-    if (far) prefetch_bytes<Cache::kL2>(row<std::byte>(step + far, (step - begin) % kStepKeys), 1);
+  HWY_INLINE void touch_page() {
+    if (untouched != end_untouched) prefetch_bytes<Cache::kL2>(*untouched++, 1);
   }
 };
-
-inline Index knob(const char* name, Index value) {
-  const char* text = std::getenv(name);
-  return text ? std::atol(text) : value;
-}
 
 class KeyWalk {
  public:
@@ -81,12 +78,12 @@ class KeyWalk {
   }
 
   [[nodiscard]] Pass keys() const { return pass(k_, 0); }
-  [[nodiscard]] Pass values() const { return pass(v_, count_); }
+  [[nodiscard]] Pass values() const { return pass(v_, 1); }
 
  private:
   /// The queries or sums of the heads that take turns must stay in the L1 cache.
   static constexpr Index kTurnFloats = 4096;
-  static constexpr Index kBytesAhead = 8192;
+  static constexpr Index kBytesAhead = 6144;
 
   struct Source {
     Source(const Context& context, const Problem& problem, const HeadRows& rows, Index columns)
@@ -111,13 +108,15 @@ class KeyWalk {
     std::int32_t first_key = 0;
     for (const Source* source : {&k_, &v_, &k_}) {
       const bool keys_adjoin = source->head_bytes > source->tensor.from(0, 0, 0).row_bytes;
-      const Index fitting = knob("TURN", kTurnFloats) / (blocks_ * block_rows_ * source->channels);
-      for (const Range heads : Parts(task_->kv_heads, keys_adjoin ? 1 : std::max<Index>(fitting, 1))) {
+      const Index fitting = kTurnFloats / (blocks_ * block_rows_ * source->channels);
+      for (const Range heads :
+           Parts(task_->kv_heads, keys_adjoin ? 1 : std::max<Index>(fitting, 1))) {
         for (std::int32_t key = 0; key < keys; key += kStepKeys) {
           Index row = (heads.begin - task_->kv_heads.begin) * blocks_ * block_rows_;
           for (Index head = heads.begin; head < heads.end; ++head) {
             for (Index block = 0; block < blocks_; ++block, row += block_rows_)
-              *to++ = {head * source->head_bytes, first_key + key, static_cast<std::int32_t>(row)};
+              *to++ = {(head - task_->kv_heads.begin) * source->head_bytes, first_key + key,
+                       static_cast<std::int32_t>(row)};
           }
         }
       }
@@ -129,9 +128,11 @@ class KeyWalk {
   void locate(const Source& source, Range keys, Index first) {
     const std::byte** const addresses = &addresses_[first];
     locate_keys(problem_, source.tensor, problem_.sequences[task_->sequence], keys, addresses);
+    const Index first_head = task_->kv_heads.begin * source.tensor.head_bytes();
+    for (Index key = 0; key < keys.size(); ++key) addresses[key] += first_head;
     for (Index key = 0; source.copies && key < keys.size(); ++key) {
       std::byte* const copy = &source.copied[key * source.bytes];
-      for (Index head = task_->kv_heads.begin; head < task_->kv_heads.end; ++head) {
+      for (Index head = 0; head < task_->kv_heads.size(); ++head) {
         const Rows from = key_row(source.tensor, addresses[key], head);
         copy_columns(from, {copy + head * source.head_bytes, from.dtype, 0, from.columns, nullptr},
                      0, {0, from.columns});
@@ -141,27 +142,27 @@ class KeyWalk {
     std::fill(addresses + keys.size(), addresses + kDecodeKeys, addresses[keys.size() - 1]);
   }
 
-  [[nodiscard]] Pass pass(const Source& source, Index first) const {
-    const Index near = blocks_ * ceil_div(near_, kStepKeys * source.bytes);
+  [[nodiscard]] Pass pass(const Source& source, Index number) const {
+    const Index lead = blocks_ * ceil_div(kBytesAhead, kStepKeys * source.bytes);
+    const std::byte* const* const next = &addresses_[(number + 1) * kDecodeKeys];
     return {.addresses = addresses_.data(),
-            .begin = &steps_[first],
-            .end = &steps_[first + count_],
-            .near = std::min(near, count_),
-            .far = std::min(far_ * near, count_)};
+            .begin = &steps_[number * count_],
+            .end = &steps_[(number + 1) * count_],
+            .lead = std::min(lead, count_),
+            .untouched = next,
+            .end_untouched = next + kDecodeKeys};
   }
 
   const Problem& problem_;
   Source k_;
   Source v_;
   Scratch<Step> steps_;
-  std::array<const std::byte*, 3 * kDecodeKeys> addresses_{};  // At KV head 0.
+  std::array<const std::byte*, 3 * kDecodeKeys> addresses_{};  // At the task's first KV head.
   const Task* task_ = nullptr;
   Index blocks_ = 0;
   Index block_rows_ = 0;
   Index keys_ = 0;   // For which the steps are listed.
   Index count_ = 0;  // Of a pass's steps.
-  Index near_ = knob("NEAR", kBytesAhead);
-  Index far_ = knob("FAR", 8);
 };
 
 }  // namespace gatherops::attend::HWY_NAMESPACE

@@ -62,7 +62,8 @@ constexpr Index kWidestInPlace = 32;
 struct Operand {
   Operand(const Context& context, const Rows& from, const Row* order, const Row* positions,
           bool copy)
-      : source(context, from, order, kBatchPairs, copy ? RowForm::kWholeVectors : RowForm::kFloat32),
+      : source(context, from, order, kBatchPairs,
+               copy ? RowForm::kWholeVectors : RowForm::kFloat32),
         picks(positions),
         columns(from.columns) {
     rows.fill(reinterpret_cast<const float*>(from.data));  // Prefetches read past the last pair.
