@@ -44,14 +44,16 @@ HWY_INLINE void store_pair(const Pair& values, T* to) {
   if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
     const hn::RebindToUnsigned<FloatTag> words;
     const hn::Repartition<std::uint16_t, FloatTag> halves;
-    const auto rounded = [&](Floats value) HWY_ATTR {
-      const auto bits = hn::BitCast(words, value);
-      const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-      return hn::Add(hn::Add(bits, odd), hn::Set(words, 0x7FFF));
-    };
-    const auto both = hn::OddEven(hn::BitCast(halves, rounded(values[1])),
-                                  hn::BitCast(halves, hn::ShiftRight<16>(rounded(values[0]))));
-    hn::StoreU(both, halves, reinterpret_cast<std::uint16_t*>(to));
+    const auto first = hn::BitCast(words, values[0]);
+    const auto second = hn::BitCast(words, values[1]);
+    const auto kept =
+        hn::OddEven(hn::BitCast(halves, second), hn::BitCast(halves, hn::ShiftRight<16>(first)));
+    const auto dropped =
+        hn::OddEven(hn::BitCast(halves, hn::ShiftLeft<16>(second)), hn::BitCast(halves, first));
+    // The top bit of what is dropped rounds up, but for a tie where what is kept is even.
+    const auto up =
+        hn::ShiftRight<15>(hn::SaturatedSub(dropped, hn::AndNot(kept, hn::Set(halves, 1))));
+    hn::StoreU(hn::Add(kept, up), halves, reinterpret_cast<std::uint16_t*>(to));
   } else {
     store(values[0], to);
     store(values[1], to + kLanes);

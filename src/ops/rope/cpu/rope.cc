@@ -34,37 +34,56 @@ struct Factors {
   Index reordered;
 };
 
+HWY_INLINE Floats turn(const Factors& factors, Index channel, Floats own, Floats partner) {
+  return hn::MulAdd(load(factors.cross + channel), partner,
+                    hn::Mul(load(factors.own + channel), own));
+}
+
+/// Rotates the reordered channels of all heads. Rounding to bfloat16 takes so many instructions
+/// that this loop has no time for the others' tails, or for a separate loop of prefetches.
+template <bool kInterleaved>
+HWY_NOINLINE void rotate_reordered(const Factors factors, const Rows input, const std::byte* ahead,
+                                   const MutableRows output, Index heads) {
+  using T = hwy::bfloat16_t;
+  for (Index head = 0; head < heads; ++head) {
+    const auto* const later = reinterpret_cast<const T*>(ahead + head * input.row_bytes);
+    const auto* const from = reinterpret_cast<const T*>(input.data + head * input.row_bytes);
+    auto* const to = reinterpret_cast<T*>(output.data + head * output.row_bytes);
+    const auto write = [&](Index first, const Pair& own, const Pair& partner) HWY_ATTR {
+      __builtin_prefetch(later + first);
+      store_pair({turn(factors, first, own[0], partner[0]),
+                  turn(factors, first + kLanes, own[1], partner[1])},
+                 to + first);
+    };
+    for (Index first = 0; first < factors.reordered; first += kPairLanes) {
+      const Pair x = load_pair(from + first);
+      if constexpr (kInterleaved) {
+        write(first, x, {x[1], x[0]});
+      } else {
+        const Pair y = load_pair(from + first + factors.pairs);
+        write(first, x, y);
+        write(first + factors.pairs, y, x);
+      }
+    }
+  }
+}
+
+/// Rotates the channels that are not reordered.
 template <class T>
 HWY_INLINE void rotate_head(const Factors& factors, const T* from, T* to) {
-  const auto turn = [&](Index channel, Floats own, Floats partner) HWY_ATTR {
-    return hn::MulAdd(load(factors.cross + channel), partner,
-                      hn::Mul(load(factors.own + channel), own));
-  };
-  const Index reordered = std::is_same_v<T, hwy::bfloat16_t> ? factors.reordered : 0;
   if (factors.interleaved) {
-    for (Index first = 0; first < reordered; first += kPairLanes) {
-      const auto [x, y] = load_pair(from + first);
-      store_pair({turn(first, x, y), turn(first + kLanes, y, x)}, to + first);
-    }
-    for_each_vector({reordered, 2 * factors.pairs}, [&](const auto& block) HWY_ATTR {
+    for_each_vector({factors.reordered, 2 * factors.pairs}, [&](const auto& block) HWY_ATTR {
       const Floats both = block.load(from + block.first, 0);
-      block.store(turn(block.first, both, hn::Reverse2(kFloats, both)), to + block.first);
+      block.store(turn(factors, block.first, both, hn::Reverse2(kFloats, both)), to + block.first);
     });
     return;
   }
-  for (Index first = 0; first < reordered; first += kPairLanes) {
-    const Index second = first + factors.pairs;
-    const Pair x = load_pair(from + first);
-    const Pair y = load_pair(from + second);
-    store_pair({turn(first, x[0], y[0]), turn(first + kLanes, x[1], y[1])}, to + first);
-    store_pair({turn(second, y[0], x[0]), turn(second + kLanes, y[1], x[1])}, to + second);
-  }
-  for_each_vector({reordered, factors.pairs}, [&](const auto& block) HWY_ATTR {
+  for_each_vector({factors.reordered, factors.pairs}, [&](const auto& block) HWY_ATTR {
     const Index second = block.first + factors.pairs;
     const Floats x = block.load(from + block.first, 0);
     const Floats y = block.load(from + second, 0);
-    block.store(turn(block.first, x, y), to + block.first);
-    block.store(turn(second, y, x), to + second);
+    block.store(turn(factors, block.first, x, y), to + block.first);
+    block.store(turn(factors, second, y, x), to + second);
   });
 }
 
@@ -106,6 +125,8 @@ class Worker {
     for (Index token = tokens.begin; token < tokens.end; ++token) {
       const Factors factors = lay_out_factors(problem_.angle_row(token));
       const Index next = std::min(token + 1, problem_.tokens - 1);
+      prefetch_row(problem_.cos.token(problem_.angle_row(next)));
+      prefetch_row(problem_.sin.token(problem_.angle_row(next)));
       rotate(factors, problem_.q, token, next);
       if (problem_.k) rotate(factors, *problem_.k, token, next);
     }
@@ -161,8 +182,13 @@ class Worker {
     const Index count = heads.input.rows();
     const Index rotary_dim = 2 * factors.pairs;
     if (input.column_bytes == nullptr && output.column_bytes == nullptr) {
+      if (factors.reordered > 0) {
+        (factors.interleaved ? rotate_reordered<true>
+                             : rotate_reordered<false>)(factors, input, ahead.data, output, count);
+      }
+      const bool has_more = factors.reordered < (factors.interleaved ? rotary_dim : factors.pairs);
       with_element_type(input.dtype, [&]<class T>(T) HWY_ATTR {
-        for (Index head = 0; head < count; ++head) {
+        for (Index head = 0; has_more && head < count; ++head) {
           prefetch_bytes(ahead.data + head * ahead.row_bytes, rotary_dim * sizeof(T));
           rotate_head(factors, reinterpret_cast<const T*>(input.data + head * input.row_bytes),
                       reinterpret_cast<T*>(output.data + head * output.row_bytes));
