@@ -27,6 +27,8 @@ CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90)
 # The architecture of gpu-report.
 SM ?= 90
 CUBINS := $(patsubst src/%.cu,build/sm_$(SM)/%.cubin,$(wildcard src/ops/*/cuda/*.cu))
+# The sanitized and Arm builds run one conformance case in this many.
+EVERY ?= 1
 # Where the demo runs: auto, cpu, cuda or cuda:N.
 DEVICE ?= auto
 # The fuzzer needs clang 16 or later, with its sanitizer runtimes.
@@ -54,7 +56,7 @@ test-python: build .venv/.group-test
 test-sanitize: .venv/.group-build
 	$(SANITIZE)address,undefined,float-cast-overflow -B build/sanitize
 	$(BIN)/cmake --build build/sanitize --target gatherops_tests
-	$(CTEST) --test-dir build/sanitize
+	GATHEROPS_TEST_EVERY=$(EVERY) $(CTEST) --test-dir build/sanitize
 
 # ThreadSanitizer supports neither the emulator's stacks nor new threads after a fork.
 test-threads: .venv/.group-build
@@ -89,7 +91,7 @@ test-neon: .venv/.group-build
 	$(CONFIGURE) $(addprefix -D,$(UNITY)) -B build/neon --toolchain cmake/aarch64-qemu.cmake \
 		-DCMAKE_CXX_FLAGS_RELEASE=-O1
 	$(BIN)/cmake --build build/neon --target gatherops_tests
-	$(CTEST) --test-dir build/neon
+	GATHEROPS_TEST_EVERY=$(EVERY) $(CTEST) --test-dir build/neon
 
 bench: build .venv/.group-demo .venv/.group-peers
 	$(BIN)/python -m gatherops bench $(ARGS)

@@ -12,6 +12,7 @@
 #include "frontend/dispatcher.h"
 #include "frontend/kernel_list.h"
 #include "gatherops/gatherops.h"
+#include "ops/attention/cpu/choose.h"
 #include "ops/attention/cuda/choose.h"
 #include "ops/deform_attn/cpu/choose.h"
 #include "ops/deform_attn/cuda/choose.h"
@@ -76,6 +77,29 @@ attend::Call dense_attention(DType dtype, Index queries, Index keys, Index head)
   const MutableTensorView q = shaped(dtype, {1, queries, 32, head});
   const MutableTensorView kv = shaped(dtype, {1, keys, 8, head});
   return {.q = q, .k = kv, .v = kv, .output = q, .dense = true, .batch = 1};
+}
+
+TEST(CpuAttentionChooser, TakesBFloat16DotProductsUnaskedOnlyWhereTheyAreFast) {
+  using simd::BFloat16;
+  const auto name = [](DType dtype, Index queries, Precision precision, BFloat16 bfloat16,
+                       const std::vector<std::string_view>& preferred = {}) {
+    const MutableTensorView rows = shaped(dtype, {0, 0, 8, 64});
+    const HeadRows input(rows);
+    attend::Problem problem{8, 8, 64, 64, input, input, input, MutableHeadRows(rows)};
+    problem.sequences = {{.queries = queries, .keys = 100}};
+    problem.precision = precision;
+    return attend::kCpuAttention.choose(problem, {CpuBackend::kAvx512, 1, bfloat16}, preferred)
+        .kernel->name;
+  };
+  constexpr DType kData = DType::kBFloat16;
+  EXPECT_EQ(name(kData, 17, Precision::kStrict, BFloat16::kFast), "attention_bf16");
+  EXPECT_EQ(name(kData, 17, Precision::kFast, BFloat16::kFast), "attention_bf16_fast");
+  EXPECT_EQ(name(kData, 16, Precision::kFast, BFloat16::kFast), "attention_decode");
+  EXPECT_EQ(name(DType::kFloat16, 17, Precision::kFast, BFloat16::kFast), "attention_prefill");
+  EXPECT_EQ(name(kData, 17, Precision::kFast, BFloat16::kSlow), "attention_prefill");
+  const std::vector<std::string_view> both{"attention_bf16_fast", "attention_bf16"};
+  EXPECT_EQ(name(kData, 17, Precision::kStrict, BFloat16::kSlow, both), "attention_bf16");
+  EXPECT_EQ(name(kData, 17, Precision::kFast, BFloat16::kAbsent, both), "attention_prefill");
 }
 
 TEST(CudaAttentionChooser, ShapesTheFlashKernelForTheCall) {

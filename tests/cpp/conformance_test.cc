@@ -5,6 +5,7 @@
 
 #include "conformance/harness.h"
 #include "reached_kernels.h"
+#include "sampled_cases.h"
 
 namespace gatherops::conformance {
 namespace {
@@ -13,13 +14,14 @@ using Names = std::set<std::string_view>;
 
 void run_suite(const Suite& suite, std::map<std::string_view, Names>& reached) {
   std::map<std::string_view, int> splits;
-  for (int index = 0; index < suite.cases; ++index) {
+  for (const int index : sampled_cases(suite)) {
     for (Verdict& verdict : run_case(suite.make_case(index))) {
       EXPECT_EQ(verdict.failure, "") << suite.name;
       splits[verdict.backend] += static_cast<int>(verdict.split);
       reached[verdict.backend].merge(verdict.kernels);
     }
   }
+  if (sampling_period() > 1) return;
   // The others are empty, or have a single row. Some references use no threads.
   splits.erase(name_of(CpuBackend::kReference));
   for (const auto& [backend, count] : splits) {
@@ -32,6 +34,7 @@ class Conformance : public testing::TestWithParam<Operator> {};
 TEST_P(Conformance, EveryKernelMatchesTheReferenceOnEveryBackend) {
   std::map<std::string_view, Names> reached;
   for (const Suite& suite : GetParam().suites) run_suite(suite, reached);
+  if (sampling_period() > 1) return;
   const Names scalar = reached[name_of(CpuBackend::kReference)];
   for (const CpuBackend backend : available_cpu_backends()) {
     Names& names = reached[name_of(backend)];

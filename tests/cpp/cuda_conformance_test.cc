@@ -7,6 +7,7 @@
 #include "conformance/harness.h"
 #include "emulator.h"
 #include "reached_kernels.h"
+#include "sampled_cases.h"
 
 namespace gatherops::conformance {
 namespace {
@@ -17,12 +18,13 @@ TEST_P(EmulatedCuda, EveryKernelMatchesTheReferenceInEveryThreadOrder) {
   const auto in_turn = [](int run) { emulator::set_order(static_cast<emulator::Order>(run)); };
   std::set<std::string_view> reached;
   for (const Suite& suite : GetParam().suites) {
-    for (int index = 0; index < suite.cases; ++index) {
+    for (const int index : sampled_cases(suite)) {
       Verdict verdict = run_case_on_gpu(suite.make_case(index), {}, in_turn);
       EXPECT_EQ(verdict.failure, "") << suite.name;
       reached.merge(verdict.kernels);
     }
   }
+  if (sampling_period() > 1) return;
   const auto kernels = list_kernels(CpuBackend::kReference, cuda::capabilities(0));
   EXPECT_EQ(unreached(kernels, GetParam().name, DeviceType::kCuda, reached), decltype(reached){});
 }

@@ -76,6 +76,34 @@ TEST_F(CudaGuards, ASlotOutsideTheCacheIsSkipped) {
   EXPECT_EQ(nan_rows(k_cache, 4), (std::vector{true, true, false, true}));
 }
 
+TEST_F(CudaGuards, ABadScaleSkipsItsHeadsWritesAndGivesItNaN) {
+  for (const float bad : {0.0F, -1.0F, NAN, INFINITY}) {
+    const TensorView scales = tensor<float>({2}, {2, bad});
+    const MutableTensorView cache = tensor<float>({1, 1, 2, 4}, {NAN});
+    const auto write = [&](const Context& context) {
+      write_kv_cache(context, ones({1, 2, 4}), ones({1, 2, 4}), cache, ones({1, 1, 2, 4}),
+                     indices({0}), scales);
+    };
+    EXPECT_TRUE(fails_with("k_scale must be positive", [&] { write(kChecking); }));
+    EXPECT_EQ(launches_and_waits([&] { write({}); }), std::pair(1, 0));
+    EXPECT_EQ(nan_rows(cache, 2), (std::vector{false, true}));
+
+    for (const bool of_keys : {true, false}) {
+      const MutableTensorView output = ones({1, 2, 4});
+      const auto attend = [&](const Context& context) {
+        paged_attention(context, ones({1, 2, 4}),
+                        {ones({1, 1, 2, 4}), ones({1, 1, 2, 4}), tensor<Index>({1, 1}, {0}),
+                         indices({1}), of_keys ? CacheScale(scales) : CacheScale(1.0),
+                         of_keys ? CacheScale(1.0) : CacheScale(scales)},
+                        {}, output, {.causal = true});
+      };
+      EXPECT_TRUE(fails_with("_scale must be positive", [&] { attend(kChecking); }));
+      attend({});
+      EXPECT_EQ(nan_rows(output, 2), (std::vector{false, true}));
+    }
+  }
+}
+
 TEST_F(CudaGuards, ALevelOutsideTheValueGivesNaN) {
   for (const Index height : {Index{3}, Index{1}, Index{-2}, Index{1} << 62}) {
     const MutableTensorView output = ones({1, 2, 4});

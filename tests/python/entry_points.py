@@ -133,7 +133,14 @@ def packed(q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
     return attend(cut(q, cu_seqlens_q), cut(k, cu_seqlens_k), cut(v, cu_seqlens_k), **options)
 
 
+def by_head(scale):
+    return torch.as_tensor(1 if scale is None else scale, dtype=torch.float64).reshape(-1, 1)
+
+
 def paged(q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q=None, **options):
+    k_cache = k_cache * by_head(options.pop("k_scale", None))
+    v_cache = v_cache * by_head(options.pop("v_scale", None))
+
     def read(cache):
         # An entry that is never read may be anything.
         rows = zip(block_table.clamp(0, len(cache) - 1), kv_lens, strict=True)
@@ -143,7 +150,8 @@ def paged(q, k_cache, v_cache, block_table, kv_lens, cu_seqlens_q=None, **option
     return attend(cut(q, ends), read(k_cache), read(v_cache), **options)
 
 
-def written(k, v, k_cache, v_cache, slots):
+def written(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
+    k, v = k / by_head(k_scale), v / by_head(v_scale)
     for token, slot in enumerate(slots.tolist()):
         for tokens, cache in ((k, k_cache), (v, v_cache)) if slot >= 0 else ():
             cache[divmod(slot, cache.shape[1])] = tokens[token]
@@ -195,6 +203,7 @@ def attending():
     pages = caches | table | {"kv_lens": torch.tensor([3, 7]), "cu_seqlens_q": ends["cu_seqlens_q"]}
     options = {"causal": True, "window": (3, None), "scale": 0.3, "softcap": 4.0}
     options |= {"q_offset": torch.tensor([1, 2])} | draw(alibi_slopes=(4,), sinks=(4,))
+    scales = {"k_scale": 0.5, "v_scale": torch.tensor([0.25, 3.0])}
     packed_options = options | draw(mask=(6, 1, 8), out=(6, 4, 8))
     flash = {"causal": True, "window_size": (3, -1), "softmax_scale": 0.3, "softcap": 4.0}
     append = draw(q=(2, 2, 4, 8)) | caches | draw(k=(2, 2, 2, 8), v=(2, 2, 2, 8))
@@ -214,12 +223,12 @@ def attending():
         ),
         "varlen_attention": EntryPoint(gatherops.varlen_attention, packed, tokens | packed_options),
         "paged_attention": EntryPoint(
-            gatherops.paged_attention, paged, {"q": tokens["q"]} | pages | packed_options
+            gatherops.paged_attention, paged, {"q": tokens["q"]} | pages | packed_options | scales
         ),
         "write_kv_cache": EntryPoint(
             with_caches(gatherops.write_kv_cache),
             written,
-            draw(k=(3, 2, 8), v=(3, 2, 8)) | caches | {"slots": torch.tensor([19, -1, 2])},
+            draw(k=(3, 2, 8), v=(3, 2, 8)) | caches | {"slots": torch.tensor([19, -1, 2])} | scales,
         ),
         "merge_attention": EntryPoint(
             gatherops.merge_attention,
