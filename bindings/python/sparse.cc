@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -35,14 +36,21 @@ Dims dims_of(std::string_view op, std::string_view name, const Ints& values) {
 
 nb::tuple kernel_map(nb::handle coords, const Ints& spatial_shape, const Ints& kernel_size,
                      const Ints& stride, const Ints& padding, const Ints& dilation,
-                     const Ints& output_padding, bool submanifold, bool transposed) {
+                     const Ints& output_padding, bool submanifold, bool transposed,
+                     nb::handle out_coords, nb::handle offsets) {
   constexpr std::string_view kOp = "kernel_map";
   const Borrower borrow(kOp);
   const TensorView view = borrow("coords", coords);
   const Dims shape = dims_of(kOp, "spatial_shape", spatial_shape);
-  const sparse::KernelMapOptions options{Dims(kernel_size), Dims(stride),         Dims(padding),
-                                         Dims(dilation),    Dims(output_padding), submanifold,
-                                         transposed};
+  const sparse::KernelMapOptions options{Dims(kernel_size),
+                                         Dims(stride),
+                                         Dims(padding),
+                                         Dims(dilation),
+                                         Dims(output_padding),
+                                         submanifold,
+                                         transposed,
+                                         borrow.unless_none("out_coords", out_coords),
+                                         borrow.unless_none("offsets", offsets)};
   MapData map = MapData::of(borrow.run(
       [&](const Context& context) { return sparse::kernel_map(context, view, shape, options); }));
   if (submanifold) {  // An op cannot return one tensor twice.
@@ -105,6 +113,13 @@ nb::object tiles(const nb::tuple& kmap, const Ints& kernel_size, bool of_outputs
   return found ? TorchFactory::object_of(*found) : nb::none();
 }
 
+/// The ops take no such argument, as the shapes tell.
+Index groups_of(const TensorView& features, const TensorView& weight) {
+  if (features.rank() != 2 || weight.rank() < 2) return 1;
+  const Index depth = weight.shape()[weight.rank() - 2];
+  return depth > 0 ? std::max<Index>(features.shape()[1] / depth, 1) : 1;
+}
+
 void conv(nb::handle features, nb::handle weight, nb::handle bias, nb::handle residual, bool relu,
           const nb::tuple& kmap, nb::handle out_tiles, nb::handle output) {
   const Borrower borrow("sparse.conv");
@@ -113,7 +128,8 @@ void conv(nb::handle features, nb::handle weight, nb::handle bias, nb::handle re
   const sparse::ConvOptions options{
       .bias = borrow.unless_none("bias", bias),
       .residual = borrow.unless_none("residual", residual),
-      .activation = relu ? sparse::Activation::kRelu : sparse::Activation::kNone};
+      .activation = relu ? sparse::Activation::kRelu : sparse::Activation::kNone,
+      .groups = groups_of(x, w)};
   const sparse::KernelMap map = borrow_conv_map(borrow, kmap, w, out_tiles, &MapData::outputs);
   const MutableTensorView out = borrow("output", output);
   borrow.run([&](const Context& context) { sparse::conv(context, x, w, map, out, options); });
@@ -129,7 +145,8 @@ void conv_backward(nb::handle features, nb::handle weight, const nb::tuple& kmap
   const sparse::ConvGradients wanted{
       .features = borrow.unless_none("gradients.features", gradients[0]),
       .weight = borrow.unless_none("gradients.weight", gradients[1]),
-      .bias = borrow.unless_none("gradients.bias", gradients[2])};
+      .bias = borrow.unless_none("gradients.bias", gradients[2]),
+      .groups = groups_of(x, w)};
   borrow.run(
       [&](const Context& context) { sparse::conv_backward(context, x, w, map, incoming, wanted); });
 }
@@ -173,7 +190,8 @@ nb::tuple voxelize(nb::handle points, const std::array<double, 3>& voxel_size,
 void bind_sparse(nb::module_& module) {
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
-  module.def("sparse_kernel_map", kernel_map);
+  module.def("sparse_kernel_map", kernel_map, any, any, any, any, any, any, any, any, any, optional,
+             optional);
   module.def("sparse_map_from_pairs", map_from_pairs);
   module.def("sparse_conv", conv, any, any, optional, optional, any, any, optional, any);
   module.def("sparse_tiles", tiles);

@@ -30,6 +30,12 @@ struct KernelMapOptions {
   /// Keeps the input rows and their order, and centres an odd kernel on each.
   bool submanifold = false;
   bool transposed = false;
+  /// [Nout, 1 + ndim], of the coordinates' dtype: the output rows, in place of those reached.
+  std::optional<TensorView> out_coords{};
+  /// [K, ndim], int32 or int64, in place of kernel_size, padding and dilation. Through tap k, the
+  /// output at c reads the input at c * stride + offsets[k]; if transposed, the two change places.
+  /// It needs out_coords, and the map's kernel size is {K}.
+  std::optional<TensorView> offsets{};
 };
 
 struct PairOptions {
@@ -50,7 +56,7 @@ class KernelMap {
 
   /// [Nout, 1 + ndim], of the input coordinates' dtype. Nothing for a map from pairs.
   [[nodiscard]] std::optional<TensorView> out_coords() const;
-  /// Empty for a map from pairs.
+  /// Empty for a map from pairs, or on an unbounded grid.
   [[nodiscard]] const Dims& out_shape() const;
   [[nodiscard]] const Dims& kernel_size() const;
   [[nodiscard]] std::int64_t num_in() const;
@@ -76,7 +82,9 @@ class KernelMap {
 /// centre tap reads the row itself.
 ///
 /// @param coords         [N, 1 + ndim], int32 or int64, batch first, in any row order
-/// @param spatial_shape  the grid's 1 to 4 sizes; nothing is allocated for each cell
+/// @param spatial_shape  the grid's 1 to 4 sizes; nothing is allocated for each cell. With none,
+/// the
+///                       grid is unbounded, and coordinates may be negative.
 [[nodiscard]] KernelMap kernel_map(const Context& context, const TensorView& coords,
                                    const Dims& spatial_shape, const KernelMapOptions& options);
 
@@ -87,12 +95,14 @@ struct ConvOptions {
   std::optional<TensorView> bias{};      ///< [Cout]
   std::optional<TensorView> residual{};  ///< [Nout, Cout]
   Activation activation = Activation::kNone;
+  /// Splits the input and the output channels into this many equal runs, which do not mix.
+  std::int64_t groups = 1;
 };
 
 /// For each pair, adds features[in_row] * weight[tap] to output[out_row]. All have one dtype.
 ///
 /// @param features  [N, Cin]
-/// @param weight    [*kernel_size, Cin, Cout]
+/// @param weight    [*kernel_size, Cin / groups, Cout]
 /// @param output    [Nout, Cout], overwritten
 void conv(const Context& context, const TensorView& features, const TensorView& weight,
           const KernelMap& map, const MutableTensorView& output, const ConvOptions& options = {});
@@ -102,6 +112,7 @@ struct ConvGradients {
   std::optional<MutableTensorView> features{};
   std::optional<MutableTensorView> weight{};
   std::optional<MutableTensorView> bias{};
+  std::int64_t groups = 1;  ///< As in the forward pass.
 };
 
 /// `grad_output` is that of the sum: after a ReLU, zero it where the output is zero. It is then the

@@ -84,6 +84,8 @@ def sparse_kernel_map(
     output_padding: Sequence[int],
     submanifold: bool,
     transposed: bool,
+    out_coords: Tensor | None,
+    offsets: Tensor | None,
     /,
 ) -> tuple[Tensor, ...]: ...
 def sparse_map_from_pairs(

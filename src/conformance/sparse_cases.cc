@@ -58,6 +58,50 @@ MakeMap add_coordinates(Operands& draft, Index rows, bool long_kernel = false) {
   };
 }
 
+/// On an unbounded grid: to the outputs that are reached, or onto given ones by a window or a list.
+MakeMap add_unbounded(Operands& draft, Index rows) {
+  Random& random = draft.random;
+  const Index axes = random.integer(1, 4);
+  const DType dtype = random.pick({DType::kInt32, DType::kInt64});
+  const auto side =
+      1 +
+      static_cast<Index>(std::pow(static_cast<double>(rows), 1.0 / static_cast<double>(axes)) / 2);
+  const auto add = [&](const char* name, const Dims& shape, Index first_column) {
+    std::vector<double> values(element_count(shape));
+    for (Index i = 0; i < std::ssize(values); ++i) {
+      values[i] = static_cast<double>(i % shape[1] < first_column ? random.integer(-1, 0)
+                                                                  : random.integer(-side, side));
+    }
+    return draft.add(name, dtype, shape, values);
+  };
+  const auto each_axis = [&](Index least, Index most) {
+    std::vector<Index> values(axes);
+    for (Index& value : values) value = random.integer(least, most);
+    return Dims(values);
+  };
+  const std::size_t coords = add("coords", {rows, axes + 1}, 1);
+  std::optional<std::size_t> outputs;
+  std::optional<std::size_t> offsets;
+  if (random.chance(0.75))
+    outputs =
+        random.chance(0.3) ? coords : add("out_coords", {random.integer(0, rows + 2), axes + 1}, 1);
+  sparse::KernelMapOptions window{.stride = each_axis(1, random.pick({1, 3})),
+                                  .transposed = random.chance(0.4)};
+  if (outputs && random.chance(0.4)) {
+    offsets = add("offsets", {random.integer(1, 9), axes}, 0);
+  } else {
+    window.kernel_size = each_axis(1, 3);
+    window.padding = each_axis(0, random.pick({0, 2}));
+    window.dilation = each_axis(1, 2);
+  }
+  return [=](const Context& context, Views views) {
+    sparse::KernelMapOptions options = window;
+    if (outputs) options.out_coords = views[*outputs];
+    if (offsets) options.offsets = views[*offsets];
+    return sparse::kernel_map(context, views[coords], {}, options);
+  };
+}
+
 MakeMap add_pairs(Operands& draft, Index rows) {
   Random& random = draft.random;
   const sparse::PairOptions options{.num_in = rows + 1,
@@ -136,11 +180,14 @@ Case case_of_results(Operands& draft, std::string description, const Make& make)
 
 Case kernel_map_case(int index) {
   Operands draft(index);
-  const bool long_kernel = index >= 120;
-  const Index most_rows = long_kernel ? 12 : draft.random.pick({3, 150});
-  const Index rows = index % 40 == 7 && !long_kernel ? 9000 : draft.random.integer(0, most_rows);
+  const bool unbounded = index >= 160;
+  const bool long_kernel = index >= 120 && !unbounded;
+  const Index most_rows = long_kernel ? 12 : unbounded ? 80 : draft.random.pick({3, 150});
+  const Index rows = index % 40 == 7 && index < 120 ? 9000 : draft.random.integer(0, most_rows);
   // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): it misreads std::function.
-  const MakeMap make = long_kernel ? add_coordinates(draft, rows, true) : add_map(draft, rows);
+  const MakeMap make = unbounded     ? add_unbounded(draft, rows)
+                       : long_kernel ? add_coordinates(draft, rows, true)
+                                     : add_map(draft, rows);
   return case_of_results(draft, concat("case ", index, " (", rows, " rows)"),
                          [=](const Context& context, Views views) {
                            const MapData map = MapData::of(make(context, views));
@@ -158,18 +205,25 @@ Case conv_case(int index) {
   Random& random = draft.random;
   draft.aligned = index % 3 == 0;
   const bool many_rows = index % 25 == 3;
+  const bool grouped = index >= 100;
+  const Index rows = many_rows ? (grouped ? 1100 : 4500)
+                               : random.integer(0, grouped ? 40 : random.pick({3, 30, 90}));
   const MakeMap make =
-      add_map(draft, many_rows ? 4500 : random.integer(0, random.pick({3, 30, 90})));
+      grouped && index % 4 == 0 ? add_unbounded(draft, rows) : add_map(draft, rows);
   const KernelMap sizes = rehearse(draft, make);
   const Index widest = many_rows || sizes.num_pairs() > 1000 ? 5 : random.pick({5, 20, 70});
   const auto channels = [&] {
     return widest > 5 && random.chance(0.3) ? random.pick({16, 32, 64})
                                             : random.integer(random.chance(0.05) ? 0 : 1, widest);
   };
-  const Index inputs = channels();
-  const Index outputs = channels();
+  const bool depthwise = grouped && index % 3 != 0;
+  const Index groups = depthwise ? (widest > 20 ? 144 : 1 + channels())
+                       : grouped ? random.integer(2, 3)
+                                 : 1;
+  const Index inputs = groups * (depthwise ? 1 : channels());
+  const Index outputs = groups * (depthwise ? 1 : channels());
   const Dims feature_shape{sizes.num_in(), inputs};
-  const Dims weight_shape = with_last(with_last(sizes.kernel_size(), inputs), outputs);
+  const Dims weight_shape = with_last(with_last(sizes.kernel_size(), inputs / groups), outputs);
   const Dims output_shape{sizes.num_out(), outputs};
 
   const std::size_t features = draft.add_random("features", draft.dtype, feature_shape);
@@ -190,7 +244,7 @@ Case conv_case(int index) {
   return {concat("case ", index, " (", draft.dtype, " ", feature_shape, " by ", weight_shape, ")"),
           std::move(draft.list), [=](const Context& context, Views views) {
             const KernelMap map = make(context, views);
-            sparse::ConvOptions options{.activation = activation};
+            sparse::ConvOptions options{.activation = activation, .groups = groups};
             if (with_residual) options.residual = views[residual];
             if (with_bias) options.bias = views[bias];
             sparse::conv(context, views[features], views[weight], map, views[output], options);
@@ -199,7 +253,7 @@ Case conv_case(int index) {
             };
             sparse::conv_backward(
                 context, views[features], views[weight], map, views[incoming],
-                {wanted(gradients[0]), wanted(gradients[1]), wanted(gradients[2])});
+                {wanted(gradients[0]), wanted(gradients[1]), wanted(gradients[2]), groups});
           }};
 }
 
@@ -308,8 +362,8 @@ Case voxelize_case(int index) {
 
 }  // namespace
 
-Suite kernel_map_suite() { return {"kernel_map", 160, kernel_map_case}; }
-Suite sparse_conv_suite() { return {"sparse_conv", 100, conv_case}; }
+Suite kernel_map_suite() { return {"kernel_map", 210, kernel_map_case}; }
+Suite sparse_conv_suite() { return {"sparse_conv", 130, conv_case}; }
 Suite tiled_conv_suite() { return {"tiled_conv", 28, tiled_conv_case}; }
 Suite sparse_pool_suite() { return {"sparse_pool", 60, pool_case}; }
 Suite voxelize_suite() { return {"voxelize", 40, voxelize_case}; }

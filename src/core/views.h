@@ -47,6 +47,18 @@ BasicTensorView<Void> transposed(const BasicTensorView<Void>& view, int a, int b
   return {view.data(), view.dtype(), shape, strides, view.device()};
 }
 
+/// One of `parts` equal runs of the last axis.
+template <class Void>
+BasicTensorView<Void> part_of_last(const BasicTensorView<Void>& view, Index part, Index parts) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  const int last = view.rank() - 1;
+  Dims shape = view.shape();
+  shape[last] /= parts;
+  const Index offset = view.empty() ? 0 : part * shape[last] * view.strides()[last];
+  return {static_cast<Void*>(static_cast<Byte*>(view.data()) + offset * size_of(view.dtype())),
+          view.dtype(), shape, view.strides(), view.device()};
+}
+
 inline Index element_count(const Dims& shape) {
   Index count = 1;
   for (const Index size : shape) count *= size;

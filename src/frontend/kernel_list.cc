@@ -60,10 +60,14 @@ std::vector<KernelInfo> list_kernels(CpuBackend cpu,
   add("rope", "rope", rotary::kCpuRope, rotary::kCudaRope);
   add("rope", "rope_table", rotary::kCpuTable, rotary::kCudaTable);
   add("sparse", "kernel_map", sparse::kCpuMap, sparse::kCudaMap);
+  add("sparse", "kernel_map_onto", sparse::kCpuMapOnto, sparse::kCudaMapOnto);
   add("sparse", "from_pairs", sparse::kCpuFromPairs, sparse::kCudaFromPairs);
   add_for_gpu("sparse", "tiles", sparse::kCudaTiles);
   add("sparse", "conv", sparse::kCpuConv, sparse::kCudaConv);
   add("sparse", "conv_weight_gradient", sparse::kCpuWeightGradient, sparse::kCudaWeightGradient);
+  add("sparse", "depthwise", sparse::kCpuDepthwise, sparse::kCudaDepthwise);
+  add("sparse", "depthwise_weight_gradient", sparse::kCpuDepthwiseGradient,
+      sparse::kCudaDepthwiseGradient);
   add("sparse", "conv_bias_gradient", sparse::kCpuBiasGradient, sparse::kCudaBiasGradient);
   add("sparse", "pool", sparse::kCpuPool, sparse::kCudaPool);
   add("sparse", "pool_gradient", sparse::kCpuPoolGradient, sparse::kCudaPoolGradient);

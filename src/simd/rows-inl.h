@@ -116,6 +116,18 @@ HWY_NOINLINE inline void narrow_rows(const float* from, Index from_stride, const
   });
 }
 
+/// Adds rows 1 to `count` - 1 to row 0, as a tree, whose rounding error barely grows with `count`.
+inline void add_up(float* rows, Index count, Index stride, Index floats) {
+  for (Index gap = 1; gap < count; gap *= 2) {
+    for (Index row = 0; row + gap < count; row += 2 * gap) {
+      float* const to = rows + row * stride;
+      for (Index i = 0; i < floats; i += kLanes) {
+        store(hn::Add(load(to + i), load(to + gap * stride + i)), to + i);
+      }
+    }
+  }
+}
+
 }  // namespace gatherops::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

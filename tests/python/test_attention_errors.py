@@ -122,7 +122,7 @@ BAD = {
         ),
     ],
     "write_kv_cache": [
-        (TypeError, {"v": V[:3].half()}, "v must have the dtype of v_cache"),
+        (TypeError, {"v": V[:3].half()}, "v_cache must have the dtype of v"),
         (ValueError, {"slots": ints(0, 1, 40)}, "below the cache's 40 slots, got 40 for token 2"),
         (ValueError, {"slots": ints(7, 1, 7)}, "must not repeat, got 7 for tokens 0 and 2"),
         (ValueError, {"slots": ints(0, 1)}, "slots must have shape"),

@@ -19,7 +19,7 @@ BAD_TYPES = [
     ({"value": VALUE.int()}, "value must be float32.*got int32"),
     ({"value": VALUE.bool()}, "value must.*got bool"),
     ({"value": VALUE.cfloat()}, "value must.*got torch.complex64"),
-    ({"value": VALUE.to(torch.float8_e4m3fn)}, "value must.*got torch.float8"),
+    ({"value": VALUE.to(torch.float8_e4m3fn)}, "value must.*got float8"),
     ({"attention_weights": None}, "attention_weights must be a tensor, got NoneType"),
     ({"sampling_locations": LOCATIONS.double()}, "sampling_locations must.*float32, got float64"),
     ({"attention_weights": WEIGHTS.half()}, "attention_weights must.*float32, got float16"),

@@ -183,8 +183,8 @@ def test_a_bad_scale_is_refused_before_anything_is_written(name, scale, error, r
     out = torch.ones_like(q)
     with pytest.raises(error, match=f"{name}s? must {rule}"):
         gatherops.write_kv_cache(k, v, *caches, torch.arange(3), **{name: scale})
+    tables = torch.tensor([[1]]), torch.tensor([3])
     with pytest.raises(error, match=f"{name}s? must {rule}"):
-        tables = torch.tensor([[1]]), torch.tensor([3])
         gatherops.paged_attention(q, *caches, *tables, causal=True, out=out, **{name: scale})
     assert all((x.float() == 1).all() for x in (*caches, out))
 
@@ -204,8 +204,8 @@ def test_other_mixtures_are_refused(data, stored):
     q, k, v, *caches = small_step(stored)
     with pytest.raises(TypeError, match=r"k_cache must have .* float8_e4m3fn or int8"):
         gatherops.write_kv_cache(k.to(data), v.to(data), *caches, torch.arange(3))
+    tables = torch.tensor([[1]]), torch.tensor([3])
     with pytest.raises(TypeError, match=r"k_cache must have .* float8_e4m3fn or int8"):
-        tables = torch.tensor([[1]]), torch.tensor([3])
         gatherops.paged_attention(q.to(data), *caches, *tables, causal=True)
 
 

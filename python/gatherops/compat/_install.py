@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -14,9 +14,25 @@ from typing import Any
 from gatherops._import_hooks import when_imported
 
 _SPCONV_PYTORCH = ("", ".conv", ".core", ".identity", ".modules", ".pool", ".tables")
+_MINKOWSKI = """
+    Broadcast ChannelwiseConvolution Common Convolution CoordinateManager Interpolation KernelGenerator
+    Network Nonlinearity Normalization Ops Pooling Pruning SparseTensor Tensor TensorField Union
+"""
+_MX_MODULES = ("", ".sparse_conv", ".sparse_modules", ".sparse_structure")
 
 # For each drop-in, what its modules import: the members in the `__all__` of one of ours.
 _DROP_INS: dict[str, dict[str, str | None]] = {
+    "MinkowskiEngine": {
+        "MinkowskiEngine": "_minkowski",
+        **{f"MinkowskiEngine.Minkowski{child}": "_minkowski" for child in _MINKOWSKI.split()},
+        "MinkowskiEngine.MinkowskiFunctional": "_minkowski.functional",
+        "MinkowskiEngine.modules": None,
+        "MinkowskiEngine.modules.resnet_block": "_minkowski.resnet_block",
+        **{
+            f"MinkowskiEngine.utils{child}": "_minkowski.utils"
+            for child in ("", ".collation", ".init", ".quantization")
+        },
+    },
     "MultiScaleDeformableAttention": {"MultiScaleDeformableAttention": "_ms_deform_attn"},
     "flash_attn": {
         "flash_attn": "_flash_attn",
@@ -29,9 +45,12 @@ _DROP_INS: dict[str, dict[str, str | None]] = {
         "flash_attn.ops.triton.rotary": "_flash_attn.rotary",
     },
     "groundingdino._C": {"groundingdino._C": "_ms_deform_attn"},
+    "mmcv._ext": {"mmcv._ext": "_mmcv_ext"},
     "mx_driving": {
         "mx_driving": "_mx_driving",
         "mx_driving._C": "_mx_driving_c",
+        "mx_driving.fused": "_mx_driving",
+        **{f"mx_driving.modules{child}": "_mx_driving" for child in _MX_MODULES},
         "mx_driving.spconv": "_mx_driving",
     },
     "spconv": {
@@ -40,7 +59,21 @@ _DROP_INS: dict[str, dict[str, str | None]] = {
         "spconv.core": "_spconv",
         "spconv.utils": "_spconv.utils",
         **{f"spconv.pytorch{child}": "_spconv.pytorch" for child in _SPCONV_PYTORCH},
+        "spconv.pytorch.functional": "_spconv.functional",
         "spconv.pytorch.utils": "_spconv.utils",
+    },
+    "torchsparse": {
+        "torchsparse": "_torchsparse",
+        "torchsparse.nn": "_torchsparse.nn",
+        "torchsparse.nn.functional": "_torchsparse.functional",
+        "torchsparse.nn.modules": "_torchsparse.nn",
+        "torchsparse.nn.utils": "_torchsparse.nn_utils",
+        "torchsparse.operators": "_torchsparse.tensor",
+        "torchsparse.tensor": "_torchsparse.tensor",
+        **{
+            f"torchsparse.utils{child}": "_torchsparse.utils"
+            for child in ("", ".collate", ".quantize")
+        },
     },
 }
 _CUMM = {"cumm": None, "cumm.tensorview": "_spconv.tensorview"}
@@ -65,6 +98,7 @@ class _Finder(MetaPathFinder, Loader):
 
     def __init__(self) -> None:
         self.sources: dict[str, str | None] = {}
+        self.on_import: list[Callable[[str], None]] = []
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -75,13 +109,15 @@ class _Finder(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self, is_package=is_package)
 
     def exec_module(self, module: ModuleType) -> None:
+        # Code reaches them as attributes, such as `spconv.constants`. A member of the same name wins.
+        for child in self._children(module.__name__):
+            importlib.import_module(child)
         if source_name := self.sources[module.__name__]:
             source = importlib.import_module(f"gatherops.compat.{source_name}")
             module.__doc__ = source.__doc__
             vars(module).update({name: getattr(source, name) for name in source.__all__})
-        # Code reaches them as attributes, such as `spconv.constants`.
-        for child in self._children(module.__name__):
-            importlib.import_module(child)
+        for callback in self.on_import:
+            callback(module.__name__)
 
     def find_distributions(self, context: Any = None) -> list[importlib.metadata.Distribution]:
         name = getattr(context, "name", None)
@@ -93,7 +129,7 @@ class _Finder(MetaPathFinder, Loader):
 
 
 _AHEAD_OF_REAL_PACKAGES = _Finder()
-# `groundingdino` is the user's Python code and stays theirs; this serves it only if it is absent.
+# `groundingdino` and `mmcv` are the user's Python code and stay theirs; this serves absent ones.
 _BEHIND_REAL_PACKAGES = _Finder()
 
 
@@ -108,8 +144,8 @@ def install(name: str) -> None:
     """From here on, make `import name` give the gatherops drop-in. A second call does nothing.
 
     Args:
-        name: "MultiScaleDeformableAttention", "flash_attn", "groundingdino._C", "mx_driving" or
-            "spconv".
+        name: "MinkowskiEngine", "MultiScaleDeformableAttention", "flash_attn",
+            "groundingdino._C", "mmcv._ext", "mx_driving", "spconv" or "torchsparse".
 
     Raises:
         ValueError: If there is no drop-in of that name.

@@ -1,10 +1,20 @@
 """The two deformable attention functions of `mmcv.ops.multi_scale_deform_attn`."""
 
+import torch
 from torch import Tensor
 
 from gatherops._deform_attn import deform_attn
 
 __all__ = ["MultiScaleDeformableAttnFunction", "multi_scale_deformable_attn_pytorch"]
+
+
+def _cast_for_value(value: Tensor, *points: Tensor) -> tuple[Tensor, ...]:
+    """Casts as mmcv does, but keeps float32 beside 16 bits, which is far more accurate."""
+    if not all(isinstance(x, Tensor) and x.is_floating_point() for x in (value, *points)):
+        return points
+    if all(x.dtype == value.dtype for x in points):
+        return points
+    return tuple(x.to(torch.promote_types(value.dtype, torch.float32)) for x in points)
 
 
 class MultiScaleDeformableAttnFunction:
@@ -23,8 +33,7 @@ class MultiScaleDeformableAttnFunction:
         return deform_attn(
             value,
             value_spatial_shapes,
-            sampling_locations,
-            attention_weights,
+            *_cast_for_value(value, sampling_locations, attention_weights),
             level_start_index=value_level_start_index,
         )
 

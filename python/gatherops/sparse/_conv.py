@@ -19,19 +19,22 @@ def conv(
     kmap: KernelMap,
     bias: Tensor | None = None,
     *,
+    groups: int = 1,
     residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
     """For each pair of the map, add `features[in_row] @ weight[tap]` to `out_row`.
 
-    The result is that of a dense convolution, read at the map's output sites. Differentiable once
-    in every tensor. Autocast narrows them all, as it does for `conv3d`.
+    The result is that of a dense convolution, read at the map's output sites. Differentiable any
+    number of times in every tensor. Autocast narrows them all, as it does for `conv3d`.
 
     Args:
         features: `[N, Cin]`.
-        weight: `[*kernel_size, Cin, Cout]`, with any strides, so another layout is a `permute`.
+        weight: `[*kernel_size, Cin / groups, Cout]`, with any strides, so another layout is a
+            `permute`.
         kmap: From `kernel_map` or `KernelMap.from_pairs`.
         bias: `[Cout]`.
+        groups: As in `torch.nn.Conv3d`. With one for each channel, the convolution is depthwise.
         residual: `[kmap.num_out, Cout]`.
         activation: None or "relu". The result is `activation(sum + bias + residual)`, in one pass.
 
@@ -52,6 +55,7 @@ def conv(
             f"{_NAME}: weight must have shape [*kernel_size, Cin, Cout] with the map's kernel size "
             f"{list(kmap.kernel_size)}, got {list(weight.shape)}"
         )
+    _check_groups(features, weight, groups)
     if _tiles.are_of_use(features, weight) and tensors[0].is_cuda:
         for_backward = features.requires_grad and torch.is_grad_enabled()
         _tiles.prepare(tensors, kmap.kernel_size, for_backward)
@@ -59,6 +63,33 @@ def conv(
         return _library.call(_forward_op, features, weight, bias, *tensors)  # type: ignore[no-any-return]
     relu = activation is not None
     return _library.call(_fused_op, features, weight, bias, residual, relu, *tensors)  # type: ignore[no-any-return]
+
+
+def _check_groups(features: Tensor, weight: Tensor, groups: int) -> None:
+    """The ops tell the groups from the shapes, so they would take a wrong weight for a grouped one."""
+    if type(groups) is not int:
+        (groups,) = _library.int_list(_NAME, "groups", [groups])
+    if features.dim() != 2:
+        return
+    inputs, outputs = features.shape[1], weight.shape[-1]
+    if weight.shape[-2] != (
+        inputs if groups == 1 else inputs_of_group(_NAME, inputs, outputs, groups)
+    ):
+        axes = f"[*kernel_size, Cin{'' if groups == 1 else ' / groups'}, Cout]"
+        shape = [*weight.shape[:-2], inputs // groups, outputs]
+        raise ValueError(
+            f"{_NAME}: weight must have shape {axes} = {shape}, got {list(weight.shape)}"
+        )
+
+
+def inputs_of_group(layer: str, in_channels: int, out_channels: int, groups: int) -> int:
+    """The size of a weight's axis of input channels."""
+    if groups < 1 or in_channels % groups or out_channels % groups:
+        raise ValueError(
+            f"{layer}: groups must be positive and divide Cin and Cout, {in_channels} and "
+            f"{out_channels}, got {groups}"
+        )
+    return in_channels // groups
 
 
 def reset_uniform(fan_in: int, *parameters: Tensor | None) -> None:
@@ -125,6 +156,7 @@ def conv_gradients(
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the features, weight and bias, without autograd; None where not wanted."""
     tensors = map_tensors(_NAME, kmap)
+    _check_groups(features, weight, 1)
     if _tiles.are_of_use(features, weight):
         _tiles.prepare(tensors, kmap.kernel_size, wanted[0])
     gradients = _backward_op(grad_output, wanted, features, weight, *tensors)
@@ -156,6 +188,34 @@ def _differentiate_fused(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, 
     return *gradients, grad_output if ctx.needs_input_grad[3] else None
 
 
+def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    grad_output, ctx.wanted, *others = inputs
+    ctx.save_for_backward(grad_output, *others)
+
+
+def _differentiate_backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+    """Each gradient is linear in `grad_output`, and in the other one of features and weight."""
+    grad_output, features, weight, *kmap = ctx.saved_tensors
+    of_features, of_weight, of_bias = _library.only_wanted(incoming, ctx.wanted)
+    for_output, _, for_features, for_weight = ctx.needs_input_grad[:4]
+    terms, gradients = [], [None, None]
+    if of_features is not None and for_output:
+        terms.append(_forward_op(of_features, weight, None, *kmap))
+    if of_features is not None and for_weight:
+        gradients[1] = _backward_op(grad_output, (False, True, False), of_features, weight, *kmap)[
+            1
+        ]
+    if of_weight is not None and for_output:
+        terms.append(_forward_op(features, of_weight, None, *kmap))
+    if of_weight is not None and for_features:
+        gradients[0] = _backward_op(grad_output, (True, False, False), features, of_weight, *kmap)[
+            0
+        ]
+    if of_bias is not None and for_output:
+        terms.append(of_bias.expand_as(grad_output))
+    return sum(terms[1:], terms[0]) if terms else None, None, *gradients
+
+
 def _autocast(*inputs: Any) -> tuple[Any, ...]:
     narrow = torch.get_autocast_dtype(inputs[0].device.type)
     eligible = (torch.float32, torch.float16, torch.bfloat16)
@@ -185,4 +245,4 @@ _library.define_gradient(_forward_op, _differentiate, _save)
 _library.define_autocast(_forward_op, _autocast)
 _library.define_gradient(_fused_op, _differentiate_fused, _save_fused)
 _library.define_autocast(_fused_op, _autocast)
-_library.forbid_double_backward(_backward_op, _NAME)
+_library.define_gradient(_backward_op, _differentiate_backward, _save_backward)

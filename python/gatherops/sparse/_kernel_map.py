@@ -80,7 +80,7 @@ class KernelMap:
 
     @property
     def out_shape(self) -> tuple[int, ...] | None:
-        """The output grid. None for a map from pairs."""
+        """The output grid. None for a map from pairs, or on an unbounded grid."""
         return self._outputs.shape
 
     @property
@@ -155,8 +155,8 @@ register_node(KernelMap, "gatherops.sparse.KernelMap", ("_tensors",), _settings,
 
 def kernel_map(
     coords: Tensor,
-    spatial_shape: Sequence[int],
-    kernel_size: PerAxis,
+    spatial_shape: Sequence[int] | None,
+    kernel_size: PerAxis | None = None,
     *,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
@@ -164,6 +164,8 @@ def kernel_map(
     submanifold: bool = False,
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    out_coords: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> KernelMap:
     """Find the output sites of a sparse convolution, and the inputs that each one reads.
 
@@ -172,8 +174,9 @@ def kernel_map(
 
     Args:
         coords: `[N, 1 + ndim]`, int32 or int64, batch first, in any row order.
-        spatial_shape: The grid's 1 to 4 sizes. Nothing is allocated for each cell.
-        kernel_size: One number or one for each axis, like the next three and the last.
+        spatial_shape: The grid's 1 to 4 sizes. Nothing is allocated for each cell. None is an
+            unbounded grid, on which coordinates may be negative.
+        kernel_size: One number or one for each axis, like the next three and `output_padding`.
         stride: As in `torch.nn.Conv3d`.
         padding: As in `torch.nn.Conv3d`.
         dilation: As in `torch.nn.Conv3d`.
@@ -181,31 +184,61 @@ def kernel_map(
             centre tap reads the row itself.
         transposed: As in `torch.nn.ConvTranspose3d`.
         output_padding: As in `torch.nn.ConvTranspose3d`.
+        out_coords: `[Nout, 1 + ndim]`, of the dtype of `coords`: the output rows, in their order.
+        offsets: `[K, ndim]`, in place of `kernel_size`, `padding` and `dilation`; it needs
+            `out_coords`. Through tap k, the output at c reads the input at
+            `c * stride + offsets[k]`. If `transposed`, the two change places.
 
     Raises:
         TypeError: For a wrong type or dtype.
         ValueError: For a coordinate outside the grid, or any other bad argument.
     """
     name = "kernel_map"
-    _library.require_tensors(name, coords=coords)
-    shape = _library.int_list(name, "spatial_shape", spatial_shape)
+    given = _library.present(out_coords=out_coords, offsets=offsets)
+    _library.require_tensors(name, coords=coords, **given)
+    shape = [] if spatial_shape is None else _library.int_list(name, "spatial_shape", spatial_shape)
+    if spatial_shape is not None and not shape:
+        raise ValueError(f"{name}: spatial_shape must have 1 to 4 axes or be None, got {shape}")
+    axes = len(shape) or spatial_axes(name, coords)
+    if (kernel_size is None) == (offsets is None):
+        raise TypeError(f"{name}: kernel_size must be given, unless offsets are, got {kernel_size}")
     window = [
-        kernel_sizes(name, kernel_size, len(shape)),
-        per_axis(name, "stride", stride, len(shape)),
-        per_axis(name, "padding", padding, len(shape)),
-        per_axis(name, "dilation", dilation, len(shape)),
-        per_axis(name, "output_padding", output_padding, len(shape)),
+        kernel_sizes(name, 1 if kernel_size is None else kernel_size, axes),
+        per_axis(name, "stride", stride, axes),
+        per_axis(name, "padding", padding, axes),
+        per_axis(name, "dilation", dilation, axes),
+        per_axis(name, "output_padding", output_padding, axes),
     ]
-    starts, in_order, ins, outs, in_coords, out_order, out_coords = _library.call(
-        _map_op, coords, shape, *window, bool(submanifold), bool(transposed)
+    arguments = coords, shape, *window, bool(submanifold), bool(transposed)
+    starts, in_order, ins, outs, in_coords, out_order, out_coords = (
+        _library.call(_onto_op, *arguments, out_coords, offsets)
+        if given
+        else _library.call(_map_op, *arguments)
     )
-    inputs = _Side(in_order, ins, outs, in_coords, tuple(shape))
+    inputs = _Side(in_order, ins, outs, in_coords, tuple(shape) or None)
     if submanifold:
-        outputs = _Side(in_order, outs, ins, in_coords, tuple(shape))
+        outputs = _Side(in_order, outs, ins, in_coords, inputs.shape)
     else:
-        out_shape = [_out_size(transposed, *axis) for axis in zip(shape, *window, strict=True)]
-        outputs = _Side(out_order, outs, ins, out_coords, tuple(out_shape))
-    return KernelMap(tuple(window[0]), starts, inputs, outputs)
+        out_shape = [_out_size(transposed, *axis) for axis in zip(shape, *window, strict=False)]
+        outputs = _Side(out_order, outs, ins, out_coords, tuple(out_shape) or None)
+    sizes = tuple(window[0]) if offsets is None else (offsets.shape[0],)
+    return KernelMap(sizes, starts, inputs, outputs)
+
+
+def spatial_axes(op_name: str, coords: Tensor) -> int:
+    """The number of columns after the batch index."""
+    if coords.dim() != 2 or not 2 <= coords.shape[1] <= 5:
+        raise ValueError(
+            f"{op_name}: coords must have shape [N, 1 + ndim] with 1 to 4 axes, "
+            f"got {list(coords.shape)}"
+        )
+    return int(coords.shape[1]) - 1
+
+
+def with_out_shape(kmap: KernelMap, shape: Sequence[int]) -> KernelMap:
+    """The same map on another output grid, which must hold its outputs."""
+    outputs = kmap._outputs._replace(shape=tuple(shape))
+    return KernelMap(kmap.kernel_size, kmap._tap_starts, kmap._inputs, outputs)
 
 
 def per_axis(op_name: str, name: str, value: PerAxis, axes: int) -> tuple[int, ...]:
@@ -265,6 +298,36 @@ def _build(kernel: Callable[..., tuple[Tensor, ...]], *inputs: Any) -> tuple[Ten
         return kernel(*inputs)
 
 
+def _find_pairs(*inputs: Any) -> tuple[Tensor, ...]:
+    return _C.sparse_kernel_map(*(*inputs, None, None)[:11])
+
+
+def _find_pairs_onto(*inputs: Any) -> tuple[Tensor, ...]:
+    """An op cannot return one tensor twice."""
+    *others, in_coords, out_order, out_coords = _find_pairs(*inputs)
+    return (
+        *others,
+        in_coords,
+        out_order,
+        out_coords.clone() if out_coords is in_coords else out_coords,
+    )
+
+
+def _onto_fake(*inputs: Any) -> tuple[Tensor, ...]:
+    coords, _, kernel_size, *_, out_coords, offsets = inputs
+    if out_coords is None:
+        raise ValueError("kernel_map: offsets must come with out_coords")
+    pairs = torch.library.get_ctx().new_dynamic_size()
+    taps = math.prod(kernel_size) if offsets is None else offsets.shape[0]
+    return (
+        coords.new_empty(taps + 1, dtype=torch.int64),
+        *(coords.new_empty(size, dtype=torch.int32) for size in (coords.shape[0], pairs, pairs)),
+        coords.new_empty(coords.shape),
+        coords.new_empty(out_coords.shape[0], dtype=torch.int32),
+        coords.new_empty(out_coords.shape),
+    )
+
+
 def _map_fake(coords: Tensor, _: Any, kernel_size: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
     """A submanifold map leaves the last two empty: an op cannot return one tensor twice."""
     context = torch.library.get_ctx()
@@ -292,12 +355,20 @@ def _pairs_fake(
 
 
 _SEVEN_TENSORS = f"({', '.join(['Tensor'] * 7)})"
+_WINDOW_SCHEMA = (
+    "Tensor coords, SymInt[] spatial_shape, int[] kernel_size, int[] stride, int[] padding, "
+    "int[] dilation, int[] output_padding, bool submanifold, bool transposed"
+)
 _map_op = _library.define(
-    "sparse_kernel_map(Tensor coords, SymInt[] spatial_shape, int[] kernel_size, int[] stride, "
-    "int[] padding, int[] dilation, int[] output_padding, bool submanifold, bool transposed)"
-    f" -> {_SEVEN_TENSORS}",
-    partial(_build, _C.sparse_kernel_map),
+    f"sparse_kernel_map({_WINDOW_SCHEMA}) -> {_SEVEN_TENSORS}",
+    partial(_build, _find_pairs),
     _map_fake,
+    tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
+)
+_onto_op = _library.define(
+    f"sparse_kernel_map_onto({_WINDOW_SCHEMA}, Tensor? out_coords, Tensor? offsets) -> {_SEVEN_TENSORS}",
+    partial(_build, _find_pairs_onto),
+    _onto_fake,
     tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
 )
 _pairs_op = _library.define(

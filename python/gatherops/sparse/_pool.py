@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gatherops import _C, _library
+from gatherops.sparse._conv import conv
 from gatherops.sparse._kernel_map import (
     IN_ORDER,
     MAP_SCHEMA,
@@ -30,10 +32,31 @@ def avg_pool(features: Tensor, kmap: KernelMap) -> Tensor:
     return _pool("sparse.avg_pool", features, kmap, False)
 
 
+def sum_pool(features: Tensor, kmap: KernelMap) -> Tensor:
+    """The sum of the inputs present in each window: `[N, C]` to `[kmap.num_out, C]`. Differentiable."""
+    name = "sparse.sum_pool"
+    require_rows(name, features=features)
+    map_tensors(name, kmap)
+    channels = features.shape[1]
+    ones = features.new_ones(()).expand(*kmap.kernel_size, min(channels, 1), channels)
+    with torch._C._DisableAutocast():
+        return conv(features, ones, kmap, groups=max(channels, 1))
+
+
+def require_rows(op_name: str, **arguments: Tensor) -> None:
+    """Raise unless these are floating-point matrices."""
+    _library.require_tensors(op_name, **arguments)
+    for name, rows in arguments.items():
+        if rows.dim() != 2:
+            raise ValueError(f"{op_name}: {name} must have shape [N, C], got {list(rows.shape)}")
+        if rows.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+            raise TypeError(
+                f"{op_name}: {name} must be float32, float16, bfloat16 or float64, got {rows.dtype}"
+            )
+
+
 def _pool(name: str, features: Tensor, kmap: KernelMap, maximum: bool) -> Tensor:
-    _library.require_tensors(name, features=features)
-    if features.dim() != 2:
-        raise ValueError(f"{name}: features must have shape [N, C], got {list(features.shape)}")
+    require_rows(name, features=features)
     return _library.call(_forward_op, features, maximum, *map_tensors(name, kmap))  # type: ignore[no-any-return]
 
 

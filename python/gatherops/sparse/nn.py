@@ -1,7 +1,7 @@
 """Modules that take and give a `SparseTensor`.
 
-Arguments follow `torch.nn`. A convolution's state is `weight [*kernel_size, Cin, Cout]` and `bias`.
-Layers on the same sites share their kernel maps by themselves.
+Arguments follow `torch.nn`. A convolution's state is `weight [*kernel_size, Cin / groups, Cout]`
+and `bias`. Layers on the same sites share their kernel maps by themselves.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gatherops.sparse._conv import conv, reset_uniform
+from gatherops.sparse._conv import conv, inputs_of_group, reset_uniform
 from gatherops.sparse._foldable import Chain, Foldable
 from gatherops.sparse._kernel_map import KernelMap, PerAxis, kernel_sizes, per_axis
 from gatherops.sparse._pool import avg_pool, max_pool
@@ -94,12 +94,19 @@ class _Windowed(Module):
 
 
 class _Weighted(_Windowed, Foldable):
+    groups = 1  # For pickles of format version 1.
+
     def __init__(
-        self, channels: tuple[int, int], bias: bool, device: Any, dtype: Any, **window: PerAxis
+        self, channels: tuple[int, int, int], bias: bool, device: Any, dtype: Any, **window: PerAxis
     ) -> None:
         super().__init__(**window)
-        self.in_channels, self.out_channels = channels
-        weight = torch.empty((*self.kernel_size, *channels), device=device, dtype=dtype)
+        self.in_channels, self.out_channels, self.groups = channels
+        shape = (
+            *self.kernel_size,
+            inputs_of_group(type(self).__name__, *channels),
+            self.out_channels,
+        )
+        weight = torch.empty(shape, device=device, dtype=dtype)
         self.weight = torch.nn.Parameter(weight)
         self.register_parameter(
             "bias", torch.nn.Parameter(weight.new_empty(self.out_channels)) if bias else None
@@ -111,12 +118,16 @@ class _Weighted(_Windowed, Foldable):
         reset_uniform(math.prod(self.weight.shape[:-1]), self.weight, self.bias)
 
     def _compute(self, features: Tensor, kmap: KernelMap) -> Tensor:
-        return conv(features, self.weight, kmap, self.bias, activation=self._activation)
+        return conv(
+            features, self.weight, kmap, self.bias, groups=self.groups, activation=self._activation
+        )
 
     def extra_repr(self) -> str:
         no_bias = ", bias=False" if self.bias is None else ""
         relu = ", with ReLU" if self._activation else ""
-        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{no_bias}{relu}"
+        groups = f", groups={self.groups}" if self.groups != 1 else ""
+        channels = f"{self.in_channels}, {self.out_channels}"
+        return f"{channels}, {super().extra_repr()}{groups}{no_bias}{relu}"
 
 
 class _SubMConv(_Weighted):
@@ -130,9 +141,10 @@ class _SubMConv(_Weighted):
         bias: bool = True,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        groups: int = 1,
     ) -> None:
         window = {"kernel_size": kernel_size, "dilation": dilation}
-        super().__init__((in_channels, out_channels), bias, device, dtype, **window)
+        super().__init__((in_channels, out_channels, groups), bias, device, dtype, **window)
 
     def _step(self, sites: Sites) -> tuple[KernelMap, Sites]:
         return sites.map(**self._window(), submanifold=True), sites
@@ -151,10 +163,11 @@ class _Conv(_Weighted):
         bias: bool = True,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        groups: int = 1,
     ) -> None:
         window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
         super().__init__(
-            (in_channels, out_channels), bias, device, dtype, **window, dilation=dilation
+            (in_channels, out_channels, groups), bias, device, dtype, **window, dilation=dilation
         )
 
 
@@ -172,10 +185,11 @@ class _ConvTranspose(_Weighted):
         bias: bool = True,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        groups: int = 1,
     ) -> None:
         window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
         window |= {"output_padding": output_padding, "dilation": dilation}
-        super().__init__((in_channels, out_channels), bias, device, dtype, **window)
+        super().__init__((in_channels, out_channels, groups), bias, device, dtype, **window)
 
     def _step(self, sites: Sites) -> tuple[KernelMap, Sites]:
         kmap = sites.map(**self._window(), transposed=True)
@@ -192,8 +206,11 @@ class _InverseConv(_Weighted):
         bias: bool = True,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        groups: int = 1,
     ) -> None:
-        super().__init__((in_channels, out_channels), bias, device, dtype, kernel_size=kernel_size)
+        super().__init__(
+            (in_channels, out_channels, groups), bias, device, dtype, kernel_size=kernel_size
+        )
 
     def _step(self, sites: Sites) -> tuple[KernelMap, Sites]:
         earlier, kmap = sites.before(type(self).__name__, self.kernel_size)

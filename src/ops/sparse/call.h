@@ -13,7 +13,8 @@ namespace gatherops::sparse {
 constexpr Index kMaxCudaChannels = Index{1} << 24;
 
 /// targets = bias + the sum over pairs of sources * weight[tap]. The forward pass, and with the
-/// pairs reversed and the weight transposed, the gradient of the features.
+/// pairs reversed and the weight transposed, the gradient of the features. Depthwise kernels take a
+/// weight of [*kernel_size, 1, C], and multiply channel by channel.
 struct ConvCall {
   Pairs pairs;
   TensorView sources;  ///< [num_sources, depth]

@@ -1,22 +1,19 @@
 // The front end of kernel_map: checks the arguments, and hands them to a chooser.
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
 #include "core/new_tensor.h"
-#include "core/parallel.h"
 #include "core/views.h"
 #include "frontend/dispatcher.h"
+#include "ops/sparse/coordinate_checks.h"
 #include "ops/sparse/cpu/choose.h"
 #include "ops/sparse/cuda/choose.h"
 #include "ops/sparse/map_checks.h"
 
 namespace gatherops::sparse {
 namespace {
-
-// With these, no sum or product of a window's numbers overflows.
-constexpr Index kMaxSetting = Index{1} << 29;
-constexpr Index kMaxSize = Index{1} << 60;
 
 Dims per_axis(const Checker& check, std::string_view name, const Dims& values, const Dims& shape,
               Index least) {
@@ -55,14 +52,16 @@ Index output_size(const Axis& axis, Index output_padding, bool transposed) {
   return checked_mul_add(axis.in_size - 1, axis.stride, more).value_or(kMaxSize + 1);
 }
 
-std::array<Axis, kMaxColumns> check_axes(const Checker& check, const Dims& shape,
+/// On an unbounded grid, `shape` only counts the axes.
+std::array<Axis, kMaxColumns> check_axes(const Checker& check, const Dims& shape, bool bounded,
                                          const Dims& kernel_size, const KernelMapOptions& options) {
   const Dims stride = per_axis(check, "stride", options.stride, shape, 1);
   const Dims padding = per_axis(check, "padding", options.padding, shape, 0);
   const Dims dilation = per_axis(check, "dilation", options.dilation, shape, 1);
   const Dims extra = per_axis(check, "output_padding", options.output_padding, shape, 0);
 
-  std::array<Axis, kMaxColumns> axes{Axis{.in_size = kMaxSize, .out_size = kMaxSize}};
+  std::array<Axis, kMaxColumns> axes{
+      Axis{.in_size = kMaxSize, .out_size = kMaxSize, .bounded = bounded}};
   for (int i = 0; i < shape.size(); ++i) {
     if (shape[i] < 1 || shape[i] > kMaxSize) {
       check.fail("spatial_shape must hold sizes from 1 to 2^60, got ", shape);
@@ -73,8 +72,13 @@ std::array<Axis, kMaxColumns> check_axes(const Checker& check, const Dims& shape
                  ", got ", options.output_padding);
     }
     Axis& axis = axes[i + 1];
-    axis = {shape[i], 0, kernel_size[i], stride[i], padding[i], dilation[i]};
+    axis = {shape[i], 0, kernel_size[i], stride[i], padding[i], dilation[i], bounded};
     if (options.submanifold) centre_window(check, axis, options);
+    if (!bounded) {
+      axis.in_size = options.transposed ? kMaxSize / axis.stride : kMaxSize;
+      axis.out_size = options.transposed ? kMaxSize : kMaxSize / axis.stride;
+      continue;
+    }
     axis.out_size = output_size(axis, extra[i], options.transposed);
     if (axis.out_size < 1 || axis.out_size > kMaxSize) {
       check.fail("the window must leave spatial axis ", i, " from 1 to 2^60 outputs, got ",
@@ -86,72 +90,89 @@ std::array<Axis, kMaxColumns> check_axes(const Checker& check, const Dims& shape
   return axes;
 }
 
-template <class T>
-Box copy_and_measure(const Context& context, const TensorView& from, const Tensor& to) {
-  const Index rows = from.shape()[0];
-  const Index columns = from.shape()[1];
-  const int threads = useful_threads(context, 4.0 * static_cast<double>(rows * columns));
-  std::vector<Box> boxes(threads);
-  parallel_ranges(context, threads, rows, task_size(4096), [&](int worker, Range range) {
-    for (int column = 0; column < columns; ++column) {
-      const T* const source = static_cast<const T*>(from.data()) + column * from.strides()[1];
-      T* const target = data_of<T>(to) + column;
-      Extent extent;
-      for (Index row = range.begin; row < range.end; ++row) {
-        const T value = target[row * columns] = source[row * from.strides()[0]];
-        extent.include({.low = value, .high = value});
-      }
-      boxes[worker][column].include(extent);
-    }
-  });
-  for (const Box& box : boxes) {
-    for (int column = 0; column < columns; ++column) boxes[0][column].include(box[column]);
+/// Returns the number of columns.
+int check_coords(Checker& check, const TensorView& coords, const Dims& spatial_shape) {
+  check.input({"coords", coords});
+  check.index({"coords", coords});
+  if (spatial_shape.size() > kMaxAxes) {
+    check.fail("spatial_shape must have 1 to ", kMaxAxes, " axes, got ", spatial_shape);
   }
-  return boxes[0];
+  check.rank({"coords", coords}, 2, "[N, 1 + ndim]");
+  const Index columns = spatial_shape.size() > 0 ? 1 + spatial_shape.size() : coords.shape()[1];
+  check.shape({"coords", coords}, {coords.shape()[0], columns}, "[N, 1 + ndim]");
+  if (columns < 2 || columns > kMaxColumns) {
+    check.fail("coords must have shape [N, 1 + ndim] with 1 to ", kMaxAxes, " axes, got ",
+               coords.shape());
+  }
+  check_row_count(check, "coords", coords.shape()[0]);
+  return static_cast<int>(columns);
 }
 
-void check_inside(const Checker& check, const Context& context, MapProblem problem,
-                  const Box& box) {
-  bool inside = true;
-  for (int column = 0; column < problem.columns; ++column) {
-    inside &= box[column].low >= 0 && box[column].high < problem.axes[column].in_size;
-  }
-  if (inside) return;
-  if (check.on_gpu()) problem.coords = cuda::on_host(context, problem.coords);
-  for (Index row = 0; row < problem.rows(); ++row) {
-    for (int column = 0; column < problem.columns; ++column) {
-      const Index value = problem.coord(row, column);
-      const Index size = problem.axes[column].in_size;
-      if (value >= 0 && value < size) continue;
-      if (column == 0) {
-        check.fail("coords must hold batch indices from 0 to 2^60, got ", value, " in row ", row);
-      }
-      check.fail("coords must lie inside the grid, got ", value, " in row ", row,
-                 " on spatial axis ", column - 1, ", whose size is ", size);
-    }
-  }
+void check_given_outputs(Checker& check, const TensorView& coords, const TensorView& out_coords,
+                         const KernelMapOptions& options) {
+  const Argument given{"out_coords", out_coords};
+  check.input(given);
+  check.rank(given, 2, "[Nout, 1 + ndim]");
+  check.like(given, {"coords", coords}, {out_coords.shape()[0], coords.shape()[1]},
+             "[Nout, 1 + ndim]");
+  check_row_count(check, "out_coords", out_coords.shape()[0]);
+  if (options.submanifold) check.fail("submanifold must be false with out_coords, got true");
 }
 
-KeyLayout layout_for(const Checker& check, const MapProblem& problem, Box box) {
-  Dims spans = Dims(std::vector<Index>(problem.columns));
-  for (int column = 0; column < problem.columns; ++column) {
-    const Axis& axis = problem.axes[column];
-    const auto [low, high] = box[column];
-    spans[column] = high - low + 1;
-    const Index last_output =
-        problem.transposed ? axis.origin(high) + axis.reach() : (high + axis.padding) / axis.stride;
-    if (problem.coords.dtype() == DType::kInt32 && !problem.submanifold &&
-        std::min(last_output, axis.out_size - 1) > kMaxRows) {
-      check.fail_dtype("coords must be int64 to hold outputs up to ", last_output, ", got int32");
-    }
-    box[column] = axis.fine_extent(box[column], problem.submanifold, problem.transposed);
+/// Returns the map's kernel size.
+Dims check_offsets(Checker& check, const TensorView& offsets, int columns,
+                   const KernelMapOptions& options) {
+  const Argument given{"offsets", offsets};
+  check.input(given);
+  check.index(given);
+  check.rank(given, 2, "[K, ndim]");
+  check.shape(given, {offsets.shape()[0], columns - 1}, "[K, ndim]");
+  if (!options.out_coords) check.fail("offsets must come with out_coords");
+  const auto all_are = [](const Dims& values, Index wanted) {
+    return std::ranges::count(values, wanted) == values.size();
+  };
+  if (!all_are(options.kernel_size, 1) || !all_are(options.padding, 0) ||
+      !all_are(options.dilation, 1)) {
+    check.fail("kernel_size, padding and dilation must be left out with offsets, got ",
+               options.kernel_size, ", ", options.padding, " and ", options.dilation);
   }
-  const KeyLayout layout({box.begin(), box.begin() + problem.columns});
-  if (layout.bits() > kMaxKeyBits) {
-    check.fail("coords must span a box whose sides, with the window, take at most ", kMaxKeyBits,
-               " bits together, got ", layout.bits(), " bits for sides ", spans);
-  }
-  return layout;
+  return {offsets.shape()[0]};
+}
+
+Tensor room_for(const Checker& check, const Context& context, Dispatcher& dispatcher,
+                const TensorView& view) {
+  return check.on_gpu() ? dispatcher.queue().result(view.dtype(), view.shape())
+                        : new_tensor(context, view.dtype(), view.shape());
+}
+
+FoundPairs find_reached(const Checker& check, const Context& context, Dispatcher& dispatcher,
+                        MapProblem problem, const TensorView& coords) {
+  const auto check_box = [&](const Box& box) {
+    problem.layout = checked_layout(check, context, problem, box);
+  };
+  if (check.on_gpu()) return dispatcher.run(kCudaMap, {problem, coords, check_box});
+  if (problem.rows() > 0) check_box(copy_and_measure(context, coords, problem.coords));
+  return dispatcher.run(kCpuMap, problem);
+}
+
+FoundPairs find_onto(const Checker& check, const Context& context, Dispatcher& dispatcher,
+                     const MapProblem& inputs, const TensorView& coords,
+                     const TensorView& out_coords, const std::optional<TensorView>& offsets) {
+  const bool is_same = out_coords.data() == coords.data() && out_coords.shape() == coords.shape() &&
+                       out_coords.strides() == coords.strides();
+  OntoProblem problem{inputs,
+                      is_same ? inputs.coords : room_for(check, context, dispatcher, out_coords)};
+  if (offsets) problem.offsets = room_for(check, context, dispatcher, *offsets);
+  const auto check_boxes = [&](const OntoBoxes& boxes) {
+    problem.layout = checked_layout(check, context, problem, boxes);
+  };
+  if (check.on_gpu())
+    return dispatcher.run(kCudaMapOnto, {problem, {coords, out_coords, offsets}, check_boxes});
+  OntoBoxes boxes{copy_and_measure(context, coords, problem.coords)};
+  boxes[1] = is_same ? boxes[0] : copy_and_measure(context, out_coords, problem.out_coords);
+  if (offsets && problem.offsets) boxes[2] = copy_and_measure(context, *offsets, *problem.offsets);
+  check_boxes(boxes);
+  return dispatcher.run(kCpuMapOnto, problem);
 }
 
 }  // namespace
@@ -159,42 +180,32 @@ KeyLayout layout_for(const Checker& check, const MapProblem& problem, Box box) {
 KernelMap kernel_map(const Context& context, const TensorView& coords, const Dims& spatial_shape,
                      const KernelMapOptions& options) {
   Checker check("kernel_map");
-  check.input({"coords", coords});
-  check.index({"coords", coords});
-  if (spatial_shape.size() < 1 || spatial_shape.size() > kMaxAxes) {
-    check.fail("spatial_shape must have 1 to ", kMaxAxes, " axes, got ", spatial_shape);
-  }
-  const int columns = 1 + spatial_shape.size();
-  check.rank({"coords", coords}, 2, "[N, 1 + ndim]");
-  check.shape({"coords", coords}, {coords.shape()[0], columns}, "[N, 1 + ndim]");
-  check_row_count(check, "coords", coords.shape()[0]);
-  const Dims kernel_size = per_axis(check, "kernel_size", options.kernel_size, spatial_shape, 1);
+  const int columns = check_coords(check, coords, spatial_shape);
+  if (options.out_coords) check_given_outputs(check, coords, *options.out_coords, options);
+  const bool bounded = spatial_shape.size() > 0;
+  const Dims ones = Dims(std::vector<Index>(columns - 1, 1));
+  const Dims window =
+      options.offsets ? ones : per_axis(check, "kernel_size", options.kernel_size, ones, 1);
+  const Dims kernel_size =
+      options.offsets ? check_offsets(check, *options.offsets, columns, options) : window;
   check_kernel_size(check, kernel_size);
-  const auto axes = check_axes(check, spatial_shape, kernel_size, options);
+  const auto axes = check_axes(check, bounded ? spatial_shape : ones, bounded, window, options);
   Dispatcher dispatcher(check, context);
   if (check.on_gpu()) {
-    check_gpu_items(check, "rows times taps", coords.shape()[0] * element_count(kernel_size));
+    const Index rows = options.out_coords.value_or(coords).shape()[0];
+    check_gpu_items(check, "rows times taps", rows * element_count(kernel_size));
   }
 
-  MapProblem problem{.coords = check.on_gpu()
-                                   ? dispatcher.queue().result(coords.dtype(), coords.shape())
-                                   : new_tensor(context, coords.dtype(), coords.shape()),
-                     .columns = columns,
-                     .axes = axes,
-                     .kernel_size = kernel_size,
-                     .submanifold = options.submanifold,
-                     .transposed = options.transposed};
-  const auto check_box = [&](const Box& box) {
-    check_inside(check, context, problem, box);
-    problem.layout = layout_for(check, problem, box);
-  };
-  if (!check.on_gpu() && problem.rows() > 0) {
-    check_box(coords.dtype() == DType::kInt32
-                  ? copy_and_measure<std::int32_t>(context, coords, problem.coords)
-                  : copy_and_measure<Index>(context, coords, problem.coords));
-  }
-  const FoundPairs found = check.on_gpu() ? dispatcher.run(kCudaMap, {problem, coords, check_box})
-                                          : dispatcher.run(kCpuMap, problem);
+  const MapProblem problem{.coords = room_for(check, context, dispatcher, coords),
+                           .columns = columns,
+                           .axes = axes,
+                           .kernel_size = kernel_size,
+                           .submanifold = options.submanifold,
+                           .transposed = options.transposed};
+  const FoundPairs found = options.out_coords
+                               ? find_onto(check, context, dispatcher, problem, coords,
+                                           *options.out_coords, options.offsets)
+                               : find_reached(check, context, dispatcher, problem, coords);
 
   Dims out_shape = spatial_shape;
   for (int axis = 0; axis < out_shape.size(); ++axis) out_shape[axis] = axes[axis + 1].out_size;

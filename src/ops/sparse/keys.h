@@ -20,7 +20,9 @@ struct Extent {
   Index low = std::numeric_limits<Index>::max();
   Index high = std::numeric_limits<Index>::min();
 
-  void include(const Extent& other) {
+  [[nodiscard]] constexpr bool empty() const { return low > high; }
+
+  constexpr void include(const Extent& other) {
     low = std::min(low, other.low);
     high = std::max(high, other.high);
   }

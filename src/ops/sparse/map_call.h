@@ -24,6 +24,13 @@ struct Axis {
   Index stride = 1;
   Index padding = 0;
   Index dilation = 1;
+  /// If not, the two sizes only limit the magnitudes of given coordinates.
+  bool bounded = true;
+
+  [[nodiscard]] constexpr Index lowest(Index size) const { return bounded ? 0 : 1 - size; }
+  [[nodiscard]] constexpr bool holds(Extent extent, Index size) const {
+    return extent.low >= lowest(size) && extent.high < size;
+  }
 
   [[nodiscard]] constexpr Index reach() const { return (kernel - 1) * dilation; }
   [[nodiscard]] constexpr Index origin(Index coarse) const { return coarse * stride - padding; }
@@ -34,8 +41,8 @@ struct Axis {
     const Index at = transposed ? fine : fine + padding;
     const Index remainder = (spacing & (spacing - 1)) == 0 ? at & (spacing - 1) : at % spacing;
     // Without a branch, as the answer is a coin toss.
-    return (static_cast<int>((at | ((out_size - 1) * spacing - at)) >= 0) &
-            static_cast<int>(remainder == 0)) != 0;
+    const Index outside = bounded ? at | ((out_size - 1) * spacing - at) : 0;
+    return (static_cast<int>(outside >= 0) & static_cast<int>(remainder == 0)) != 0;
   }
 
   /// The fine coordinates of every window that holds one of `inputs`.
@@ -45,7 +52,26 @@ struct Axis {
     const Index margin = submanifold ? padding : reach();
     return {inputs.low - margin, inputs.high + margin};
   }
+
+  /// The fine coordinates that a tap leads to from either of two sides. Any extent may be empty.
+  [[nodiscard]] constexpr Extent joint_extent(Extent fine, Extent coarse, Extent offsets) const {
+    if (!coarse.empty()) fine.include({origin(coarse.low), origin(coarse.high)});
+    if (fine.empty()) return {0, 0};
+    const Index margin = offsets.empty() ? reach() : std::max(-offsets.low, offsets.high);
+    return {fine.low - margin, fine.high + margin};
+  }
 };
+
+// With these, no sum or product of a window's numbers overflows.
+constexpr Index kMaxSetting = Index{1} << 29;
+constexpr Index kMaxSize = Index{1} << 60;
+
+/// Of a contiguous matrix.
+inline Index coordinate_at(const Tensor& coords, Index row, int column) {
+  const Index at = row * coords.shape()[1] + column;
+  return coords.dtype() == DType::kInt32 ? data_of<const std::int32_t>(coords)[at]
+                                         : data_of<const Index>(coords)[at];
+}
 
 /// The arguments of kernel_map, with its coordinates checked.
 struct MapProblem {
@@ -70,12 +96,6 @@ struct MapProblem {
     return most;
   }
 
-  [[nodiscard]] Index coord(Index row, int column) const {
-    const Index at = row * columns + column;
-    return coords.dtype() == DType::kInt32 ? static_cast<const std::int32_t*>(coords.data())[at]
-                                           : static_cast<const Index*>(coords.data())[at];
-  }
-
   [[nodiscard]] Tensor new_coords(const Context& context, Index count) const {
     return new_tensor(context, coords.dtype(), {count, columns});
   }
@@ -88,6 +108,37 @@ struct MapCall {
   TensorView coords;
   std::function<void(const Box&)> check_box;
 };
+
+/// A map onto given outputs.
+struct OntoProblem : MapProblem {
+  Tensor out_coords;                ///< A contiguous copy, or `coords` itself.
+  std::optional<Tensor> offsets{};  ///< Likewise a copy.
+
+  [[nodiscard]] bool is_onto_itself() const {
+    return out_coords.data() == coords.data() && out_coords.shape() == coords.shape();
+  }
+};
+
+/// Of the inputs, the outputs and the offsets, whose first column is their first spatial axis.
+using OntoBoxes = std::array<Box, 3>;
+
+/// As MapCall. `given` holds what the problem's three tensors are to be copies of.
+struct OntoCall {
+  const OntoProblem& problem;
+  std::array<std::optional<TensorView>, 3> given;
+  std::function<void(const OntoBoxes&)> check_boxes;
+};
+
+constexpr KeyLayout joint_layout(const std::array<Axis, kMaxColumns>& axes, int columns,
+                                 bool transposed, const OntoBoxes& boxes) {
+  Box box;
+  for (int column = 0; column < columns; ++column) {
+    box[column] = axes[column].joint_extent(boxes[transposed ? 1 : 0][column],
+                                            boxes[transposed ? 0 : 1][column],
+                                            column > 0 ? boxes[2][column - 1] : Extent{});
+  }
+  return KeyLayout({box.data(), static_cast<std::size_t>(columns)});
+}
 
 inline void store_coordinate(const Tensor& coords, Index at, Index value) {
   if (coords.dtype() == DType::kInt32) {
@@ -103,7 +154,8 @@ struct FoundPairs {
   Tensor in_order;
   Tensor in_positions;
   Tensor out_positions;
-  std::optional<Tensor> out_coords{};  ///< Sorted, so that each output's position is its row.
+  std::optional<Tensor>
+      out_coords{};  ///< Unless given, sorted, so that each output's position is its row.
   std::optional<Tensor> out_order{};
 };
 

@@ -67,10 +67,7 @@ void for_each_share(const Pairs& pairs, const std::optional<Rows>& max_of, Index
   }
 }
 
-}  // namespace
-
-void conv_reference(const Context& /*context*/, const ConvProblem& problem,
-                    const Config& /*config*/) {
+void convolve(const ConvProblem& problem, bool depthwise) {
   const auto& [pairs, sources, weight, bias, targets, residual, relu] = problem;
   const Index depth = sources.columns;
   const Index columns = targets.columns;
@@ -81,11 +78,12 @@ void conv_reference(const Context& /*context*/, const ConvProblem& problem,
   }
   const TokenRows taps(weight);
   for (Index tap = 0; tap < pairs.taps; ++tap) {
-    Matrix w(taps.token(tap), depth);
+    Matrix w(taps.token(tap), taps.rows());
     for_each_pair(pairs, {tap, tap + 1}, [&](Index source, Index target) {
       for (Index k = 0; k < depth; ++k) {
         const double element = x(source, k);
-        for (Index c = 0; c < columns; ++c) sums(target, c) += element * w(k, c);
+        if (depthwise) sums(target, k) += element * w(0, k);
+        for (Index c = 0; !depthwise && c < columns; ++c) sums(target, c) += element * w(k, c);
       }
     });
   }
@@ -98,23 +96,45 @@ void conv_reference(const Context& /*context*/, const ConvProblem& problem,
   sums.store(targets);
 }
 
-void weight_gradient_reference(const Context& /*context*/, const WeightGradientProblem& problem,
-                               const Config& /*config*/) {
+void differentiate_weight(const WeightGradientProblem& problem, bool depthwise) {
   const Pairs& pairs = problem.pairs;
   const Index depth = problem.features.columns;
   const Index columns = problem.grad_output.columns;
   Matrix x(problem.features, pairs.num_sources);
   Matrix dy(problem.grad_output, pairs.num_targets);
   for (Index tap = 0; tap < pairs.taps; ++tap) {
-    Matrix sums(depth, columns);
+    Matrix sums(depthwise ? 1 : depth, columns);
     for_each_pair(pairs, {tap, tap + 1}, [&](Index in, Index out) {
       for (Index k = 0; k < depth; ++k) {
         const double element = x(in, k);
-        for (Index c = 0; c < columns; ++c) sums(k, c) += element * dy(out, c);
+        if (depthwise) sums(0, k) += element * dy(out, k);
+        for (Index c = 0; !depthwise && c < columns; ++c) sums(k, c) += element * dy(out, c);
       }
     });
     sums.store(problem.gradient.token(tap));
   }
+}
+
+}  // namespace
+
+void conv_reference(const Context& /*context*/, const ConvProblem& problem,
+                    const Config& /*config*/) {
+  convolve(problem, false);
+}
+
+void depthwise_reference(const Context& /*context*/, const ConvProblem& problem,
+                         const Config& /*config*/) {
+  convolve(problem, true);
+}
+
+void weight_gradient_reference(const Context& /*context*/, const WeightGradientProblem& problem,
+                               const Config& /*config*/) {
+  differentiate_weight(problem, false);
+}
+
+void depthwise_gradient_reference(const Context& /*context*/, const WeightGradientProblem& problem,
+                                  const Config& /*config*/) {
+  differentiate_weight(problem, true);
 }
 
 void bias_gradient_reference(const Context& /*context*/, const BiasGradientProblem& problem,

@@ -53,6 +53,22 @@ Config weight_gradient_config(const WeightGradientProblem& problem, const Capabi
           {"block_rows", std::max<Index>(4096, 2 * problem.pairs.taps * std::min(rows, columns))}};
 }
 
+Config depthwise_config(const Pairs& pairs, Index channels, int threads, Index block_rows) {
+  return {{"threads",
+           useful_threads(threads,
+                          8.0 * static_cast<double>((pairs.count + pairs.num_targets) * channels))},
+          {"block_rows", block_rows}};
+}
+
+Config depthwise_conv_config(const ConvProblem& problem, const Capabilities& cpu) {
+  return depthwise_config(problem.pairs, problem.sources.columns, cpu.threads, task_size(512));
+}
+
+/// Here the blocks decide the order of the sums, so their size is fixed.
+Config depthwise_gradient_config(const WeightGradientProblem& problem, const Capabilities& cpu) {
+  return depthwise_config(problem.pairs, problem.features.columns, cpu.threads, 512);
+}
+
 bool supports_bias_gradient(const BiasGradientProblem& problem, const Capabilities& /*cpu*/) {
   return suits_vectors(problem.grad_output, problem.rows);
 }
@@ -72,6 +88,11 @@ constinit const simd::Chooser<MapProblem, FoundPairs> kCpuMap{
     {GATHEROPS_KERNEL(kCpuMap, map_reference)},
 };
 
+constinit const simd::Chooser<OntoProblem, FoundPairs> kCpuMapOnto{
+    {GATHEROPS_KERNEL(kCpuMapOnto, map_onto_merge), .runs_on = simd::has_vectors},
+    {GATHEROPS_KERNEL(kCpuMapOnto, map_onto_reference)},
+};
+
 constinit const simd::Chooser<FromPairsCall, std::optional<MapData>> kCpuFromPairs{
     {GATHEROPS_KERNEL(kCpuFromPairs, from_pairs_sort)},
 };
@@ -89,6 +110,18 @@ constinit const simd::Chooser<WeightGradientProblem> kCpuWeightGradient{
     {GATHEROPS_KERNEL(kCpuWeightGradient, weight_gradient_simd), .runs_on = simd::has_vectors,
      .supports = supports_weight_gradient, .configure = weight_gradient_config},
     {GATHEROPS_KERNEL(kCpuWeightGradient, weight_gradient_reference)},
+};
+
+constinit const simd::Chooser<ConvProblem> kCpuDepthwise{
+    {GATHEROPS_KERNEL(kCpuDepthwise, depthwise_simd), .runs_on = simd::has_vectors,
+     .supports = supports_conv, .configure = depthwise_conv_config},
+    {GATHEROPS_KERNEL(kCpuDepthwise, depthwise_reference)},
+};
+
+constinit const simd::Chooser<WeightGradientProblem> kCpuDepthwiseGradient{
+    {GATHEROPS_KERNEL(kCpuDepthwiseGradient, depthwise_gradient_simd), .runs_on = simd::has_vectors,
+     .supports = supports_weight_gradient, .configure = depthwise_gradient_config},
+    {GATHEROPS_KERNEL(kCpuDepthwiseGradient, depthwise_gradient_reference)},
 };
 
 constinit const simd::Chooser<BiasGradientProblem> kCpuBiasGradient{

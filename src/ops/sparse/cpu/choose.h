@@ -8,9 +8,12 @@
 namespace gatherops::sparse {
 
 extern const simd::Chooser<MapProblem, FoundPairs> kCpuMap;
+extern const simd::Chooser<OntoProblem, FoundPairs> kCpuMapOnto;
 extern const simd::Chooser<FromPairsCall, std::optional<MapData>> kCpuFromPairs;
 extern const simd::Chooser<ConvProblem> kCpuConv;
 extern const simd::Chooser<WeightGradientProblem> kCpuWeightGradient;
+extern const simd::Chooser<ConvProblem> kCpuDepthwise;
+extern const simd::Chooser<WeightGradientProblem> kCpuDepthwiseGradient;
 extern const simd::Chooser<BiasGradientProblem> kCpuBiasGradient;
 extern const simd::Chooser<PoolProblem> kCpuPool;
 extern const simd::Chooser<PoolGradientProblem> kCpuPoolGradient;

@@ -15,6 +15,7 @@
 #include "core/config.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
+#include "ops/sparse/cpu/block_sums-inl.h"
 #include "ops/sparse/cpu/weights-inl.h"
 #include "ops/sparse/problem.h"
 #include "simd/gather-inl.h"
@@ -94,25 +95,18 @@ class Worker {
          Index block, bool packed)
       : problem_(problem),
         weights_(weights),
-        block_(block),
         packed_(packed),
         stride_(round_up(problem.targets.columns, kLanes)),
         sources_(context, problem.sources, problem.pairs.source_rows, kBatchPairs,
                  packed ? RowForm::kPacked : RowForm::kFloat32),
-        sums_(context, (block + 2) * stride_),
+        sums_(context, problem, block),
         // Prefetches read past the queue.
         from_(context, kQueuedPairs + 2 * kBatchPairs, sums_.data()),
-        to_(context, kQueuedPairs) {
-    std::fill_n(bias(), 2 * stride_, 0.0F);
-    if (problem.bias) widen_rows(*problem.bias, 1, 0, bias(), 0);
-  }
+        to_(context, kQueuedPairs) {}
 
   void run(Index task) {
     const Pairs& pairs = problem_.pairs;
-    const Range positions = nth_range(task, block_, pairs.num_targets);
-    for (Index row = 0; row < positions.size(); ++row) {
-      widen_row(bias(), stride_, &sums_[row * stride_]);
-    }
+    const Range positions = sums_.start(task);
     for (Index tap = 0; tap < pairs.taps; ++tap) {
       for (const Range batch : Parts(pairs.find(tap, positions), kBatchPairs)) {
         enqueue(tap, batch, positions.begin);
@@ -122,37 +116,10 @@ class Worker {
       }
     }
     flush();
-    if (problem_.residual || problem_.relu)
-      finish(pairs.target_rows + positions.begin, positions.size());
-    scatter_rows(sums_.data(), stride_, problem_.targets, pairs.target_rows + positions.begin,
-                 positions.size());
+    sums_.write(positions);
   }
 
  private:
-  [[nodiscard]] float* bias() const { return &sums_[block_ * stride_]; }
-  [[nodiscard]] float* spare_row() const { return bias() + stride_; }
-
-  /// Adds the residual and applies the ReLU, while the block's sums are still in cache.
-  HWY_NOINLINE void finish(const Row* rows, Index count) const {
-    const auto& residual = problem_.residual;
-    float* const staged = spare_row();
-    for (Index i = 0; i < count; ++i) {
-      if (residual) {
-        if (i + kPicksAhead < count)
-          prefetch_row<const std::byte>(*residual, rows[i + kPicksAhead]);
-        widen_rows(residual->from_row(rows[i]), 1, 0, staged, 0);
-      }
-      float* const sums = &sums_[i * stride_];
-      for (Index c = 0; c < stride_; c += kLanes) {
-        Floats sum = load(sums + c);
-        if (residual) sum = hn::Add(sum, load(staged + c));
-        // A comparison, as a maximum would drop NaN.
-        if (problem_.relu) sum = hn::IfThenZeroElse(hn::Lt(sum, hn::Zero(kFloats)), sum);
-        store(sum, sums + c);
-      }
-    }
-  }
-
   /// Batches wait in a queue so that each can prefetch the rows of the next.
   void enqueue(Index tap, Range range, Index first_position) {
     const Index count = range.size();
@@ -164,7 +131,7 @@ class Worker {
     const Index stride = stride_;
     for (Index i = 0; i < count; ++i) to[i] = sums + (targets[i] - first_position) * stride;
     std::fill_n(from + count, kShortTile, from[0]);
-    std::fill_n(to + count, kShortTile, spare_row());
+    std::fill_n(to + count, kShortTile, sums_.spare_row());
     batches_[queued_++] = {.from = from, .to = to, .count = count, .tap = tap};
     queued_pairs_ += count + kShortTile;
   }
@@ -190,11 +157,10 @@ class Worker {
 
   const ConvProblem& problem_;
   const PackedWeights& weights_;
-  Index block_;
   bool packed_;  // Whether the products are bfloat16 dot products.
   Index stride_;
   RowPointers sources_;
-  Scratch<float> sums_;  // A block, the bias and the spare row.
+  BlockSums sums_;
   Scratch<const float*> from_;
   Scratch<float*> to_;
   std::array<Batch, 32> batches_{};

@@ -32,11 +32,12 @@ enum class Towards : std::uint8_t { kFine, kCoarse };
 class Matcher {
  public:
   Matcher(const Context& context, const MapProblem& problem, const Sites& seekers,
-          const Sites& candidates, Towards towards)
+          const Sites& candidates, Towards towards, const Tensor* offsets = nullptr)
       : context_(context),
         problem_(problem),
         seekers_(seekers),
         candidates_(candidates),
+        offsets_(offsets),
         backwards_(towards == Towards::kCoarse),
         taps_(element_count(problem.kernel_size)),
         line_(last_axis().dilation == 1 ? last_axis().kernel : 1),
@@ -89,6 +90,12 @@ class Matcher {
 
   [[nodiscard]] Key step_of(Index tap) const {
     Key step = 0;
+    if (offsets_ != nullptr) {
+      for (int column = 1; column < problem_.columns; ++column)
+        step += problem_.layout.step(
+            column, coordinate_at(*offsets_, backwards_ ? opposite(tap) : tap, column - 1));
+      return backwards_ ? -step : step;
+    }
     for (int column = problem_.columns - 1; column > 0; --column) {
       const Axis& axis = problem_.axes[column];
       // Submanifold outputs carry the keys of their windows' centres.
@@ -192,6 +199,7 @@ class Matcher {
   const MapProblem& problem_;
   const Sites& seekers_;
   const Sites& candidates_;
+  const Tensor* offsets_;  // Null for a window.
   bool backwards_;
   Index taps_;
   Index line_;
@@ -210,7 +218,8 @@ class Matcher {
 
 FoundPairs map_merge(const Context& context, const MapProblem& problem, const Config& /*config*/) {
   const Tensor order = new_tensor(context, DType::kInt32, {problem.rows()});
-  const Sites rows = sorted_inputs(context, problem, data_of<Row>(order));
+  const Sites rows =
+      sorted_sites(context, problem, problem.coords, problem.transposed, data_of<Row>(order));
   const std::optional<Sites> unique = without_repeats(context, rows);
   const Sites& inputs = unique ? *unique : rows;
   if (problem.submanifold) {
@@ -229,6 +238,32 @@ FoundPairs map_merge(const Context& context, const MapProblem& problem, const Co
   const Towards towards = problem.transposed ? Towards::kCoarse : Towards::kFine;
   const auto [starts, outs, ins] = Matcher(context, problem, outputs, inputs, towards).run();
   return {starts, order, ins, outs, coords, out_order};
+}
+
+FoundPairs map_onto_merge(const Context& context, const OntoProblem& problem,
+                          const Config& /*config*/) {
+  const Tensor in_order = new_tensor(context, DType::kInt32, {problem.rows()});
+  const Tensor out_order = new_tensor(context, DType::kInt32, {problem.out_coords.shape()[0]});
+  const Sites inputs =
+      sorted_sites(context, problem, problem.coords, problem.transposed, data_of<Row>(in_order));
+  const bool has_same_keys =
+      problem.is_onto_itself() && std::ranges::all_of(problem.axes, [](const Axis& axis) {
+        return axis.stride == 1 && axis.padding == 0;
+      });
+  std::optional<Sites> outputs;
+  if (has_same_keys) {
+    std::copy_n(data_of<Row>(in_order), problem.rows(), data_of<Row>(out_order));
+  } else {
+    outputs = sorted_sites(context, problem, problem.out_coords, !problem.transposed,
+                           data_of<Row>(out_order));
+  }
+  const std::optional<Sites> unique = without_repeats(context, inputs);
+  const auto [starts, outs, ins] =
+      Matcher(context, problem, outputs ? *outputs : inputs, unique ? *unique : inputs,
+              problem.transposed ? Towards::kCoarse : Towards::kFine,
+              problem.offsets ? &*problem.offsets : nullptr)
+          .run();
+  return {starts, in_order, ins, outs, problem.out_coords, out_order};
 }
 
 }  // namespace gatherops::sparse

@@ -105,8 +105,9 @@ Sites::Sites(const Context& context, Index size)
   std::fill_n(&keys[size], kSentinels, std::numeric_limits<Key>::max());
 }
 
-Sites sorted_inputs(const Context& context, const MapProblem& problem, Row* order) {
-  const Index rows = problem.rows();
+Sites sorted_sites(const Context& context, const MapProblem& problem, const Tensor& coords,
+                   bool coarse, Row* order) {
+  const Index rows = coords.shape()[0];
   const int threads = threads_for(context, rows);
   const Scratch<KeyedRow> keyed(context, rows);
   parallel_ranges(context, threads, rows, task_size(kKeysPerTask), [&](int, Range range) {
@@ -114,8 +115,8 @@ Sites sorted_inputs(const Context& context, const MapProblem& problem, Row* orde
     for (Index row = range.begin; row < range.end; ++row) {
       Key key = 0;
       for (int column = 0; column < problem.columns; ++column) {
-        const Index at = problem.coord(row, column);
-        key += layout.part(column, problem.transposed ? problem.axes[column].origin(at) : at);
+        const Index at = coordinate_at(coords, row, column);
+        key += layout.part(column, coarse ? problem.axes[column].origin(at) : at);
       }
       keyed[row] = {.key = key, .row = row};
     }

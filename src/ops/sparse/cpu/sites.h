@@ -25,8 +25,10 @@ struct Sites {
   Scratch<Row> positions;  ///< Of each key's row.
 };
 
-/// One entry for each input row. Fills `order` with the row at each position.
-Sites sorted_inputs(const Context& context, const MapProblem& problem, Row* order);
+/// One entry for each row of the fine or the coarse side. Fills `order` with the row at each
+/// position.
+Sites sorted_sites(const Context& context, const MapProblem& problem, const Tensor& coords,
+                   bool coarse, Row* order);
 
 /// The first entry of each key; nothing if no key repeats.
 std::optional<Sites> without_repeats(const Context& context, const Sites& sites);

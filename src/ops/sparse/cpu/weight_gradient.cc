@@ -23,18 +23,6 @@ namespace {
 
 using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
-/// Adds rows 1 to `count` - 1 to row 0, as a tree, whose rounding error barely grows with `count`.
-void add_up(float* rows, Index count, Index stride, Index floats) {
-  for (Index gap = 1; gap < count; gap *= 2) {
-    for (Index row = 0; row + gap < count; row += 2 * gap) {
-      float* const to = rows + row * stride;
-      for (Index i = 0; i < floats; i += kLanes) {
-        store(hn::Add(load(to + i), load(to + gap * stride + i)), to + i);
-      }
-    }
-  }
-}
-
 /// One tap's sums over one block, as panels of [Cin, kPanelWidth].
 struct Partials {
   Partials(const Context& context, const WeightGradientProblem& problem, Index block_rows)

@@ -16,7 +16,8 @@ bool can_be_hashed(const MapCall& call, const Capabilities& /*card*/) {
   double cells = 1;
   for (const Axis& axis : std::span(problem.axes).subspan(1, problem.columns - 1)) {
     const Index padded = axis.in_size + 2 * axis.padding;
-    if (std::max({padded, axis.stride, axis.dilation, axis.reach()}) >= Index{1} << 30)
+    if (!axis.bounded || std::max({padded, axis.stride, axis.dilation, axis.reach()}) >= Index{1}
+                                                                                             << 30)
       return false;
     cells *= static_cast<double>(padded);
   }
@@ -49,6 +50,10 @@ constinit const cuda::Chooser<MapCall, FoundPairs> kCudaMap{
     {GATHEROPS_CUDA_KERNEL(kCudaMap, map_cuda)},
 };
 
+constinit const cuda::Chooser<OntoCall, FoundPairs> kCudaMapOnto{
+    {GATHEROPS_CUDA_KERNEL(kCudaMapOnto, map_onto_cuda)},
+};
+
 constinit const cuda::Chooser<FromPairsCall, std::optional<MapData>> kCudaFromPairs{
     {GATHEROPS_CUDA_KERNEL(kCudaFromPairs, from_pairs_cuda)},
 };
@@ -70,6 +75,14 @@ constinit const cuda::Chooser<WeightGradientCall> kCudaWeightGradient{
      .supports = tiled::supports_gradient, .configure = tiled::gradient_config},
     {GATHEROPS_CUDA_KERNEL(kCudaWeightGradient, weight_gradient_cuda),
      .configure = weight_gradient_config},
+};
+
+constinit const cuda::Chooser<ConvCall> kCudaDepthwise{
+    {GATHEROPS_CUDA_KERNEL(kCudaDepthwise, depthwise_cuda)},
+};
+
+constinit const cuda::Chooser<WeightGradientCall> kCudaDepthwiseGradient{
+    {GATHEROPS_CUDA_KERNEL(kCudaDepthwiseGradient, depthwise_gradient_cuda)},
 };
 
 constinit const cuda::Chooser<BiasGradientCall> kCudaBiasGradient{

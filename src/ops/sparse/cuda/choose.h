@@ -8,10 +8,13 @@
 namespace gatherops::sparse {
 
 extern const cuda::Chooser<MapCall, FoundPairs> kCudaMap;
+extern const cuda::Chooser<OntoCall, FoundPairs> kCudaMapOnto;
 extern const cuda::Chooser<FromPairsCall, std::optional<MapData>> kCudaFromPairs;
 extern const cuda::Chooser<TileCall, Tensor> kCudaTiles;
 extern const cuda::Chooser<ConvCall> kCudaConv;
 extern const cuda::Chooser<WeightGradientCall> kCudaWeightGradient;
+extern const cuda::Chooser<ConvCall> kCudaDepthwise;
+extern const cuda::Chooser<WeightGradientCall> kCudaDepthwiseGradient;
 extern const cuda::Chooser<BiasGradientCall> kCudaBiasGradient;
 extern const cuda::Chooser<PoolCall> kCudaPool;
 extern const cuda::Chooser<PoolGradientCall> kCudaPoolGradient;

@@ -78,7 +78,7 @@ void sort_inputs(Queue& queue, Builder& builder) {
     survey.usable = true;
     for (int column = 0; column < b.columns && survey.usable; ++column) {
       const Extent extent = survey.bounds.extent(column);
-      survey.usable = extent.low >= 0 && extent.high < b.axes[column].in_size;
+      survey.usable = b.axes[column].holds(extent, b.axes[column].in_size);
       if (survey.usable)
         box[column] = b.axes[column].fine_extent(extent, b.submanifold, b.transposed);
     }

@@ -24,28 +24,6 @@ struct PoolArguments {
   bool maximum;
 };
 
-/// Calls `body(tap, pair, row, repeated)` for each pair that leads to a position, in order of tap.
-template <class Body>
-GATHEROPS_DEVICE void for_each_pair(const Pairs& pairs, Index position, const Body& body) {
-  for (Index first_tap = 0; first_tap < pairs.taps; first_tap += kWarp) {
-    const Index own_tap = first_tap + thread_index() % kWarp;
-    const Range all = own_tap < pairs.taps ? pairs_of_tap(pairs, own_tap) : Range{0, 0};
-    const Index begin = first_at_least(pairs.targets, all, position);
-    Index end = begin;
-    while (end < all.end && pairs.targets[end] == position) ++end;
-    for (unsigned lanes = ballot(end > begin); lanes != 0; lanes &= lanes - 1) {
-      const int lane = lowest_bit(lanes);
-      const Range found{shuffle(begin, lane), shuffle(end, lane)};
-      for (Index pair = found.begin; pair < found.end; ++pair) {
-        const Row row = source_row_of(pairs, pair);
-        const bool repeated = pair > found.begin && pairs.sources[pair] == pairs.sources[pair - 1];
-        if (row != kNoRow)
-          body(static_cast<Row>(first_tap + lane), pairs.sources[pair], row, repeated);
-      }
-    }
-  }
-}
-
 constexpr Index warps_in_a_row(const PoolArguments& a) { return ceil_div(a.channels, kWarp); }
 
 __global__ void pool_kernel(const __grid_constant__ PoolArguments a) {

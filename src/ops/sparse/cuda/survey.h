@@ -18,7 +18,7 @@ struct Bounds {
   [[nodiscard]] constexpr Extent extent(int column) const {
     return {~of_columns[column][0], of_columns[column][1]};
   }
-  [[nodiscard]] Box box(int columns) const {
+  [[nodiscard]] constexpr Box box(int columns) const {
     Box box;
     for (int column = 0; column < columns; ++column) box[column] = extent(column);
     return box;

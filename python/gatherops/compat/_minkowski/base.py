@@ -1,0 +1,255 @@
+"""What a sparse tensor and a tensor field share: features on rows that a manager holds."""
+
+import operator
+from collections.abc import Callable
+from functools import partialmethod
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from gatherops import _library, sparse
+from gatherops.compat._minkowski.kernels import (
+    SparseTensorOperationMode,
+    SparseTensorQuantizationMode,
+)
+from gatherops.compat._minkowski.manager import CoordinateManager, CoordinateMapKey
+from gatherops.sparse._kernel_map import spatial_axes
+
+Operation = Callable[[Any, Any], Tensor]
+
+
+class _Shared:
+    mode = SparseTensorOperationMode.SEPARATE_COORDINATE_MANAGER
+    manager: CoordinateManager | None = None
+
+
+def set_sparse_tensor_operation_mode(operation_mode: SparseTensorOperationMode) -> None:
+    """Choose whether tensors that are given no manager share one."""
+    _Shared.mode = SparseTensorOperationMode(operation_mode)
+
+
+def sparse_tensor_operation_mode() -> SparseTensorOperationMode:
+    """Whether tensors that are given no manager share one."""
+    return _Shared.mode
+
+
+def global_coordinate_manager() -> CoordinateManager | None:
+    """The shared manager, once there is one."""
+    return _Shared.manager
+
+
+def set_global_coordinate_manager(coordinate_manager: CoordinateManager | None) -> None:
+    """Replace the shared manager."""
+    _Shared.manager = coordinate_manager
+
+
+def clear_global_coordinate_manager() -> None:
+    """Drop the shared manager, with all its sites."""
+    _Shared.manager = None
+
+
+def prepare(
+    name: str,
+    features: Tensor,
+    coordinates: Tensor | None,
+    key: CoordinateMapKey | None,
+    manager: CoordinateManager | None,
+    device: Any,
+) -> tuple[Tensor, Tensor | None, CoordinateManager]:
+    """Check a constructor's arguments, and move them to `device`."""
+    _library.require_tensors(name, features=features, **_library.present(coordinates=coordinates))
+    if features.dim() != 2:
+        raise ValueError(f"{name}: features must have shape [N, C], got {list(features.shape)}")
+    features = features if device is None else features.to(device)
+    if coordinates is None:
+        if key is None or manager is None:
+            raise ValueError(f"{name}: coordinates must be given, or else a key and its manager")
+        return features, None, manager
+    if key is not None:
+        raise ValueError(f"{name}: coordinates must not be given together with a key")
+    axes = spatial_axes(name, coordinates)
+    require_rows(name, features, coordinates.shape[0])
+    if manager is None and _Shared.mode is SparseTensorOperationMode.SHARE_COORDINATE_MANAGER:
+        manager = _Shared.manager = _Shared.manager or CoordinateManager(axes)
+    return features, coordinates.to(features.device), manager or CoordinateManager(axes)
+
+
+def require_rows(name: str, features: Tensor, count: int) -> None:
+    """Raise unless there is a row of features for each coordinate."""
+    if features.shape[0] != count:
+        raise ValueError(
+            f"{name}: features must have a row for each of the {count} coordinates, got {features.shape[0]}"
+        )
+
+
+def merged(
+    features: Tensor, first_rows: Tensor, inverse: Tensor, mode: SparseTensorQuantizationMode
+) -> Tensor:
+    """One row for each distinct coordinate."""
+    modes, count = SparseTensorQuantizationMode, first_rows.shape[0]
+    if not isinstance(mode, modes) or mode is modes.SPLAT_LINEAR_INTERPOLATION:
+        raise ValueError(f"quantization_mode must be a mode that merges rows, got {mode!r}")
+    if mode is modes.RANDOM_SUBSAMPLE or count == features.shape[0]:
+        return features[first_rows]
+    if mode is modes.NO_QUANTIZATION:
+        raise ValueError("coordinates must not repeat under NO_QUANTIZATION")
+    if mode is modes.UNWEIGHTED_SUM:
+        return sparse.scatter(features, inverse, num_rows=count)
+    rows = torch.arange(inverse.shape[0], device=inverse.device)
+    kmap = sparse.KernelMap.from_pairs(
+        rows, inverse, torch.zeros_like(rows), num_in=rows.shape[0], num_out=count, kernel_size=1
+    )
+    return (sparse.max_pool if mode is modes.MAX_POOL else sparse.avg_pool)(features, kmap)
+
+
+class FeatureRows:
+    """A subclass gives `C`, `_key` and `_like`."""
+
+    _F: Tensor
+    coordinate_manager: CoordinateManager
+    quantization_mode: SparseTensorQuantizationMode
+
+    @property
+    def C(self) -> Tensor:  # noqa: N802
+        raise NotImplementedError
+
+    @property
+    def _key(self) -> CoordinateMapKey:
+        raise NotImplementedError
+
+    def _like(self, features: Tensor) -> Self:
+        """Other features on the same rows."""
+        raise NotImplementedError
+
+    @property
+    def features(self) -> Tensor:
+        """`[N, C]`."""
+        return self._F
+
+    @features.setter
+    def features(self, value: Tensor) -> None:
+        self._F = value
+
+    F = features
+    coordinates = property(operator.attrgetter("C"))
+    _manager = property(operator.attrgetter("coordinate_manager"))
+    D = dimension = property(operator.attrgetter("coordinate_manager.D"))
+    shape = property(operator.attrgetter("_F.shape"))
+    dtype = property(operator.attrgetter("_F.dtype"))
+    device = property(operator.attrgetter("_F.device"))
+    requires_grad = property(operator.attrgetter("_F.requires_grad"))
+
+    @property
+    def tensor_stride(self) -> list[int]:
+        """The spacing of the sites on each axis."""
+        return self._key.get_tensor_stride()
+
+    def __len__(self) -> int:
+        return self._F.shape[0]
+
+    def size(self, *axis: int) -> Any:
+        """Of the features."""
+        return self._F.size(*axis)
+
+    def get_device(self) -> int:
+        """Of the features."""
+        return self._F.get_device()
+
+    def _change(self, method: str, *arguments: Any) -> Self:
+        """As in MinkowskiEngine, these change the tensor itself."""
+        self._F = getattr(self._F, method)(*arguments)
+        return self
+
+    float = partialmethod(_change, "float")
+    double = partialmethod(_change, "double")
+    requires_grad_ = partialmethod(_change, "requires_grad_")
+
+    def detach(self) -> Self:
+        """The same features, cut off from autograd."""
+        return self._like(self._F.detach())
+
+    @property
+    def decomposition_permutations(self) -> list[Tensor]:
+        """The rows of each batch index, up to the manager's highest."""
+        manager = self.coordinate_manager
+        samples = manager.get_coordinates(manager.origin())[:, 0]
+        batch = self.C[:, 0].long()
+        counts = batch.bincount(minlength=int(samples[-1]) + 1 if len(samples) else 0)
+        return list(batch.argsort(stable=True).split(counts.tolist())) if len(counts) else []
+
+    _batchwise_row_indices = decomposition_permutations
+
+    @property
+    def decomposed_coordinates(self) -> list[Tensor]:
+        """Each sample's coordinates, without the batch index."""
+        return [self.C[rows, 1:] for rows in self.decomposition_permutations]
+
+    @property
+    def decomposed_features(self) -> list[Tensor]:
+        """Each sample's features."""
+        return [self._F[rows] for rows in self.decomposition_permutations]
+
+    @property
+    def decomposed_coordinates_and_features(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Both lists."""
+        each = self.decomposition_permutations
+        return [self.C[rows, 1:] for rows in each], [self._F[rows] for rows in each]
+
+    def coordinates_at(self, batch_index: int) -> Tensor:
+        """One sample's coordinates, without the batch index."""
+        return self.C[self.decomposition_permutations[batch_index], 1:]
+
+    def features_at(self, batch_index: int) -> Tensor:
+        """One sample's features."""
+        return self._F[self.decomposition_permutations[batch_index]]
+
+    def coordinates_and_features_at(self, batch_index: int) -> tuple[Tensor, Tensor]:
+        """Both of one sample."""
+        return self.coordinates_at(batch_index), self.features_at(batch_index)
+
+    def _has_rows_of(self, name: str, other: Any) -> bool:
+        if not isinstance(other, FeatureRows):
+            raise TypeError(
+                f"{name}: the arguments must be sparse tensors, got {type(other).__name__}"
+            )
+        if other.coordinate_manager is not self.coordinate_manager:
+            raise ValueError(f"{name}: the tensors must share a coordinate manager")
+        return type(other)._key is type(self)._key and other._key == self._key
+
+    def _require_rows_of(self, name: str, other: Any) -> None:
+        if not self._has_rows_of(name, other):
+            raise ValueError(
+                f"{name}: the tensors must have one coordinate map key, got {self._key} and {other._key}"
+            )
+
+    def _on_union(self, operation: Operation, other: Any) -> Any:
+        return self._require_rows_of(operation.__name__, other)
+
+    def _binary(self, operation: Operation, other: Any) -> Any:
+        if not isinstance(other, FeatureRows):
+            return self._like(operation(self._F, other))
+        if self._has_rows_of(operation.__name__, other):
+            return self._like(operation(self._F, other._F))
+        return self._on_union(operation, other)
+
+    def _in_place(self, operation: Operation, other: Any) -> Self:
+        self._require_rows_of(operation.__name__, other)
+        self._F = operation(self._F, other._F)
+        return self
+
+    __add__ = partialmethod(_binary, operator.add)
+    __sub__ = partialmethod(_binary, operator.sub)
+    __mul__ = partialmethod(_binary, operator.mul)
+    __truediv__ = partialmethod(_binary, operator.truediv)
+    __iadd__ = partialmethod(_in_place, operator.iadd)
+    __isub__ = partialmethod(_in_place, operator.isub)
+    __imul__ = partialmethod(_in_place, operator.imul)
+
+    def __neg__(self) -> Self:
+        return self._like(-self._F)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(\n  coordinates={self.C}\n  features={self._F}\n  {self._key})"
+        )

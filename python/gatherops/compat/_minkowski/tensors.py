@@ -1,0 +1,277 @@
+"""MinkowskiEngine's sparse tensor, on whole coordinates, and its tensor field, on points."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatherops import _library, sparse
+from gatherops.compat._minkowski.base import FeatureRows, Operation, merged, prepare, require_rows
+from gatherops.compat._minkowski.kernels import SparseTensorQuantizationMode, positive_per_axis
+from gatherops.compat._minkowski.manager import CoordinateManager, CoordinateMapKey
+from gatherops.compat._strided_sites import Ints, floored_int32, register_features
+from gatherops.sparse._containers import declare_fields
+from gatherops.sparse._kernel_map import PerAxis
+from gatherops.sparse._tensor import to_dense
+
+
+def _cells(name: str, points: Tensor, stride: Ints) -> Tensor:
+    """Each point's coordinates, rounded down to a multiple of `stride`."""
+    batch, *axes = floored_int32(name, points).unbind(1)
+    return torch.stack([batch, *(x // t * t for x, t in zip(axes, stride, strict=True))], 1)
+
+
+def corners_of(name: str, points: Tensor, stride: Ints) -> tuple[Tensor, Tensor]:
+    """The sites around each point, `[N * 2^D, 1 + D]`, and their multilinear weights, `[N, 2^D]`."""
+    _library.require_tensors(name, coordinates=points)
+    if points.shape[1:] != (1 + len(stride),):
+        raise ValueError(
+            f"{name}: coordinates must have shape [N, {1 + len(stride)}], got {list(points.shape)}"
+        )
+    lowest = _cells(name, points, stride)
+    steps = lowest.new_tensor(list(itertools.product((0,), *((0, t) for t in stride))))
+    corners = lowest[:, None] + steps
+    distances = (points.detach()[:, None, 1:] - corners[..., 1:]).abs() / steps[-1, 1:]
+    return corners.flatten(0, 1), (1 - distances).prod(2)
+
+
+def union_of(
+    name: str, tensors: Sequence["SparseTensor"]
+) -> tuple[CoordinateMapKey, tuple[Tensor, ...]]:
+    """A new key for the sites of all the tensors, and where each tensor's rows are among them."""
+    for other in tensors:
+        tensors[0]._has_rows_of(name, other)
+    manager = tensors[0].coordinate_manager
+    stride = tuple(map(min, zip(*(x.tensor_stride for x in tensors), strict=True)))
+    key = manager._insert(torch.cat([x.C for x in tensors]), stride, "merge", on_grid=False)
+    return key, manager._merges.pop(key)[1].split([len(x) for x in tensors])
+
+
+class SparseTensor(FeatureRows):
+    """Features `[N, C]` at coordinates `[N, 1 + D]`, batch first, or on a key's sites."""
+
+    def __init__(
+        self,
+        features: Tensor,
+        coordinates: Tensor | None = None,
+        tensor_stride: PerAxis = 1,
+        coordinate_map_key: CoordinateMapKey | None = None,
+        coordinate_manager: CoordinateManager | None = None,
+        quantization_mode: SparseTensorQuantizationMode = SparseTensorQuantizationMode.RANDOM_SUBSAMPLE,
+        allocator_type: Any = None,
+        minkowski_algorithm: Any = None,
+        requires_grad: bool | None = None,
+        device: Any = None,
+    ) -> None:
+        key = coordinate_map_key
+        features, coordinates, manager = prepare(
+            "SparseTensor", features, coordinates, key, coordinate_manager, device
+        )
+        if coordinates is not None:
+            key, merge = manager.insert_and_map(coordinates, tensor_stride)
+            features = merged(features, *merge, quantization_mode)
+        assert key is not None
+        require_rows("SparseTensor", features, manager.size(key))
+        self._F = features if requires_grad is None else features.requires_grad_(requires_grad)
+        self.coordinate_map_key, self.coordinate_manager = key, manager
+        self.quantization_mode = quantization_mode
+
+    @property
+    def C(self) -> Tensor:  # noqa: N802
+        """`[N, 1 + D]`, int32."""
+        return self.coordinate_manager.get_coordinates(self.coordinate_map_key)
+
+    @property
+    def _key(self) -> CoordinateMapKey:
+        return self.coordinate_map_key
+
+    coordinate_key = _key
+
+    def _like(self, features: Tensor) -> Any:
+        return self._on(self.coordinate_map_key, features)
+
+    def _on(self, key: CoordinateMapKey, features: Tensor) -> "SparseTensor":
+        return SparseTensor(features, coordinate_map_key=key, coordinate_manager=self._manager)
+
+    def _merge(self) -> tuple[Tensor, Tensor]:
+        if self._key not in self._manager._merges:
+            raise AttributeError("only a SparseTensor on sites that were given has this mapping")
+        return self.coordinate_manager._merges[self._key]
+
+    @property
+    def unique_index(self) -> Tensor:
+        """The given row that stands for each site."""
+        return self._merge()[0]
+
+    @property
+    def inverse_mapping(self) -> Tensor:
+        """The site of each given row."""
+        return self._merge()[1]
+
+    def _on_union(self, operation: Operation, other: Any) -> "SparseTensor":
+        """A row that only this tensor has stays as it is. One of the other meets zeros."""
+        if not isinstance(other, SparseTensor):
+            raise TypeError(
+                f"{operation.__name__}: a SparseTensor and a TensorField do not combine"
+            )
+        key, (own_rows, other_rows) = union_of(operation.__name__, (self, other))
+        dtype = torch.result_type(self._F, other._F)
+        features = self._F.new_zeros((self._manager.size(key), self._F.shape[1]), dtype=dtype)
+        features[own_rows] = self._F.to(dtype)
+        features[other_rows] = operation(features[other_rows], other._F)
+        return self._on(key, features)
+
+    def _interpolate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The features at points, with their corners' rows and weights."""
+        corners, weights = corners_of("features_at_coordinates", points, self._key._stride)
+        rows = sparse.find(self.C, corners).view_as(weights)
+        return sparse.gather(self._F, rows, weights), rows, weights
+
+    def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
+        """Multilinear samples at `[N, 1 + D]`. An absent corner counts as zeros."""
+        return self._interpolate(query_coordinates)[0]
+
+    def interpolate(self, X: "TensorField") -> "TensorField":  # noqa: N803
+        """The same, at a field's points."""
+        return X._like(self.features_at_coordinates(X.C))  # type: ignore[no-any-return]
+
+    def _rows_for(self, source: "TensorField | SparseTensor") -> Tensor:
+        if isinstance(source, SparseTensor):
+            self._require_rows_of("slice", source)
+            return source.inverse_mapping
+        self._has_rows_of("slice", source)
+        known = self.coordinate_manager._point_rows
+        if (source._key, self._key) not in known:
+            rows = sparse.find(self.C, _cells("slice", source.C, self._key._stride))
+            if (rows < 0).any():
+                raise ValueError("slice: every point of the field must lie in one of the sites")
+            known[source._key, self._key] = rows
+        return known[source._key, self._key]
+
+    def slice(self, X: "TensorField | SparseTensor") -> "TensorField":  # noqa: N803
+        """The features of each point's cell, in the points' order."""
+        rows = self._rows_for(X)
+        if isinstance(X, TensorField):
+            return X._like(self._F[rows])  # type: ignore[no-any-return]
+        return TensorField(self._F[rows], self.C[rows], coordinate_manager=self._manager)
+
+    def cat_slice(self, X: "TensorField | SparseTensor") -> "TensorField":  # noqa: N803
+        """`slice`, followed by the channels of `X`."""
+        sliced = self.slice(X)
+        own = X._F if isinstance(X, TensorField) else X._F[X.inverse_mapping]
+        return sliced._like(torch.cat([sliced._F, own], 1))  # type: ignore[no-any-return]
+
+    def dense(
+        self,
+        shape: Sequence[int] | None = None,
+        min_coordinate: Any = None,
+        contract_stride: bool = True,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return `[B, C, *grid]`, the lowest coordinate `[1, D]`, and the tensor stride `[D]`."""
+        stride = torch.tensor(self.tensor_stride, dtype=torch.int32)
+        batch, places = self.C[:, :1], self.C[:, 1:]
+        if min_coordinate is None:
+            lowest = places.amin(0, keepdim=True) if len(self) else places.new_zeros(1, self.D)
+        else:
+            lowest = torch.as_tensor(min_coordinate, dtype=torch.int32).expand(1, self.D)
+            places = places - lowest.to(self.device)
+        if (places < 0).any():
+            raise ValueError("dense: min_coordinate must be given, and be at most every coordinate")
+        if min(self.tensor_stride) < 1 or (lowest.cpu() % stride).any():
+            raise ValueError(
+                f"dense: min_coordinate must be a multiple of a positive tensor stride, {self.tensor_stride}, "
+                f"got {lowest.tolist()}"
+            )
+        coords = torch.cat(
+            [batch, places // stride.to(self.device) if contract_stride else places], 1
+        )
+        if shape is None and not len(self):
+            raise ValueError("dense: shape must be given for a tensor with no rows")
+        batch_size, *grid = (
+            (coords.amax(0) + 1).tolist() if shape is None else (shape[0], *shape[2:])
+        )
+        return to_dense(self._F, coords, grid, batch_size), lowest, stride
+
+
+class TensorField(FeatureRows):
+    """Features `[N, C]` at points `[N, 1 + D]`, which may repeat and need not be whole."""
+
+    def __init__(
+        self,
+        features: Tensor,
+        coordinates: Tensor | None = None,
+        tensor_stride: PerAxis = 1,
+        coordinate_field_map_key: CoordinateMapKey | None = None,
+        coordinate_manager: CoordinateManager | None = None,
+        quantization_mode: SparseTensorQuantizationMode = SparseTensorQuantizationMode.UNWEIGHTED_AVERAGE,
+        allocator_type: Any = None,
+        minkowski_algorithm: Any = None,
+        requires_grad: bool | None = None,
+        device: Any = None,
+    ) -> None:
+        key = coordinate_field_map_key
+        features, coordinates, manager = prepare(
+            "TensorField", features, coordinates, key, coordinate_manager, device
+        )
+        if coordinates is not None:
+            key = manager.insert_field(coordinates, tensor_stride)
+        assert key is not None
+        require_rows("TensorField", features, manager.get_coordinate_field(key).shape[0])
+        self._F = features if requires_grad is None else features.requires_grad_(requires_grad)
+        self.coordinate_field_map_key, self.coordinate_manager = key, manager
+        self.quantization_mode = quantization_mode
+
+    @property
+    def C(self) -> Tensor:  # noqa: N802
+        """`[N, 1 + D]`, floating-point."""
+        return self.coordinate_manager.get_coordinate_field(self.coordinate_field_map_key)
+
+    @property
+    def _key(self) -> CoordinateMapKey:
+        return self.coordinate_field_map_key
+
+    coordinate_key = _key
+
+    def _like(self, features: Tensor) -> Any:
+        return TensorField(features, None, 1, self._key, self._manager, self.quantization_mode)
+
+    def sparse(
+        self,
+        tensor_stride: PerAxis = 1,
+        coordinate_map_key: CoordinateMapKey | None = None,
+        quantization_mode: SparseTensorQuantizationMode | None = None,
+    ) -> SparseTensor:
+        """Merge the points of each cell."""
+        if coordinate_map_key is not None:
+            raise NotImplementedError("TensorField.sparse: coordinate_map_key is not supported")
+        manager = self.coordinate_manager
+        stride = positive_per_axis("sparse", "tensor_stride", tensor_stride, self.D)
+        key = manager._insert(_cells("sparse", self.C, stride), stride, "", on_grid=True)
+        first_rows, inverse = manager._merges[key]
+        manager._point_rows[self._key, key] = inverse
+        features = merged(self._F, first_rows, inverse, quantization_mode or self.quantization_mode)
+        return SparseTensor(features, coordinate_map_key=key, coordinate_manager=manager)
+
+    def splat(self) -> SparseTensor:
+        """Spread each point's features over the sites around it, by multilinear weights."""
+        manager, stride = self.coordinate_manager, (1,) * self.D
+        corners, weights = corners_of("splat", self.C, stride)
+        key = manager._insert(corners, stride, "", on_grid=True)
+        rows = manager._merges.pop(key)[1].view_as(weights)
+        features = sparse.scatter(self._F, rows, weights, num_rows=manager.size(key))
+        return SparseTensor(features, coordinate_map_key=key, coordinate_manager=manager)
+
+    def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> Tensor:
+        """Each point's row among a key's sites."""
+        blank = self._F.new_empty((self._manager.size(sparse_tensor_map_key), 0))
+        return SparseTensor(blank, None, 1, sparse_tensor_map_key, self._manager)._rows_for(self)
+
+
+for _kind, _key_name in (
+    (SparseTensor, "coordinate_map_key"),
+    (TensorField, "coordinate_field_map_key"),
+):
+    register_features(_kind, "_F")
+    declare_fields(_kind, "features", _key_name, "coordinate_manager", "quantization_mode")

@@ -1,0 +1,148 @@
+"""TorchSparse's convolution, and what it keeps in a tensor's `kmaps`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatherops import sparse
+from gatherops.compat import _same_indices
+from gatherops.compat._strided_sites import Ints, StridedSites, Window
+from gatherops.compat._torchsparse.tensor import NOT_2_1, SparseTensor, make_ntuple, require_coords
+
+
+class _Level:
+    """Sites, and the coordinates that the model holds of them and may edit."""
+
+    def __init__(self, sites: StridedSites, coords: Tensor | None = None) -> None:
+        self.sites = sites
+        self._own = _same_indices.copy_of(sites.coords.roll(-1, 1) if coords is None else coords)
+        self._given = _same_indices.copy_of(self._own) if coords is None else coords
+        _same_indices.note_equal(self._own, self._given)
+
+    def holds(self, coords: Tensor) -> bool:
+        own = self._own
+        return (coords.dtype, coords.device) == (own.dtype, own.device) and _same_indices.are_equal(
+            coords, own
+        )
+
+    @property
+    def coords(self) -> Tensor:
+        if not self.holds(self._given):
+            self._given = _same_indices.copy_of(self._own)
+        return self._given
+
+
+class _Step:
+    """A map, with the levels on its two sides. Not a dataclass, which FSDP would take apart."""
+
+    def __init__(self, fine: _Level, coarse: _Level, kmap: sparse.KernelMap) -> None:
+        self.fine, self.coarse, self.kmap = fine, coarse, kmap
+
+
+def window_of(size: Ints, step: Ints) -> Window:
+    """An even axis has one offset more above 0 than below."""
+    return Window(size, tuple(-((k - 1) // 2) * d for k, d in zip(size, step, strict=True)), step)
+
+
+def _refuse_batch_first(coords: Tensor) -> None:
+    """Version 2.1 has the same calls with the batch index first, so only the values can tell."""
+    if coords.shape[0] == 0:
+        return
+    first, last = coords[:, 0], coords[:, 3]
+    descends = (last.diff() < 0).any().to(coords.dtype)
+    low, high, last_low, last_high, unsorted = torch.stack(
+        [*first.aminmax(), *last.aminmax(), descends]
+    ).tolist()
+    if last_low < 0 or (low >= 0 and unsorted and last_high - last_low >= 2 * (high + 1)):
+        raise ValueError(
+            "conv3d: coords must have the batch index last, but the first column spans "
+            f"{low} to {high} and the last {last_low} to {last_high}; {NOT_2_1}"
+        )
+
+
+def _level_of(input: SparseTensor) -> _Level:
+    known: _Level | None = input.kmaps.get(input.stride)
+    if known is None or not known.holds(input.coords):
+        _refuse_batch_first(input.coords)
+        known = _Level(StridedSites.of(input.coords.roll(1, 1), input.stride), input.coords)
+        input.kmaps[input.stride] = known
+    return known
+
+
+def downsampled(sites: StridedSites, stride: Ints, size: Ints, tensor_stride: Ints) -> StridedSites:
+    """The sites after a stride."""
+    coarse = tuple(map(math.prod, zip(tensor_stride, stride, strict=True)))
+    if all(s in (1, k) for s, k in zip(stride, size, strict=True)) or not len(sites):
+        return sites.floored(coarse)
+    reached = sites.reached(window_of(size, tensor_stride), coarse)
+    return reached.rows((reached.coords[:, 1:] >= sites.coords[:, 1:].amin(0)).all(1))
+
+
+def _step_down(input: SparseTensor, size: Ints, stride: Ints, dilation: Ints) -> _Step:
+    fine, key = _level_of(input), (input.stride, size, stride, dilation)
+    step: _Step | None = input.kmaps.get(key)
+    if step is None or step.fine is not fine:
+        coarse = (
+            fine
+            if max(stride) == 1
+            else _Level(downsampled(fine.sites, stride, size, input.stride))
+        )
+        # TorchSparse 1.4 ignores the dilation, and checkpoints were trained so.
+        step = _Step(fine, coarse, fine.sites.map_onto(coarse.sites, window_of(size, input.stride)))
+        input.kmaps[key] = step
+    return step
+
+
+def _step_up(input: SparseTensor, key: tuple[Ints, ...]) -> _Step:
+    step: _Step | None = input.kmaps.get(key)
+    if step is None or not step.coarse.holds(input.coords):
+        raise ValueError(
+            "conv3d: a transposed layer's input must be on the rows that an earlier layer gave, "
+            f"with kernel_size {key[1]} and stride {key[2]}"
+        )
+    return step
+
+
+def conv3d(
+    input: SparseTensor,
+    weight: Tensor,
+    kernel_size: Any,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    dilation: Any = 1,
+    transposed: bool = False,
+) -> SparseTensor:
+    """Convolve with `weight [K, Cin, Cout]`, or `[Cin, Cout]` for one tap."""
+    size, stride, dilation = (make_ntuple(x, 3) for x in (kernel_size, stride, dilation))
+    if min(*size, *stride, *dilation) < 1:
+        raise ValueError(
+            f"conv3d: kernel_size, stride and dilation must be positive, got {size}, {stride} and {dilation}"
+        )
+    if max(*size, *stride) == 1:
+        output = input._like(torch.nn.functional.linear(input.feats, weight.T, bias))
+        output.cmaps.setdefault(output.stride, output.coords)
+        return output
+
+    require_coords("conv3d", input.coords)
+    axes = list(zip(input.stride, stride, strict=True))
+    if transposed:
+        out_stride = tuple(t // s for t, s in axes)
+        step = _step_up(input, (out_stride, size, stride, dilation))
+        level, kmap = step.fine, step.kmap.inverse()
+    else:
+        out_stride = tuple(map(math.prod, axes))
+        step = _step_down(input, size, stride, dilation)
+        level, kmap = step.coarse, step.kmap
+    input.kmaps[out_stride] = level
+    # The first axis runs fastest through an odd number of taps, and the last through an even one.
+    channels = weight.shape[-2:]
+    if math.prod(size) % 2:
+        weight = weight.reshape(*size[::-1], *channels)
+    else:
+        weight = weight.reshape(*size, *channels).permute(2, 1, 0, 3, 4)
+    feats = sparse.conv(input.feats, weight, kmap, bias)
+    coords = input.coords if step.fine is step.coarse else level.coords
+    input.cmaps.setdefault(out_stride, coords)
+    return SparseTensor(feats, coords, out_stride, cmaps=input.cmaps, kmaps=input.kmaps)
