@@ -1,10 +1,10 @@
-"""`python -m gatherops info | check | bench`."""
+"""`python -m gatherops info | check | bench | run`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from gatherops import _C, _check, _info
+from gatherops import _C, _check, _info, _run
 from gatherops._bench import command as bench
 
 
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     info.set_defaults(run=lambda _: _info.run())
     _check.configure(commands.add_parser("check", help="test every kernel against the reference"))
     bench.configure(commands.add_parser("bench", help="time gatherops beside installed peers"))
+    _run.configure(commands.add_parser("run", help="run a program on the drop-ins, unedited"))
     options = parser.parse_args(arguments)
     try:
         _C.current_backend()

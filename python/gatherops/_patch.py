@@ -11,11 +11,16 @@ from gatherops._integrations import (
     transformers_fused_deform,
     transformers_layers,
     transformers_rope,
+    upstream_deform_attn,
 )
 from gatherops._integrations.rewire import Switch, Undo, each_module
 
 _SWITCHES: dict[str, Switch] = {
-    "deform_attn": each_module(transformers_fused_deform.switch),
+    "deform_attn": each_module(
+        lambda module: (
+            transformers_fused_deform.switch(module) or upstream_deform_attn.switch(module)
+        )
+    ),
     "attention": transformers_layers.switch,
     "rope": each_module(transformers_rope.switch),
 }
@@ -44,7 +49,10 @@ class Patch:
 
 
 def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
-    """Switch a loaded transformers model to gatherops, in place.
+    """Switch a loaded model to gatherops, in place.
+
+    It takes transformers models, and the deformable attention of RT-DETR, D-FINE, rf-detr,
+    Grounding DINO, mmcv and BEVFormer in their own code.
 
     It changes speed, and nothing else beyond rounding. The patched model can be trained, compiled,
     saved, copied and pickled. A layer that cannot be shown to be served rightly stays stock, and so
@@ -69,7 +77,7 @@ def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
         record._undos += undos
         record.replaced += Counter({name: len(undos)})
     # In a detector, the backbone's attention is beside the point.
-    is_detector = any("Deformable" in type(module).__name__ for module in model.modules())
+    is_detector = any("Deform" in type(module).__name__ for module in model.modules())
     if "attention" in names and not is_detector:
         for path in transformers_layers.own_attention_layers(model):
             record.left.setdefault(path, "it computes attention in code of its own")

@@ -13,7 +13,10 @@ from torch.testing import assert_close
 import gatherops
 import tiny_detectors
 from gatherops import sparse
+from gatherops.compat import _minkowski as ME
+from gatherops.compat import _torchsparse
 from gatherops.compat._spconv import pytorch as spconv
+from gatherops.compat._torchsparse import nn as spnn
 from sparse_oracle import random_coords
 from support import counted_ops
 
@@ -72,13 +75,14 @@ def detector():
     assert_trains_alike("detector", model, loss_of, batches, "fused_deform_attn_backward")
 
 
-def sparse_network(name, model, make_input):
+def sparse_network(name, model, make_input, attribute="features"):
     def loss_of(candidate, clouds):
         features = torch.cat([rows for rows, _ in clouds])
         coords = torch.cat(
             [at + torch.tensor([b, 0, 0, 0]).int() for b, (_, at) in enumerate(clouds)]
         )
-        return candidate(make_input(features, coords, GRID, len(clouds))).features.square().sum()
+        output = candidate(make_input(features, coords, GRID, len(clouds)))
+        return getattr(output, attribute).square().sum()
 
     batches = [
         [(torch.randn(rows, 4), random_coords(rows, GRID, batch=1)) for rows in sizes]
@@ -118,5 +122,19 @@ sparse_network(
         spconv.SparseInverseConv3d(8, 5, 3, "down"),
     ),
     spconv.SparseConvTensor,
+)
+sparse_network(
+    "MinkowskiEngine",
+    torch.nn.Sequential(
+        ME.MinkowskiConvolution(4, 8, 2, 2, dimension=3),
+        ME.MinkowskiConvolutionTranspose(8, 5, 2, 2, dimension=3),
+    ),
+    lambda features, coords, *_: ME.SparseTensor(features, coords),
+)
+sparse_network(
+    "torchsparse",
+    torch.nn.Sequential(spnn.Conv3d(4, 8, 2, 2), spnn.Conv3d(8, 5, 2, 2, transposed=True)),
+    lambda features, coords, *_: _torchsparse.SparseTensor(features, coords.roll(-1, 1)),
+    "F",
 )
 dist.destroy_process_group()

@@ -29,6 +29,20 @@ def chain(*layers):
     return spconv.SparseSequential(*layers)
 
 
+class Misaligned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = spconv.SparseConv3d(4, 4, 3, 2, 1, indice_key="a", algo=spconv.ConvAlgo.Native)
+
+    def forward(self, x):
+        y = self.down(x)
+        # Adds each output to the inputs that it read, through the record, as SphereFormer does.
+        ins, outs = y.indice_dict["a"].indice_pairs.long()
+        x = x.replace_feature(x.features.index_add(0, ins[ins >= 0], y.features[outs[ins >= 0]]))
+        other = spconv.SparseConvTensor(y.features, y.indices, x.spatial_shape, x.batch_size)
+        return spconv.functional.sparse_add(x, other)
+
+
 MODELS = {
     "second": (second(spconv), (41, 24, 24)),
     "minkunet": (MinkUNet(spconv), (32, 32, 32)),
@@ -56,6 +70,8 @@ MODELS = {
         (9, 9, 9),
     ),
     "transposed": (chain(spconv.SparseConvTranspose3d(4, 3, 3, 2, 1)), (9, 9, 9)),
+    "dilated transposed": (chain(spconv.SparseConvTranspose3d(4, 3, 3, 2, 1, 2)), (9, 9, 9)),
+    "misaligned": (Misaligned(), (9, 9, 9)),
     "dilated": (chain(spconv.SparseConv3d(4, 3, 3, padding=1, dilation=2)), (9, 9, 9)),
     # spconv's maximum starts from zero.
     "pooled": (
@@ -98,6 +114,9 @@ def voxelize():
     arrays = Point2VoxelCPU3d(**settings).point_to_voxel(tv.from_numpy(points.numpy()))
     *tensors, ids = PointToVoxel(**settings).generate_voxel_with_id(points)
     spread = gather_features_by_pc_voxel_id(tensors[1], ids, -7)
+    for axes in (2, 4):
+        box = {"vsize_xyz": [0.7] * axes, "coors_range_xyz": [-2] * axes + [1.5] * axes}
+        tensors += PointToVoxel(**settings | box).generate_voxel_with_id(points)
     return [*(torch.from_numpy(array.numpy()) for array in arrays), *tensors, ids, spread]
 
 

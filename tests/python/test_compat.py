@@ -9,7 +9,7 @@ from deform_attn_oracle import make_problem
 from gatherops import compat
 from support import counted_ops
 
-NAMES = ["MultiScaleDeformableAttention", "groundingdino._C", "mx_driving"]
+NAMES = ["MultiScaleDeformableAttention", "groundingdino._C", "mx_driving", "mmcv._ext"]
 IM2COL_STEP = 2  # The original refuses a batch of 3 with it.
 
 
@@ -17,7 +17,7 @@ IM2COL_STEP = 2  # The original refuses a batch of 3 with it.
 def _clean_imports(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     yield
-    for name in [*NAMES, "groundingdino"]:
+    for name in [*NAMES, "groundingdino", "mmcv"]:
         sys.modules.pop(name, None)
 
 
@@ -42,6 +42,25 @@ def test_extension_functions(name):
         )
     assert counts["gatherops::deform_attn"] == counts["gatherops::deform_attn_backward"] == 1
     problem.assert_accurate([output, *gradients])
+
+
+def test_mmcvs_extension_fills_its_buffers_and_names_an_operator_that_it_lacks():
+    extension, problem = imported("mmcv._ext"), make_problem(batch=3)
+    five = five_arguments(problem)
+    output = extension.ms_deform_attn_forward(*five, im2col_step=IM2COL_STEP)
+    buffers = [torch.zeros_like(five[i]) for i in (0, 3, 4)]
+    extension.ms_deform_attn_backward(*five, problem.grad_output, *buffers, im2col_step=IM2COL_STEP)
+    problem.assert_accurate([output, *buffers])
+    assert not hasattr(extension, "__path__")
+    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.nms is not available"):
+        extension.nms(output)
+
+
+def test_mmcvs_function_casts_the_points_for_the_value():
+    value, *tables, locations, weights = five_arguments(make_problem())
+    apply = compat.MultiScaleDeformableAttnFunction.apply
+    expected = apply(value, *tables, locations, weights.half().float(), 64)
+    assert torch.equal(apply(value, *tables, locations.double(), weights.half(), 64), expected)
 
 
 def test_extension_inside_a_callers_function_under_autocast():

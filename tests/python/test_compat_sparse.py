@@ -138,8 +138,8 @@ def test_tensors_and_tables():
     assert spconv.JoinTable()(branches(x)).features.shape == (150, 8)
     with pytest.raises(ValueError, match="same indices"):
         spconv.AddTable()([x, make_tensor()])
-    with pytest.raises(ValueError, match="groups must be 1"):
-        spconv.SubMConv3d(4, 4, 3, groups=2)
+    with pytest.raises(ValueError, match="groups must be positive and divide"):
+        spconv.SubMConv3d(4, 4, 3, groups=3)
 
 
 def test_mx_driving_layers_equal_dense_convolutions():
@@ -176,3 +176,65 @@ def test_mx_drivings_gradient_is_right_past_the_rows_where_float_division_fails(
     assert_close(npu_sparse_conv3d_grad(entries, offsets, x, weight, grad), expected)
     with pytest.raises(ValueError, match="indices_offset must ascend"):
         npu_sparse_conv3d_grad(entries, offsets.flip(0), x, weight, grad)
+
+
+class Classifier(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = spconv.SparseSequential(
+            spconv.SubMConv3d(4, 4, 3, groups=4, indice_key="fine"),
+            torch.nn.BatchNorm1d(4),
+            spconv.SparseConv3d(4, 8, 3, 2, 1, groups=2, indice_key="down"),
+            spconv.SubMConv3d(8, 8, 3, indice_key="coarse"),
+            spconv.SubMConv3d(8, 8, 3, indice_key="coarse"),
+            spconv.SparseInverseConv3d(8, 4, 3, "down"),
+            spconv.SubMConv3d(4, 4, 3, indice_key="fine"),
+        )
+        self.wider = spconv.SparseConv3d(4, 4, 3, 1, 1)
+
+    def forward(self, features, indices):
+        x = spconv.SparseConvTensor(features, indices, SHAPE, 2)
+        y = spconv.AddTable()([x, self.body(x)])
+        y = spconv.AddTableMisaligned()([y, self.wider(y)])
+        return spconv.SparseGlobalAvgPool()(y), spconv.SparseGlobalMaxPool()(y), y.dense()
+
+
+def test_a_model_exports_for_any_number_of_rows_and_still_shares_its_maps():
+    model, x, other = Classifier().eval(), make_tensor(), make_tensor(70)
+    rows = {0: torch.export.Dim("rows")}
+    program = torch.export.export(model, (x.features, x.indices), dynamic_shapes=(rows, rows))
+    targets = [node.target for node in program.graph.nodes]
+    assert targets.count(torch.ops.gatherops.sparse_kernel_map.default) == 5  # One is dense's.
+    mean, largest, dense = model(other.features, other.indices)
+    assert_close(program.module()(other.features, other.indices), (mean, largest, dense))
+    cells = dense.flatten(2)
+    assert_close(mean, cells.sum(2) / cells.ne(0).sum(2))
+    assert_close(largest, cells.masked_fill(cells == 0, -torch.inf).amax(2))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_groups_are_those_of_a_dense_convolution(size):
+    layer, x = spconv.SubMConv3d(4, 6, size, groups=2), make_tensor()
+    weight = layer.weight.movedim(-1, 1)
+    dense = torch.nn.functional.conv3d(x.dense(), weight, layer.bias, padding=size // 2, groups=2)
+    assert_close(layer(x).features, dense.movedim(1, -1)[tuple(x.indices.T)])
+
+
+def test_dense_takes_labels_and_a_selection_drops_the_maps():
+    x = spconv.SubMConv3d(4, 4, 3, indice_key="a")(make_tensor())
+    labels = x.replace_feature(torch.arange(150)[:, None] + 2**40).select_by_index(torch.arange(9))
+    assert torch.equal(labels.dense(False)[tuple(labels.indices.T)], labels.features)
+    assert (list(labels.indice_dict), list(x.indice_dict)) == ([], ["a"])
+
+
+@pytest.mark.parametrize(("mode", "fan"), [("mmcv", 3 * 3 * 8 * 32), ("spconv", 27 * 8)])
+def test_mx_driving_draws_as_the_sdk_and_casts_its_weight(mode, fan):
+    layer = mx.SubMConv3d(8, 32, 3, mode=mode)
+    assert 0.99 < layer.weight.abs().max() * fan**0.5 <= 1
+    x = make_tensor().replace_feature(torch.randn(150, 8).half())
+    assert_close(
+        layer(x).features,
+        layer(x.replace_feature(x.features.float())).features.half(),
+        atol=5e-3,
+        rtol=0,
+    )

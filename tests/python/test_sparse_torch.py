@@ -82,13 +82,18 @@ def test_only_the_gradients_asked_for_are_computed():
     assert [gradient.numel() for gradient in gradients] == [0, 180, 0]
 
 
-def test_a_double_backward_raises():
-    x = make_tensor()
-    features = x.features.requires_grad_()
-    output = nn.SubMConv3d(4, 4, 3)(x).features
-    (gradient,) = torch.autograd.grad(output.square().sum(), features, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        gradient.sum().backward()
+@pytest.mark.parametrize(("groups", "activation"), [(1, None), (2, "relu"), (4, None)])
+def test_conv_has_a_double_backward(groups, activation):
+    kmap = sparse.kernel_map(random_coords(7, (4, 3), 1, repeats=True), (4, 3), 2, stride=(1, 2))
+    shapes = (7, 4), (2, 2, 4 // groups, 4), (4,), (kmap.num_out, 4)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def convolve(x, weight, bias, residual):
+        options = {"residual": residual, "activation": activation} if activation else {}
+        return sparse.conv(x, weight, kmap, bias, groups=groups, **options)
+
+    assert torch.autograd.gradcheck(convolve, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(convolve, inputs, fast_mode=True)
 
 
 @pytest.mark.parametrize("training", [True, False])

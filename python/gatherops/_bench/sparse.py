@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops._bench import lidar, sparse_networks
+from gatherops._bench import lidar, sparse_drop_ins, sparse_networks
 from gatherops._bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work, on_one_thread
 from gatherops.compat._spconv import pytorch as drop_in
 from gatherops.sparse._conv import conv_gradients
@@ -85,6 +85,55 @@ def _build_layer(scan: Scan, channels: int, backward: bool, dtype_name: str) -> 
     passes = 2 if backward else 1
     flops = 2 * passes * kmap.num_pairs * channels**2
     return Work(ours(x.dtype), contenders, flops, (1 + passes) * x.nbytes)
+
+
+def _per_tap_depthwise(features: Tensor, weight: Tensor, pairs: TapPairs) -> Tensor:
+    taps = weight.flatten(0, -2)
+    output = features * taps[len(taps) // 2]
+    for tap, (ins, outs) in enumerate(pairs):
+        if tap != len(taps) // 2:
+            output.index_add_(0, outs, features.index_select(0, ins) * taps[tap])
+    return output
+
+
+def _per_tap_depthwise_gradients(
+    x: Tensor, weight: Tensor, grad: Tensor, pairs: TapPairs
+) -> list[Tensor]:
+    taps = weight.flatten(0, -2)
+    grad_x, grad_taps = grad * taps[len(taps) // 2], torch.empty_like(taps)
+    for tap, (ins, outs) in enumerate(pairs):
+        if tap == len(taps) // 2:
+            grad_taps[tap] = (x * grad).sum(0)
+        else:
+            rows = grad.index_select(0, outs)
+            grad_taps[tap] = x.index_select(0, ins).mul_(rows).sum(0)
+            grad_x.index_add_(0, ins, rows.mul_(taps[tap]))
+    return [grad_x, grad_taps.view_as(weight)]
+
+
+def _build_depthwise(scan: Scan, channels: int, size: int, backward: bool, dtype_name: str) -> Work:
+    torch.manual_seed(0)
+    _, coords = lidar.voxels_of(scan(), 1 if channels < 64 else 4)
+    kmap = sparse.kernel_map(coords, lidar.GRID, size, submanifold=True)
+    x, grad = torch.randn(2, len(coords), channels).to(DTYPES[dtype_name])
+    weight = (torch.randn(size, size, size, 1, channels) / size).to(x.dtype)
+
+    def ours() -> list[Tensor]:
+        if not backward:
+            return [sparse.conv(x, weight, kmap, groups=channels)]
+        gradients = conv_gradients(grad, (True, True, False), x, weight, kmap, channels)
+        return [gradient for gradient in gradients if gradient is not None]
+
+    def per_tap() -> Call:
+        pairs = pairs_by_tap(kmap)
+        if backward:
+            return partial(_per_tap_depthwise_gradients, x, weight, grad, pairs)
+        return lambda: [_per_tap_depthwise(x, weight, pairs)]
+
+    passes = 2 if backward else 1
+    contenders = [Contender("per-tap", per_tap, tolerance=TOLERANCES[dtype_name])]
+    moved = (1 + passes) * x.nbytes + 8 * passes * kmap.num_pairs
+    return Work(ours, contenders, 2 * passes * kmap.num_pairs * channels, moved)
 
 
 def _searchsorted_pairs(coords: Tensor) -> TapPairs:
@@ -205,12 +254,20 @@ def _load_scan(path: Path | None) -> Tensor:
 
 
 def cases(scan_file: Path | None, dtype_name: str = "float32") -> Iterator[Case]:
-    """Submanifold layers, their map and two whole networks. With no file the scan is simulated."""
+    """Submanifold layers, their map and whole networks. With no file the scan is simulated."""
     scan = cache(partial(_load_scan, scan_file))
     for direction in ("forward", "backward"):
         for channels in (16, 32, 64, 128):
             build = partial(_build_layer, scan, channels, direction == "backward", dtype_name)
             yield Case(f"sparse_conv/subm3-{channels}/{direction}", build)
+        for size, channels in ((3, 32), (3, 128), (7, 96)):
+            build = partial(
+                _build_depthwise, scan, channels, size, direction == "backward", dtype_name
+            )
+            yield Case(f"sparse_depthwise/subm{size}-{channels}/{direction}", build)
+    for mode in ("inference", "training"):
+        build = partial(sparse_drop_ins.build, scan, mode == "training")
+        yield Case(f"sparse_drop_ins/minkunet14/{mode}", build, by_default=False)
     yield Case("sparse_map/subm3", partial(_build_map, scan))
     for name, network in (
         ("second", sparse_networks.second),

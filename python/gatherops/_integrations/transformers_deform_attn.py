@@ -72,7 +72,7 @@ def call_twice_differentiably(
     return _TwiceDifferentiable.apply(ops, stock, settings, *tensors)  # type: ignore[no-any-return]
 
 
-def _run(
+def run_or_stock(
     stock: Callable[[Tensor, Tensor, Tensor], Tensor],
     value: Tensor,
     shapes: Any,
@@ -107,7 +107,7 @@ def core_recipe(stock: type[nn.Module]) -> Callable[..., Tensor]:
             return stock.forward(self, value, *tables, *points, im2col_step)
 
         # As in the stock code, the list alone says where the levels lie.
-        return _run(
+        return run_or_stock(
             as_stock, value, value_spatial_shapes_list, sampling_locations, attention_weights
         )
 
@@ -115,7 +115,7 @@ def core_recipe(stock: type[nn.Module]) -> Callable[..., Tensor]:
 
 
 def _v1(stock: Callable[..., Tensor], value: Tensor, shapes: Any, *points: Tensor) -> Tensor:
-    return _run(lambda x, *at: stock(x, shapes, *at), value, shapes, *points)
+    return run_or_stock(lambda x, *at: stock(x, shapes, *at), value, shapes, *points)
 
 
 def v2(
@@ -136,7 +136,7 @@ def v2(
     if method not in _MODES:
         return as_stock(value, *points)
     options: dict[str, Any] = {"points_per_level": num_points_list, "mode": _MODES[method]}
-    return _run(as_stock, value, value_spatial_shapes, *points, **options)
+    return run_or_stock(as_stock, value, value_spatial_shapes, *points, **options)
 
 
 _STAND_INS: dict[str, Callable[..., Tensor]] = {_V1: _v1, _V2: v2}

@@ -76,6 +76,7 @@ _DROP_INS: dict[str, dict[str, str | None]] = {
         },
     },
 }
+NAMES = tuple(_DROP_INS)
 _CUMM = {"cumm": None, "cumm.tensorview": "_spconv.tensorview"}
 
 
@@ -98,7 +99,7 @@ class _Finder(MetaPathFinder, Loader):
 
     def __init__(self) -> None:
         self.sources: dict[str, str | None] = {}
-        self.on_import: list[Callable[[str], None]] = []
+        self.report: Callable[[str], None] = lambda _: None
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -116,8 +117,7 @@ class _Finder(MetaPathFinder, Loader):
             source = importlib.import_module(f"gatherops.compat.{source_name}")
             module.__doc__ = source.__doc__
             vars(module).update({name: getattr(source, name) for name in source.__all__})
-        for callback in self.on_import:
-            callback(module.__name__)
+        self.report(module.__name__)
 
     def find_distributions(self, context: Any = None) -> list[importlib.metadata.Distribution]:
         name = getattr(context, "name", None)
@@ -172,3 +172,10 @@ def install(name: str) -> None:
         _BEHIND_REAL_PACKAGES.sources[parent] = None
         if _BEHIND_REAL_PACKAGES not in sys.meta_path:
             sys.meta_path.append(_BEHIND_REAL_PACKAGES)
+
+
+def install_and_report(name: str, report: Callable[[str], None]) -> MetaPathFinder:
+    """Install a drop-in, and return its finder. `report` hears of each module that is imported."""
+    _AHEAD_OF_REAL_PACKAGES.report = report
+    install(name)
+    return _AHEAD_OF_REAL_PACKAGES

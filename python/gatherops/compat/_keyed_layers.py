@@ -10,9 +10,15 @@ from torch import Tensor
 from gatherops import sparse
 from gatherops.compat import _same_indices
 from gatherops.compat._keyed_tensor import Record, SparseConvTensor
-from gatherops.sparse._conv import reset_uniform
+from gatherops.sparse._conv import inputs_of_group, reset_uniform
 from gatherops.sparse._foldable import Chain, Foldable
-from gatherops.sparse._kernel_map import PerAxis, can_be_cached, kernel_sizes, per_axis
+from gatherops.sparse._kernel_map import (
+    PerAxis,
+    can_be_cached,
+    kernel_sizes,
+    per_axis,
+    with_out_shape,
+)
 from gatherops.sparse._tensor import apply_to_rows
 
 _Record = Record  # Pickles of format version 1 look for it here.
@@ -129,6 +135,8 @@ class KeyedLayer(SparseModule):
         record = next((r for r in candidates if r and r.serves(settings, x.indices)), None)
         if record is None:
             kmap = sparse.kernel_map(x.indices, shape, self.kernel_size, **window)
+            if self.transposed and max(self.dilation) > 1:
+                kmap = self._on_undilated_grid(kmap, x.indices, shape, window)
             record = Record(settings, kmap, self.subm)
             _same_indices.note_equal(record.built_from, x.indices)
             if can_be_cached(kmap, x.indices):
@@ -137,6 +145,27 @@ class KeyedLayer(SparseModule):
         if self.indice_key is not None and not (self.subm and keyed and not keyed.subm):
             x.indice_dict[self.indice_key] = record
         return record.kmap
+
+    def _on_undilated_grid(
+        self,
+        kmap: sparse.KernelMap,
+        indices: Tensor,
+        shape: tuple[int, ...],
+        window: dict[str, Any],
+    ) -> sparse.KernelMap:
+        """spconv sizes a transposed layer's grid as if it had no dilation, and drops what lies outside."""
+        assert kmap.out_coords is not None
+        assert kmap.out_shape is not None
+        axes = zip(kmap.out_shape, self.kernel_size, self.dilation, strict=True)
+        sizes = [size - (d - 1) * (k - 1) for size, k, d in axes]
+        if min(sizes) < 1:
+            raise ValueError(
+                f"{type(self).__name__}: the window must leave outputs, got the grid {sizes}"
+            )
+        kept = kmap.out_coords[(kmap.out_coords[:, 1:] < indices.new_tensor(sizes)).all(1)]
+        return with_out_shape(
+            sparse.kernel_map(indices, shape, self.kernel_size, **window, out_coords=kept), sizes
+        )
 
     def _partner_map(self, x: SparseConvTensor) -> sparse.KernelMap:
         kind = type(self).__name__
@@ -153,11 +182,11 @@ class KeyedLayer(SparseModule):
                 f"{kind}: kernel_size must be that of the layer {self.indice_key!r}, "
                 f"{list(kmap.kernel_size)}, got {self.kernel_size}"
             )
-        if not _same_indices.are_equal(x.indices, kmap.out_coords):
-            raise ValueError(
-                f"{kind}: input must have the indices that the layer {self.indice_key!r} gave, "
-                "in their order"
-            )
+        _same_indices.require_equal(
+            x.indices,
+            kmap.out_coords,
+            f"{kind}: input must have the indices that the layer {self.indice_key!r} gave, in their order",
+        )
         return kmap
 
 
@@ -167,8 +196,7 @@ class KeyedConvolution(KeyedLayer, Foldable):
     def _add_parameters(
         self, channels: tuple[int, int], groups: int, bias: bool, **placement: Any
     ) -> None:
-        if groups != 1:
-            raise ValueError(f"{type(self).__name__}: groups must be 1, got {groups}")
+        inputs_of_group(type(self).__name__, *channels, groups)
         self.in_channels, self.out_channels = channels
         self.groups = groups
         self.weight = torch.nn.Parameter(torch.empty(self._weight_shape(), **placement))
@@ -178,14 +206,18 @@ class KeyedConvolution(KeyedLayer, Foldable):
         self.reset_parameters()
 
     def _weight_shape(self) -> tuple[int, ...]:
-        return (*self.kernel_size, self.in_channels, self.out_channels)
+        return (*self.kernel_size, self.in_channels // self.groups, self.out_channels)
 
     def reset_parameters(self) -> None:
         """Draw the parameters as `torch.nn.Conv3d` does."""
-        reset_uniform(self.in_channels * math.prod(self.kernel_size), self.weight, self.bias)
+        reset_uniform(
+            self.in_channels // self.groups * math.prod(self.kernel_size), self.weight, self.bias
+        )
 
     def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
-        return sparse.conv(features, self.weight, kmap, self.bias, activation=self._activation)
+        return sparse.conv(
+            features, self.weight, kmap, self.bias, groups=self.groups, activation=self._activation
+        )
 
     def extra_repr(self) -> str:
         """The layer's settings."""

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -28,6 +29,34 @@ class Record(NamedTuple):
         coords = self.kmap.inverse().out_coords
         assert coords is not None
         return coords
+
+    # What spconv's own record offers, for models that read it.
+    indices = built_from
+    is_subm = property(attrgetter("subm"))
+    out_indices = property(attrgetter("kmap.out_coords"))
+    ksize = property(lambda self: list(self.kmap.kernel_size))
+    spatial_shape = property(lambda self: list(self.settings[0]))
+    out_spatial_shape = property(lambda self: list(self.kmap.out_shape))
+    stride = property(lambda self: self._setting("stride", 1))
+    padding = property(lambda self: self._setting("padding", 0))
+    dilation = property(lambda self: self._setting("dilation", 1))
+
+    def _setting(self, name: str, default: int) -> list[int]:
+        return list(dict(self.settings[2:]).get(name, [default] * len(self.ksize)))
+
+    @property
+    def indice_pair_num(self) -> Tensor:
+        """Each tap's number of pairs."""
+        return self.kmap._tap_starts.diff().int()
+
+    @property
+    def indice_pairs(self) -> Tensor:
+        """`[2, taps, N]`, int32: each tap's input rows and output rows, and then -1."""
+        in_rows, out_rows, taps = self.kmap.pairs()
+        places = torch.arange(len(taps), device=taps.device) - self.kmap._tap_starts[taps]
+        pairs = taps.new_full((2, math.prod(self.ksize), self.kmap.num_in), -1, dtype=torch.int32)
+        pairs[:, taps, places] = torch.stack([in_rows, out_rows]).int()
+        return pairs
 
     def serves(self, settings: tuple[Any, ...], indices: Tensor) -> bool:
         built_from = self.built_from
@@ -144,6 +173,19 @@ class SparseConvTensor:
         other._features = feature
         return other
 
+    def select_by_index(self, valid_indices: Tensor) -> Self:
+        """A copy with some of the rows, and no maps."""
+        return self._on_rows(self.features[valid_indices], self.indices[valid_indices])
+
+    def minus(self) -> Self:
+        """A copy with negated features."""
+        return self.replace_feature(-self.features)
+
+    def _on_rows(self, features: Tensor, indices: Tensor) -> Self:
+        other = self.replace_feature(features)
+        other.indices, other.indice_dict, other._recent_maps = indices, {}, {}
+        return other
+
     def _combined(self, features: Tensor, others: "Sequence[SparseConvTensor]") -> Self:
         """A copy with the keys of the others too, so that their order does not matter."""
         combined = self.replace_feature(features)
@@ -160,9 +202,9 @@ class SparseConvTensor:
         """`[B, C, *spatial_shape]`, or `[B, *spatial_shape, C]`."""
         _library.require_tensors("dense", indices=self.indices)
         indices = self.indices.to(self.features.device)
-        batch_size = _library.converted(
-            "dense", "batch_size", "be an integer", int, self.batch_size
-        )
+        batch_size = self.batch_size
+        if not isinstance(batch_size, torch.SymInt):
+            batch_size = _library.converted("dense", "batch_size", "be an integer", int, batch_size)
         (batch_size,) = _library.int_list("dense", "batch_size", [batch_size])
         dense = to_dense(self.features, indices, self.spatial_shape, batch_size)
         return dense if channels_first else dense.movedim(1, -1).contiguous()

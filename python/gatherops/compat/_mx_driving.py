@@ -1,22 +1,29 @@
 """gatherops in place of the deformable attention and sparse convolution of Ascend's DrivingSDK."""
 
+import math
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
+from gatherops import sparse
 from gatherops._deform_attn import deform_attn
 from gatherops.compat._keyed_layers import KeyedConvolution, SparseModule, SparseSequential
 from gatherops.compat._keyed_tensor import SparseConvTensor
+from gatherops.sparse._conv import reset_uniform
 from gatherops.sparse._kernel_map import PerAxis
 
 __all__ = [
+    "MultiScaleDeformableAttnFunction",
     "SparseConv3d",
     "SparseConvTensor",
+    "SparseConvolution",
     "SparseInverseConv3d",
     "SparseModule",
     "SparseSequential",
     "SubMConv3d",
     "multi_scale_deformable_attn",
+    "npu_multi_scale_deformable_attn_function",
 ]
 
 
@@ -37,9 +44,75 @@ def multi_scale_deformable_attn(
     )
 
 
-class _Convolution(KeyedConvolution):
-    """Its weight is `[kD, kH, kW, Cin, Cout]`, in either mode."""
+npu_multi_scale_deformable_attn_function = multi_scale_deformable_attn
 
+
+class MultiScaleDeformableAttnFunction:
+    """Called like the SDK's autograd function."""
+
+    apply = staticmethod(multi_scale_deformable_attn)
+
+
+class SparseConvolution(KeyedConvolution):
+    """The base of every convolution. Its weight is `[*kernel_size, Cin, Cout]`, in either mode."""
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: PerAxis = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: Any = None,
+        fused_bn: bool = False,
+        mode: str = "mmcv",
+    ) -> None:
+        if mode not in ("mmcv", "spconv"):
+            raise ValueError(
+                f"{type(self).__name__}: mode must be 'mmcv' or 'spconv', got {mode!r}"
+            )
+        kind = {"subm": subm, "transposed": transposed, "inverse": inverse}
+        super().__init__(
+            ndim,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            indice_key,
+            output_padding=output_padding,
+            **kind,
+        )  # type: ignore[arg-type]
+        self.mode = mode
+        self._add_parameters((in_channels, out_channels), groups, bias)
+
+    def reset_parameters(self) -> None:
+        """In its default mode, the SDK takes the fan from all the weight's axes but the first."""
+        if self.mode == "spconv":
+            return super().reset_parameters()
+        return reset_uniform(math.prod(self.weight.shape[1:]), self.weight, self.bias)
+
+    def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
+        """As in the SDK, the parameters take the features' dtype."""
+        weight, bias = self.weight, self.bias
+        if features.is_floating_point() and not torch.is_autocast_enabled(features.device.type):
+            weight, bias = (
+                weight.to(features.dtype),
+                None if bias is None else bias.to(features.dtype),
+            )
+        return sparse.conv(
+            features, weight, kmap, bias, groups=self.groups, activation=self._activation
+        )
+
+
+class _Convolution(SparseConvolution):
     _kind: ClassVar[dict[str, Any]] = {}
 
     def __init__(
@@ -55,13 +128,8 @@ class _Convolution(KeyedConvolution):
         indice_key: Any = None,
         mode: str = "mmcv",
     ) -> None:
-        if mode not in ("mmcv", "spconv"):
-            raise ValueError(
-                f"{type(self).__name__}: mode must be 'mmcv' or 'spconv', got {mode!r}"
-            )
-        super().__init__(3, kernel_size, stride, padding, dilation, indice_key, **self._kind)
-        self.mode = mode
-        self._add_parameters((in_channels, out_channels), groups, bias)
+        sizes = in_channels, out_channels, kernel_size, stride, padding, dilation
+        super().__init__(3, *sizes, groups, bias, indice_key=indice_key, mode=mode, **self._kind)
 
 
 class SparseConv3d(_Convolution):

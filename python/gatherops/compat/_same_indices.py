@@ -15,6 +15,8 @@ _TOKENS: Any = WeakIdKeyDictionary()
 
 def _state(tensor: Tensor) -> tuple[Any, ...] | None:
     """None if a write would leave no trace: in an inference tensor, or in memory NumPy shares."""
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+        return None if tensor.is_inference() else (tensor._version,)
     if (
         torch.compiler.is_compiling()
         or type(tensor) is not Tensor
@@ -44,7 +46,7 @@ def note_equal(tensor: Tensor, source: Tensor) -> None:
 
 def copy_of(source: Tensor) -> Tensor:
     """A copy that counts its writes, under `inference_mode` too."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return source.clone()
     with torch.inference_mode(False):
         tensor = source.clone()
@@ -53,9 +55,21 @@ def copy_of(source: Tensor) -> Tensor:
 
 
 def are_equal(tensor: Tensor, source: Tensor) -> bool:
-    """As `torch.equal`, for tensors of one dtype and device."""
+    """As `torch.equal`, for tensors of one dtype and device. An export knows only the tokens."""
     if (token := _token(tensor)) is not None and token is _token(source):
         return True
+    if torch.compiler.is_exporting():
+        return False
     if equal := torch.equal(tensor, source):
         note_equal(tensor, source)
     return equal
+
+
+def require_equal(tensor: Tensor, source: Tensor, message: str) -> None:
+    """Raise unless they are equal. An exported program does so when it runs."""
+    if tensor is source or are_equal(tensor, source):
+        return
+    if not torch.compiler.is_exporting():
+        raise ValueError(message)
+    torch._check(tensor.shape[0] == source.shape[0])
+    torch._assert_async((tensor == source).all(), message)

@@ -152,11 +152,16 @@ def _backward(
 
 
 def conv_gradients(
-    grad_output: Tensor, wanted: Sequence[bool], features: Tensor, weight: Tensor, kmap: KernelMap
+    grad_output: Tensor,
+    wanted: Sequence[bool],
+    features: Tensor,
+    weight: Tensor,
+    kmap: KernelMap,
+    groups: int = 1,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the features, weight and bias, without autograd; None where not wanted."""
     tensors = map_tensors(_NAME, kmap)
-    _check_groups(features, weight, 1)
+    _check_groups(features, weight, groups)
     if _tiles.are_of_use(features, weight):
         _tiles.prepare(tensors, kmap.kernel_size, wanted[0])
     gradients = _backward_op(grad_output, wanted, features, weight, *tensors)

@@ -174,5 +174,13 @@ def to_dense(features: Tensor, coords: Tensor, shape: Sequence[int], batch_size:
             f"dense: batch indices must be below batch_size, {batch_size}, got {int(batch[-1])}"
         )
     dense = features.new_zeros((batch_size, features.shape[1], *shape))
-    dense.movedim(1, -1)[(batch, *cell)] = avg_pool(features, kmap)
+    if features.is_floating_point():
+        rows = avg_pool(features, kmap)
+    elif features.shape[0] == coords.shape[0]:
+        rows = features[kmap.pairs()[0]]
+    else:
+        raise ValueError(
+            f"dense: features must have {coords.shape[0]} rows, got {features.shape[0]}"
+        )
+    dense.movedim(1, -1)[(batch, *cell)] = rows
     return dense

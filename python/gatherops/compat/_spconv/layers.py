@@ -23,7 +23,7 @@ def _refuse_voxel_count(layer: object, record_voxel_count: bool) -> None:
 
 
 class SparseConvolution(KeyedConvolution):
-    """The base of every convolution. Its weight is `[Cout, *kernel_size, Cin]`."""
+    """The base of every convolution. Its weight is `[Cout, *kernel_size, Cin / groups]`."""
 
     def __init__(
         self,
@@ -74,14 +74,16 @@ class SparseConvolution(KeyedConvolution):
         self._add_parameters((in_channels, out_channels), groups, bias, device=device, dtype=dtype)
 
     def _weight_shape(self) -> tuple[int, ...]:
-        return (self.out_channels, *self.kernel_size, self.in_channels)
+        return (self.out_channels, *self.kernel_size, self.in_channels // self.groups)
 
     def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
         weight = self.weight.movedim(0, -1)
-        return sparse.conv(features, weight, kmap, self.bias, activation=self._activation)
+        return sparse.conv(
+            features, weight, kmap, self.bias, groups=self.groups, activation=self._activation
+        )
 
     def _outputs_last(self, weight: Tensor) -> Tensor:
-        if self.conv1x1:
+        if self.conv1x1 and self.groups == 1:
             # spconv reads a single tap's memory as [Cin, Cout], and checkpoints were trained so.
             return weight.reshape(self.in_channels, self.out_channels)
         return weight.movedim(0, -1)
@@ -90,8 +92,13 @@ class SparseConvolution(KeyedConvolution):
         """Apply the layer."""
         if not (self.conv1x1 and isinstance(input, SparseConvTensor)):
             return super().forward(input)
-        weight = self._outputs_last(self.weight)
-        features = torch.nn.functional.linear(input.features, weight.T, self.bias)
+        if self.groups == 1:
+            features = torch.nn.functional.linear(
+                input.features, self._outputs_last(self.weight).T, self.bias
+            )
+        else:
+            columns = input.features[..., None], self.weight.flatten(1)[..., None]
+            features = torch.nn.functional.conv1d(*columns, self.bias, groups=self.groups)[..., 0]
         return input.replace_feature(features.relu_() if self._activation else features)
 
 

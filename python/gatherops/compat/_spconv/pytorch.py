@@ -5,14 +5,18 @@ from typing import Any, Self
 
 import torch
 
+from gatherops import sparse
+from gatherops.compat import _same_indices
 from gatherops.compat._keyed_layers import SparseModule, SparseSequential, is_spconv_module
 from gatherops.compat._keyed_tensor import SparseConvTensor
-from gatherops.compat._spconv import ConvAlgo
+from gatherops.compat._spconv import ConvAlgo, functional
 from gatherops.compat._spconv.layers import LAYERS, SparseConvolution
+from gatherops.sparse._kernel_map import PerAxis, per_axis
 
 globals().update(LAYERS)
 __all__ = [
     "AddTable",
+    "AddTableMisaligned",
     "ConcatTable",
     "ConvAlgo",
     "Identity",
@@ -20,14 +24,37 @@ __all__ = [
     "SparseBatchNorm",
     "SparseConvTensor",
     "SparseConvolution",
+    "SparseGlobalAvgPool",
+    "SparseGlobalMaxPool",
     "SparseIdentity",
     "SparseModule",
     "SparseReLU",
     "SparseSequential",
+    "SparseSyncBatchNorm",
     "ToDense",
+    "assign_name_for_sparse_modules",
+    "expand_nd",
+    "is_sparse_conv",
     "is_spconv_module",
 ]
 __all__ += LAYERS
+
+
+def expand_nd(ndim: int, val: PerAxis) -> list[int]:
+    """One integer for each axis."""
+    return list(per_axis("expand_nd", "val", val, ndim))
+
+
+def is_sparse_conv(module: Any) -> bool:
+    """Whether a module is a convolution."""
+    return isinstance(module, SparseConvolution)
+
+
+def assign_name_for_sparse_modules(module: torch.nn.Module) -> None:
+    """spconv labels its timings by these names. There are none here."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, SparseModule):
+            vars(layer)["_sparse_unique_name"] = name
 
 
 class Identity(torch.nn.Identity):
@@ -49,6 +76,10 @@ class SparseBatchNorm(_OnFeatures, torch.nn.BatchNorm1d):
     """`BatchNorm1d` that also takes a `SparseConvTensor`."""
 
 
+class SparseSyncBatchNorm(_OnFeatures, torch.nn.SyncBatchNorm):
+    """`SyncBatchNorm` that also takes a `SparseConvTensor`."""
+
+
 class SparseReLU(_OnFeatures, torch.nn.ReLU):
     """`ReLU` that also takes a `SparseConvTensor`."""
 
@@ -61,9 +92,26 @@ class ToDense(SparseModule):
         return x.dense()
 
 
+class SparseGlobalAvgPool(SparseModule):
+    """Each sample's mean."""
+
+    def forward(self, input: SparseConvTensor) -> torch.Tensor:
+        """`[batch_size, C]`."""
+        return sparse.global_pool(input.features, input.indices[:, 0], input.batch_size, "avg")
+
+
+class SparseGlobalMaxPool(SparseModule):
+    """Each sample's maximum."""
+
+    def forward(self, input: SparseConvTensor) -> torch.Tensor:
+        """`[batch_size, C]`."""
+        return sparse.global_pool(input.features, input.indices[:, 0], input.batch_size, "max")
+
+
 def _aligned_features(module: SparseModule, tensors: Sequence[SparseConvTensor]) -> list[Any]:
-    if not all(torch.equal(tensor.indices, tensors[0].indices) for tensor in tensors[1:]):
-        raise ValueError(f"{type(module).__name__}: the inputs must have the same indices")
+    message = f"{type(module).__name__}: the inputs must have the same indices"
+    for tensor in tensors[1:]:
+        _same_indices.require_equal(tensor.indices, tensors[0].indices, message)
     return [tensor.features for tensor in tensors]
 
 
@@ -82,6 +130,14 @@ class AddTable(SparseModule):
         """Add the features."""
         first, *others = _aligned_features(self, input)
         return input[0]._combined(sum(others, first), input[1:])
+
+
+class AddTableMisaligned(SparseModule):
+    """Sums tensors whose sites may differ."""
+
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        """Add them on all their sites."""
+        return functional.sparse_add_hash_based(*input)
 
 
 class ConcatTable(SparseModule):

@@ -20,6 +20,12 @@ class Tensor:
         """A copy of the array."""
         return self._array.copy()
 
+    def cpu(self) -> "Tensor":
+        """Itself: the array stays on the host."""
+        return self
+
+    cuda = cpu
+
     def numpy_view(self) -> Any:
         """The array itself."""
         return self._array

@@ -2,18 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gatherops import _library, sparse
 from gatherops.compat._spconv import tensorview
 
-__all__ = ["Point2VoxelCPU3d", "PointToVoxel", "gather_features_by_pc_voxel_id"]
+__all__ = [
+    "Point2VoxelCPU1d",
+    "Point2VoxelCPU2d",
+    "Point2VoxelCPU3d",
+    "Point2VoxelCPU4d",
+    "Point2VoxelGPU3d",
+    "PointToVoxel",
+    "gather_features_by_pc_voxel_id",
+]
 
 
 class _Generator:
+    _ndim: ClassVar[int | None] = None
+
     def __init__(
         self,
         vsize_xyz: Sequence[float],
@@ -23,8 +34,11 @@ class _Generator:
         max_num_points_per_voxel: int,
     ) -> None:
         name = type(self).__name__
-        self._size = _library.float_list(name, "vsize_xyz", vsize_xyz, 3)
-        bounds = _library.float_list(name, "coors_range_xyz", coors_range_xyz, 6)
+        ndim = self._ndim or _library.converted(name, "vsize_xyz", "hold numbers", len, vsize_xyz)
+        if not 1 <= ndim <= 4:
+            raise ValueError(f"{name}: vsize_xyz must hold 1 to 4 numbers, got {vsize_xyz!r}")
+        self._size = _library.float_list(name, "vsize_xyz", vsize_xyz, ndim)
+        bounds = _library.float_list(name, "coors_range_xyz", coors_range_xyz, 2 * ndim)
         if not (all(map(math.isfinite, self._size + bounds)) and min(self._size) > 0):
             raise ValueError(
                 f"{name}: vsize_xyz must be positive, and like coors_range_xyz finite, "
@@ -33,8 +47,8 @@ class _Generator:
         self.num_point_features = num_point_features
         self.max_num_voxels = max_num_voxels
         self.max_num_points_per_voxel = max_num_points_per_voxel
-        lows = bounds[:3]
-        axes = list(zip(lows, bounds[3:], self._size, strict=True))
+        lows = bounds[:ndim]
+        axes = list(zip(lows, bounds[ndim:], self._size, strict=True))
         cells = [int((high - low) / size + 0.5) for low, high, size in axes]
         self.grid_size = cells[::-1]
         # spconv tests only a point's cell. A bound a little past the grid leaves just that test.
@@ -42,32 +56,101 @@ class _Generator:
             low + (count + 0.25) * size for count, (low, _, size) in zip(cells, axes, strict=True)
         ]
 
-    def _voxelize(self, points: Tensor) -> sparse.Voxels:
+    def _voxelize(self, points: Tensor, empty_mean: bool) -> sparse.Voxels:
         _library.require_tensors(type(self).__name__, points=points)
         if points.shape[1:] != (self.num_point_features,):
             raise ValueError(
                 f"{type(self).__name__}: points must have shape [N, {self.num_point_features}], "
                 f"got {list(points.shape)}"
             )
-        return sparse.voxelize(
-            points.detach(),
-            self._size,
-            self._range,
-            max_points=self.max_num_points_per_voxel,
-            max_voxels=self.max_num_voxels,
+        points = points.detach().float() if points.is_floating_point() else points
+        limits = {"max_points": self.max_num_points_per_voxel, "max_voxels": self.max_num_voxels}
+        if len(self._size) == 3:
+            found = sparse.voxelize(points, self._size, self._range, **limits)
+        else:
+            found = self._voxelize_by_number(points, limits)
+        if not empty_mean:
+            return found
+        voxels, held = found.features, found.counts[:, None, None]
+        slots = torch.arange(voxels.shape[1], device=voxels.device)[:, None]
+        return found._replace(
+            features=torch.where(slots < held, voxels, voxels.sum(1, keepdim=True) / held)
         )
 
+    def _voxelize_by_number(self, points: Tensor, limits: dict[str, int]) -> sparse.Voxels:
+        """On other than three axes, numbers the cells, and voxelizes a line of those numbers."""
+        ndim = len(self._size)
+        if points.shape[1] < ndim:
+            raise ValueError(f"{type(self).__name__}: points must have {ndim} features or more")
+        cells = (
+            (points[:, :ndim] - points.new_tensor(self._range[:ndim]))
+            / points.new_tensor(self._size)
+        ).floor()
+        inside = ((cells >= 0) & (cells < points.new_tensor(self.grid_size[::-1]))).all(1)
+        cells = cells.masked_fill(~inside[:, None], -1).int()
+        first_rows, numbers = sparse.unique(pad(cells, (1, 0)))
+        line = pad(numbers.masked_fill(~inside, -1)[:, None].double(), (0, 2))
+        bounds = 0, 0, 0, len(points) + 1, 1, 1
+        found = sparse.voxelize(torch.cat([line, points.double()], 1), 1.0, bounds, **limits)
+        coords = cells[first_rows[found.coords[:, 0]]]
+        return found._replace(features=found.features[..., 3:].float(), coords=coords)
 
-class Point2VoxelCPU3d(_Generator):
+
+class _ArrayGenerator(_Generator):
     """Voxelizes NumPy points, in loader workers too."""
 
     def point_to_voxel(self, points: Any, clear_voxels: bool = True) -> tuple[Any, Any, Any]:
         """Return the voxels `[V, max_points, F]`, their (z, y, x) indices and their counts."""
-        found = self._voxelize(torch.from_numpy(points.numpy()))
+        return self._as_arrays(points, False)
+
+    def point_to_voxel_empty_mean(
+        self, points: Any, clear_voxels: bool = True
+    ) -> tuple[Any, Any, Any]:
+        """The same, with each voxel padded by its mean."""
+        return self._as_arrays(points, True)
+
+    def _as_arrays(self, points: Any, empty_mean: bool) -> tuple[Any, Any, Any]:
         # NumPy, as torch's threads can hang in a forked process.
+        found = self._voxelize(
+            torch.from_numpy(points.numpy().astype("float32", copy=False)), empty_mean
+        )
         arrays = found.features.numpy(), found.coords.numpy()[:, ::-1].copy(), found.counts.numpy()
         voxels, indices, counts = map(tensorview.from_numpy, arrays)
         return voxels, indices, counts
+
+
+class Point2VoxelCPU1d(_ArrayGenerator):
+    """On one axis."""
+
+    _ndim = 1
+
+
+class Point2VoxelCPU2d(_ArrayGenerator):
+    """On two axes."""
+
+    _ndim = 2
+
+
+class Point2VoxelCPU3d(_ArrayGenerator):
+    """On three axes."""
+
+    _ndim = 3
+
+
+class Point2VoxelCPU4d(_ArrayGenerator):
+    """On four axes."""
+
+    _ndim = 4
+
+
+class Point2VoxelGPU3d(Point2VoxelCPU3d):
+    """Its tensors are NumPy's too, so it runs on the CPU. `PointToVoxel` runs on a GPU."""
+
+    def point_to_voxel_hash(
+        self, points: Any, clear_voxels: bool = True, empty_mean: bool = False, stream_int: int = 0
+    ) -> tuple[Any, Any, Any]:
+        """As `point_to_voxel`."""
+        return self._as_arrays(points, empty_mean)
 
 
 class PointToVoxel(_Generator):
@@ -97,11 +180,7 @@ class PointToVoxel(_Generator):
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Also return each point's voxel, or -1. `empty_mean` pads with each voxel's mean."""
-        voxels, coords, counts, voxel_of_point = self._voxelize(pc)
-        if empty_mean:
-            held = counts[:, None, None]
-            slots = torch.arange(voxels.shape[1], device=voxels.device)[:, None]
-            voxels = torch.where(slots < held, voxels, voxels.sum(1, keepdim=True) / held)
+        voxels, coords, counts, voxel_of_point = self._voxelize(pc, empty_mean)
         return voxels, coords.flip(1), counts, voxel_of_point
 
 

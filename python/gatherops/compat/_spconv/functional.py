@@ -1,0 +1,49 @@
+"""gatherops in place of `spconv.pytorch.functional`: sums of tensors on different sites."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gatherops import sparse
+from gatherops.compat._keyed_tensor import SparseConvTensor
+from gatherops.sparse._reduce import add_rows
+
+__all__ = ["sparse_add", "sparse_add_hash_based"]
+
+
+def _summed(name: str, tensors: Sequence[SparseConvTensor]) -> tuple[Tensor, Tensor]:
+    grids = [(x.batch_size, *x.spatial_shape) for x in tensors]
+    if not grids or any(grid != grids[0] for grid in grids):
+        raise ValueError(
+            f"{name}: the tensors must have one batch size and spatial shape, got {grids}"
+        )
+    return add_rows(name, [x.features for x in tensors], [x.indices for x in tensors])
+
+
+def _with_keys(
+    tensors: Sequence[SparseConvTensor], features: Tensor, indices: Tensor
+) -> SparseConvTensor:
+    """A layer checks a map's indices before it uses it, so every key may stay."""
+    return tensors[0]._on_rows(features, indices)._combined(features, tensors)
+
+
+def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
+    """The sum on all the tensors' sites, sorted by coordinate."""
+    features, indices = _summed("sparse_add", tens)
+    kmap = sparse.kernel_map(indices, tens[0].spatial_shape, 1)
+    assert kmap.out_coords is not None
+    return _with_keys(_largest_first(tens), sparse.avg_pool(features, kmap), kmap.out_coords)
+
+
+def sparse_add_hash_based(*tens: SparseConvTensor) -> SparseConvTensor:
+    """The same, with the rows of the tensor that has the most first, in their order."""
+    tensors = _largest_first(tens)
+    return _with_keys(tensors, *_summed("sparse_add_hash_based", tensors))
+
+
+def _largest_first(tensors: Sequence[SparseConvTensor]) -> Sequence[SparseConvTensor]:
+    """An exported program cannot choose by its data, and keeps the given order."""
+    if torch.compiler.is_exporting():
+        return tensors
+    return sorted(tensors, key=lambda x: -x.features.shape[0])
