@@ -20,7 +20,7 @@ def on_two_ranks(*program):
 def test_each_wrapper_matches_one_process_even_when_a_rank_has_no_voxels():
     output = on_two_ranks(ROOT / "tests" / "python" / "ddp_program.py")
     assert output.count("detector trains alike") == 2
-    for name in ("sparse.nn", "spconv"):
+    for name in ("sparse.nn", "spconv", "MinkowskiEngine", "torchsparse"):
         for wrapper in (
             "DDP",
             "static_graph",

@@ -37,9 +37,12 @@ def _as_stock_takes(layout: str, value: Tensor, shapes: Any) -> Any:
 
 
 def _as_we_take(layout: str, value: Any) -> Tensor:
-    if layout == "by level":
-        return torch.cat([level.permute(0, 3, 1, 2) for level in value], 1)
-    return value if layout == "channels last" else value.permute(0, 3, 1, 2)  # type: ignore[no-any-return]
+    """A copy costs less than gathering channels that lie far apart."""
+    if layout == "channels last":
+        return value  # type: ignore[no-any-return]
+    if layout == "pixels last":
+        return value.flatten(1, 2).mT.contiguous().unflatten(2, value.shape[1:3])  # type: ignore[no-any-return]
+    return torch.cat([level.permute(0, 3, 1, 2) for level in value], 1)
 
 
 class StandIn:

@@ -39,7 +39,7 @@ def sum_pool(features: Tensor, kmap: KernelMap) -> Tensor:
     map_tensors(name, kmap)
     channels = features.shape[1]
     ones = features.new_ones(()).expand(*kmap.kernel_size, min(channels, 1), channels)
-    with torch._C._DisableAutocast():
+    with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
         return conv(features, ones, kmap, groups=max(channels, 1))
 
 
