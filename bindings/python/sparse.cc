@@ -190,8 +190,9 @@ nb::tuple voxelize(nb::handle points, const std::array<double, 3>& voxel_size,
 void bind_sparse(nb::module_& module) {
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
-  module.def("sparse_kernel_map", kernel_map, any, any, any, any, any, any, any, any, any, optional,
-             optional);
+  const auto left_out = nb::arg().none() = nb::none();
+  module.def("sparse_kernel_map", kernel_map, any, any, any, any, any, any, any, any, any, left_out,
+             left_out);
   module.def("sparse_map_from_pairs", map_from_pairs);
   module.def("sparse_conv", conv, any, any, optional, optional, any, any, optional, any);
   module.def("sparse_tiles", tiles);

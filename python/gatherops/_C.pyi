@@ -84,8 +84,8 @@ def sparse_kernel_map(
     output_padding: Sequence[int],
     submanifold: bool,
     transposed: bool,
-    out_coords: Tensor | None,
-    offsets: Tensor | None,
+    out_coords: Tensor | None = None,
+    offsets: Tensor | None = None,
     /,
 ) -> tuple[Tensor, ...]: ...
 def sparse_map_from_pairs(

@@ -1,4 +1,4 @@
-"""The MinkowskiEngine and TorchSparse drop-ins, against their rules written out on dicts of sites."""
+"""The MinkowskiEngine and TorchSparse drop-ins, against their rules on dicts of sites."""
 
 import copy
 import itertools

@@ -17,7 +17,8 @@ def work(queue):
     queue.put(sparse_quantize.__module__)
 
 if __name__ == "__main__":
-    assert isinstance(ME.MinkowskiConvolution, type) and ops.cat is ME.cat and ME.utils.sparse_collate
+    assert isinstance(ME.MinkowskiConvolution, type)
+    assert ops.cat is ME.cat and ME.utils.sparse_collate
     import mmcv._ext, importlib.util
     assert mmcv._ext.compiled and not importlib.util.find_spec("mx_driving")
     processes = multiprocessing.get_context("spawn")

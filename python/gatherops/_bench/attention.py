@@ -99,10 +99,10 @@ def _ours(
     k, v = _in_pages(inputs.k, table), _in_pages(inputs.v, table)
     if stored is not None:
         (k, options["k_scale"]), (v, options["v_scale"]) = (_quantized(x, stored) for x in (k, v))
-    tables = table, torch.tensor(keys)
+    lengths = torch.tensor(keys)
     offsets = None if set(queries) == {1} else torch.tensor([0, *accumulate(queries)])
-    attend = partial(gatherops.paged_attention, cu_seqlens_q=offsets, **options)
-    return lambda: [attend(inputs.q, k, v, *tables)]
+    options["cu_seqlens_q"] = offsets
+    return lambda: [gatherops.paged_attention(inputs.q, k, v, table, lengths, **options)]
 
 
 def _mask(workload: Workload, queries: int, keys: int) -> Tensor | None:

@@ -68,7 +68,7 @@ def attention(
     def cache(sequences: Sequence[Tensor]) -> Tensor:
         padded = [torch.nn.functional.pad(x, (0, 0, 0, -x.shape[1] % _BLOCK)) for x in sequences]
         in_order = torch.cat(padded, dim=1).unflatten(1, (-1, _BLOCK)).transpose(0, 1)
-        return in_order[blocks.argsort()].to(stored).contiguous()
+        return torch.index_select(in_order, 0, blocks.argsort()).to(stored).contiguous()
 
     def newest(sequences: Sequence[Tensor]) -> Tensor:
         tails = [x[:, -count:] for x, count in zip(sequences, queries, strict=True)]

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from gatherops import sparse
 from gatherops._bench import lidar
 from gatherops._bench.case import Call, Contender, Work
-from gatherops.compat import _minkowski as minkowski
 from gatherops.compat import _torchsparse as torchsparse
+from gatherops.compat._minkowski import tensors as minkowski
+from gatherops.compat._minkowski.windowed import MinkowskiConvolution, MinkowskiConvolutionTranspose
 from gatherops.compat._spconv import layers as spconv
 from gatherops.compat._spconv.pytorch import SparseConvTensor
 from gatherops.compat._torchsparse.nn import Conv3d
@@ -22,7 +23,8 @@ _GRID = (48, *lidar.GRID[1:])
 
 
 class _Library(NamedTuple):
-    #: Takes Cin, Cout, the kernel size, the level, and 1, 2 or -2 for the same, coarser or finer sites.
+    #: Takes Cin, Cout, the kernel size, the level, and 1, 2 or -2 for the same, coarser or finer
+    #: sites.
     layer: Callable[[int, int, int, int, int], nn.Module]
     stored: Callable[[Tensor], Tensor]
     tensor: Callable[[Tensor, Tensor], Any]
@@ -44,7 +46,7 @@ def _spconv_layer(inputs: int, outputs: int, size: int, level: int, step: int) -
 
 
 def _minkowski_layer(inputs: int, outputs: int, size: int, _: int, step: int) -> nn.Module:
-    kind = minkowski.MinkowskiConvolutionTranspose if step < 0 else minkowski.MinkowskiConvolution
+    kind = MinkowskiConvolutionTranspose if step < 0 else MinkowskiConvolution
     return kind(inputs, outputs, size, abs(step), dimension=3)
 
 

@@ -22,7 +22,8 @@ _GLOBALS = ("ms_deform_attn_core_pytorch", "multi_scale_deformable_attn_pytorch"
 # What mmcv, Grounding DINO and BEVFormer call in place of the second on a GPU.
 _EXTENSIONS = ("MultiScaleDeformableAttnFunction", "MultiScaleDeformableAttnFunction_fp32")
 _MODES = {"default": "bilinear", "discrete": "discrete"}
-# The value is [B, S, M, D]; or [B, M, D, S], with weights [B, Q, M, L * P]; or that, split by level.
+# The value is [B, S, M, D]; or [B, M, D, S], with weights [B, Q, M, L * P]; or that, split by
+# level.
 _LAYOUTS = ("channels last", "pixels last", "by level")
 _UNKNOWN = "its sampling function does not compute what ours does"
 
@@ -37,16 +38,13 @@ def _as_stock_takes(layout: str, value: Tensor, shapes: Any) -> Any:
 
 
 def _as_we_take(layout: str, value: Any) -> Tensor:
-    """A copy costs less than gathering channels that lie far apart."""
-    if layout == "channels last":
-        return value  # type: ignore[no-any-return]
-    if layout == "pixels last":
-        return value.flatten(1, 2).mT.contiguous().unflatten(2, value.shape[1:3])  # type: ignore[no-any-return]
-    return torch.cat([level.permute(0, 3, 1, 2) for level in value], 1)
+    if layout == "by level":
+        return torch.cat([level.permute(0, 3, 1, 2) for level in value], 1)
+    return value if layout == "channels last" else value.permute(0, 3, 1, 2)  # type: ignore[no-any-return]
 
 
 class StandIn:
-    """Takes the arguments of a stock function, and leaves it any call that it would serve otherwise."""
+    """In place of a stock function, which keeps the calls that ours would answer differently."""
 
     def __init__(self, stock: Callable[..., Tensor], layout: str) -> None:
         self.stock, self.layout = stock, layout
@@ -114,7 +112,7 @@ def _agrees(stand_in: StandIn, shapes: Sequence[tuple[int, int]]) -> bool:
     arguments = value, torch.tensor(shapes), locations, weights, *[[2, 4]] * listed
     try:
         expected = stand_in.stock(*arguments)
-    except Exception:  # noqa: BLE001  # It takes another layout.
+    except Exception:  # It takes another layout.
         return False
     actual = stand_in(*arguments)
     return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-4, atol=1e-5)

@@ -1,6 +1,6 @@
 """Python runs this at the start of each process under `python -m gatherops run`.
 
-It installs a drop-in when its name is first looked for, so a process that needs none loads no torch.
+It installs a drop-in when its name is first looked for, so other processes load no torch.
 """
 
 import importlib.util

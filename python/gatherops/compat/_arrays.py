@@ -1,4 +1,4 @@
-"""What the drop-ins' loader helpers do with NumPy arrays. NumPy is imported only if they are called."""
+"""What the drop-ins' loader helpers do with NumPy arrays. Only calling them needs NumPy."""
 
 from typing import Any
 

@@ -15,8 +15,9 @@ from gatherops._import_hooks import when_imported
 
 _SPCONV_PYTORCH = ("", ".conv", ".core", ".identity", ".modules", ".pool", ".tables")
 _MINKOWSKI = """
-    Broadcast ChannelwiseConvolution Common Convolution CoordinateManager Interpolation KernelGenerator
-    Network Nonlinearity Normalization Ops Pooling Pruning SparseTensor Tensor TensorField Union
+    Broadcast ChannelwiseConvolution Common Convolution CoordinateManager Interpolation
+    KernelGenerator Network Nonlinearity Normalization Ops Pooling Pruning SparseTensor Tensor
+    TensorField Union
 """
 _MX_MODULES = ("", ".sparse_conv", ".sparse_modules", ".sparse_structure")
 
@@ -110,7 +111,8 @@ class _Finder(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self, is_package=is_package)
 
     def exec_module(self, module: ModuleType) -> None:
-        # Code reaches them as attributes, such as `spconv.constants`. A member of the same name wins.
+        # Code reaches them as attributes, such as `spconv.constants`. A member of the same name
+        # wins.
         for child in self._children(module.__name__):
             importlib.import_module(child)
         if source_name := self.sources[module.__name__]:

@@ -153,7 +153,7 @@ class KeyedLayer(SparseModule):
         shape: tuple[int, ...],
         window: dict[str, Any],
     ) -> sparse.KernelMap:
-        """spconv sizes a transposed layer's grid as if it had no dilation, and drops what lies outside."""
+        """As in spconv, the grid is sized without the dilation, and the rest is dropped."""
         assert kmap.out_coords is not None
         assert kmap.out_shape is not None
         axes = zip(kmap.out_shape, self.kernel_size, self.dilation, strict=True)
@@ -185,7 +185,8 @@ class KeyedLayer(SparseModule):
         _same_indices.require_equal(
             x.indices,
             kmap.out_coords,
-            f"{kind}: input must have the indices that the layer {self.indice_key!r} gave, in their order",
+            f"{kind}: input must have the indices that the layer {self.indice_key!r} gave, "
+            "in their order",
         )
         return kmap
 

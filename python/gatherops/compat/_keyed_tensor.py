@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -31,15 +30,41 @@ class Record(NamedTuple):
         return coords
 
     # What spconv's own record offers, for models that read it.
-    indices = built_from
-    is_subm = property(attrgetter("subm"))
-    out_indices = property(attrgetter("kmap.out_coords"))
-    ksize = property(lambda self: list(self.kmap.kernel_size))
-    spatial_shape = property(lambda self: list(self.settings[0]))
-    out_spatial_shape = property(lambda self: list(self.kmap.out_shape))
-    stride = property(lambda self: self._setting("stride", 1))
-    padding = property(lambda self: self._setting("padding", 0))
-    dilation = property(lambda self: self._setting("dilation", 1))
+    @property
+    def indices(self) -> Tensor:
+        return self.built_from
+
+    @property
+    def out_indices(self) -> Tensor | None:
+        return self.kmap.out_coords
+
+    @property
+    def is_subm(self) -> bool:
+        return self.subm
+
+    @property
+    def ksize(self) -> list[int]:
+        return list(self.kmap.kernel_size)
+
+    @property
+    def spatial_shape(self) -> list[int]:
+        return list(self.settings[0])
+
+    @property
+    def out_spatial_shape(self) -> list[int]:
+        return list(self.kmap.out_shape or ())
+
+    @property
+    def stride(self) -> list[int]:
+        return self._setting("stride", 1)
+
+    @property
+    def padding(self) -> list[int]:
+        return self._setting("padding", 0)
+
+    @property
+    def dilation(self) -> list[int]:
+        return self._setting("dilation", 1)
 
     def _setting(self, name: str, default: int) -> list[int]:
         return list(dict(self.settings[2:]).get(name, [default] * len(self.ksize)))

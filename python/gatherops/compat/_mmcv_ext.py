@@ -22,9 +22,9 @@ def ms_deform_attn_forward(
     im2col_step: int,
 ) -> Tensor:
     """Return the output, `[B, Q, M * D]`."""
-    points = _cast_for_value(value, sampling_locations, attention_weights)
+    locations, weights = _cast_for_value(value, sampling_locations, attention_weights)
     tables = value_spatial_shapes, value_level_start_index
-    return _ms_deform_attn.ms_deform_attn_forward(value, *tables, *points, im2col_step)
+    return _ms_deform_attn.ms_deform_attn_forward(value, *tables, locations, weights, im2col_step)
 
 
 def ms_deform_attn_backward(
@@ -47,11 +47,11 @@ def ms_deform_attn_backward(
         "grad_attn_weight": grad_attn_weight,
     }
     _library.require_tensors(name, **buffers)
-    points = _cast_for_value(value, sampling_locations, attention_weights)
+    locations, weights = _cast_for_value(value, sampling_locations, attention_weights)
     tables = value_spatial_shapes, value_level_start_index
     with torch.no_grad():
         gradients = _ms_deform_attn.ms_deform_attn_backward(
-            value, *tables, *points, grad_output, im2col_step
+            value, *tables, locations, weights, grad_output, im2col_step
         )
         for (argument, buffer), gradient in zip(buffers.items(), gradients, strict=True):
             if buffer.shape != gradient.shape or not buffer.is_floating_point():

@@ -79,7 +79,7 @@ class SparseConvolution(KeyedConvolution):
             raise ValueError(
                 f"{type(self).__name__}: mode must be 'mmcv' or 'spconv', got {mode!r}"
             )
-        kind = {"subm": subm, "transposed": transposed, "inverse": inverse}
+        kind: dict[str, Any] = {"subm": subm, "transposed": transposed, "inverse": inverse}
         super().__init__(
             ndim,
             kernel_size,
@@ -89,7 +89,7 @@ class SparseConvolution(KeyedConvolution):
             indice_key,
             output_padding=output_padding,
             **kind,
-        )  # type: ignore[arg-type]
+        )
         self.mode = mode
         self._add_parameters((in_channels, out_channels), groups, bias)
 
@@ -101,7 +101,8 @@ class SparseConvolution(KeyedConvolution):
 
     def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
         """As in the SDK, the parameters take the features' dtype."""
-        weight, bias = self.weight, self.bias
+        weight: Tensor = self.weight
+        bias = self.bias
         if features.is_floating_point() and not torch.is_autocast_enabled(features.device.type):
             weight, bias = (
                 weight.to(features.dtype),

@@ -9,7 +9,7 @@ from gatherops import sparse
 def normalised(
     features: Tensor, samples: Tensor, batch_size: int, *, groups: int, eps: float
 ) -> Tensor:
-    """Each group of channels of each sample, with mean 0 and biased variance 1, in float32 or wider."""
+    """Each sample's groups of channels, at mean 0 and biased variance 1, in float32 or wider."""
     if features.shape[1] % groups:
         raise ValueError(f"the channels must be a multiple of {groups}, got {features.shape[1]}")
     grouped = features.to(torch.promote_types(features.dtype, torch.float32)).unflatten(
@@ -21,4 +21,4 @@ def normalised(
         return sparse.gather(means, samples)[..., None]
 
     centred = grouped - mean_of(grouped)
-    return (centred * (mean_of(centred.square()) + eps).rsqrt()).flatten(1)
+    return torch.flatten(centred * (mean_of(centred.square()) + eps).rsqrt(), 1)

@@ -38,7 +38,7 @@ class Window(NamedTuple):
 
 
 def _reversed(rows: Tensor, change: Callable[[Tensor, int], Tensor], by: Sequence[int]) -> Tensor:
-    """Reverses the spatial axes, and then changes each. A tensor of numbers would wait for a GPU."""
+    """Reverses the spatial axes, and changes each. Making a tensor of `by` would wait for a GPU."""
     batch, *axes = rows.unbind(1)
     changed = (x if n == 1 else change(x, n) for x, n in zip(axes[::-1], by, strict=True))
     return torch.stack([batch, *changed], 1)
@@ -165,7 +165,8 @@ def register_features(kind: type, attribute: str) -> None:
     def settings_of(_: Any) -> None:
         if torch.compiler.is_exporting():
             raise ValueError(
-                f"{kind.__name__}: it cannot enter or leave an exported program; pass its tensors instead"
+                f"{kind.__name__}: it cannot enter or leave an exported program; "
+                "pass its tensors instead"
             )
 
     def rebuild(source: Any, _: None, features: Tensor) -> Any:

@@ -66,7 +66,7 @@ def conv(
 
 
 def _check_groups(features: Tensor, weight: Tensor, groups: int) -> None:
-    """The ops tell the groups from the shapes, so they would take a wrong weight for a grouped one."""
+    """The ops tell the groups from the shapes, so a wrong weight could pass for a grouped one."""
     if type(groups) is not int:
         (groups,) = _library.int_list(_NAME, "groups", [groups])
     if features.dim() != 2:

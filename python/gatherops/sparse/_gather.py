@@ -1,4 +1,4 @@
-"""A weighted gather of rows, and its adjoint. Each sum has a fixed order, and neither waits for a GPU."""
+"""A weighted gather of rows, and its adjoint. Sums have a fixed order, and nothing waits."""
 
 import torch
 from torch import Tensor
@@ -84,7 +84,8 @@ def _checked(
         raise TypeError(f"{name}: weights must be floating-point, got {weights.dtype}")
     if weights is not None and weights.shape != rows.shape:
         raise ValueError(
-            f"{name}: weights must have the shape of rows, {list(rows.shape)}, got {list(weights.shape)}"
+            f"{name}: weights must have the shape of rows, {list(rows.shape)}, "
+            f"got {list(weights.shape)}"
         )
     outside = (rows < -1) | (rows >= count)
     if torch.compiler.is_compiling():

@@ -298,13 +298,9 @@ def _build(kernel: Callable[..., tuple[Tensor, ...]], *inputs: Any) -> tuple[Ten
         return kernel(*inputs)
 
 
-def _find_pairs(*inputs: Any) -> tuple[Tensor, ...]:
-    return _C.sparse_kernel_map(*(*inputs, None, None)[:11])
-
-
 def _find_pairs_onto(*inputs: Any) -> tuple[Tensor, ...]:
     """An op cannot return one tensor twice."""
-    *others, in_coords, out_order, out_coords = _find_pairs(*inputs)
+    *others, in_coords, out_order, out_coords = _C.sparse_kernel_map(*inputs)
     return (
         *others,
         in_coords,
@@ -361,12 +357,13 @@ _WINDOW_SCHEMA = (
 )
 _map_op = _library.define(
     f"sparse_kernel_map({_WINDOW_SCHEMA}) -> {_SEVEN_TENSORS}",
-    partial(_build, _find_pairs),
+    partial(_build, _C.sparse_kernel_map),
     _map_fake,
     tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
 )
 _onto_op = _library.define(
-    f"sparse_kernel_map_onto({_WINDOW_SCHEMA}, Tensor? out_coords, Tensor? offsets) -> {_SEVEN_TENSORS}",
+    f"sparse_kernel_map_onto({_WINDOW_SCHEMA}, Tensor? out_coords, Tensor? offsets) -> "
+    f"{_SEVEN_TENSORS}",
     partial(_build, _find_pairs_onto),
     _onto_fake,
     tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),

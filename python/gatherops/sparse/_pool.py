@@ -33,7 +33,7 @@ def avg_pool(features: Tensor, kmap: KernelMap) -> Tensor:
 
 
 def sum_pool(features: Tensor, kmap: KernelMap) -> Tensor:
-    """The sum of the inputs present in each window: `[N, C]` to `[kmap.num_out, C]`. Differentiable."""
+    """The sum of the inputs present in each window: `[N, C]` to `[kmap.num_out, C]`."""
     name = "sparse.sum_pool"
     require_rows(name, features=features)
     map_tensors(name, kmap)

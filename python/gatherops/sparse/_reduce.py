@@ -1,4 +1,4 @@
-"""Reductions over rows that no window describes: over each sample, and over tensors' common sites."""
+"""Reductions that no window describes: over each sample, and over several tensors' sites."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,8 @@ def global_pool(features: Tensor, samples: Tensor, batch_size: int, mode: str = 
         outside = samples[(samples < 0) | (samples >= batch_size)]
         if len(outside):
             raise ValueError(
-                f"{name}: samples must be at least 0 and below batch_size, {batch_size}, got {int(outside[0])}"
+                f"{name}: samples must be at least 0 and below batch_size, {batch_size}, "
+                f"got {int(outside[0])}"
             )
 
     ascending, rows = samples.long().sort(stable=True)
@@ -59,11 +60,11 @@ def global_pool(features: Tensor, samples: Tensor, batch_size: int, mode: str = 
     )
     counts = starts.diff()[:, None].clamp(min=1)
     if mode == "max":
-        partials = max_pool(features, kmap).unflatten(0, (batch_size, _PARTIALS))
+        partials: Tensor = max_pool(features, kmap).unflatten(0, (batch_size, _PARTIALS))
         unused = torch.arange(_PARTIALS, device=rows.device) >= counts
         return partials.masked_fill(unused[..., None], -torch.inf).max(1).values
     wide = features.to(torch.promote_types(features.dtype, torch.float32))
-    sums = sum_pool(wide, kmap).unflatten(0, (batch_size, _PARTIALS)).sum(1)
+    sums: Tensor = sum_pool(wide, kmap).unflatten(0, (batch_size, _PARTIALS)).sum(1)
     return (sums if mode == "sum" else sums / counts).to(features.dtype)
 
 

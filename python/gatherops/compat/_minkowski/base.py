@@ -79,7 +79,8 @@ def require_rows(name: str, features: Tensor, count: int) -> None:
     """Raise unless there is a row of features for each coordinate."""
     if features.shape[0] != count:
         raise ValueError(
-            f"{name}: features must have a row for each of the {count} coordinates, got {features.shape[0]}"
+            f"{name}: features must have a row for each of the {count} coordinates, "
+            f"got {features.shape[0]}"
         )
 
 
@@ -111,7 +112,7 @@ class FeatureRows:
     quantization_mode: SparseTensorQuantizationMode
 
     @property
-    def C(self) -> Tensor:  # noqa: N802
+    def C(self) -> Tensor:
         raise NotImplementedError
 
     @property
@@ -220,7 +221,8 @@ class FeatureRows:
     def _require_rows_of(self, name: str, other: Any) -> None:
         if not self._has_rows_of(name, other):
             raise ValueError(
-                f"{name}: the tensors must have one coordinate map key, got {self._key} and {other._key}"
+                f"{name}: the tensors must have one coordinate map key, "
+                f"got {self._key} and {other._key}"
             )
 
     def _on_union(self, operation: Operation, other: Any) -> Any:

@@ -1,4 +1,4 @@
-"""gatherops in place of `MinkowskiEngine.MinkowskiFunctional`: torch's functions, on the features."""
+"""gatherops in place of `MinkowskiEngine.MinkowskiFunctional`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 from gatherops.compat._minkowski.base import FeatureRows
 
 _ON_ROWS = """
-    alpha_dropout batch_norm celu dropout elu gelu glu gumbel_softmax hardshrink hardsigmoid hardswish
-    hardtanh leaky_relu linear log_softmax logsigmoid normalize prelu relu relu6 rrelu selu sigmoid silu
-    softmax softmin softplus softshrink softsign tanh tanhshrink threshold
+    alpha_dropout batch_norm celu dropout elu gelu glu gumbel_softmax hardshrink hardsigmoid
+    hardswish hardtanh leaky_relu linear log_softmax logsigmoid normalize prelu relu relu6 rrelu
+    selu sigmoid silu softmax softmin softplus softshrink softsign tanh tanhshrink threshold
 """
 _LOSSES = """
     binary_cross_entropy binary_cross_entropy_with_logits cross_entropy hinge_embedding_loss kl_div

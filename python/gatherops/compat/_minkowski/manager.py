@@ -47,7 +47,7 @@ class CoordinateManager:
 
     def __init__(
         self,
-        D: int = 0,  # noqa: N803
+        D: int = 0,
         num_threads: int = -1,
         coordinate_map_type: Any = None,
         allocator_type: Any = None,
@@ -82,7 +82,8 @@ class CoordinateManager:
         _library.require_tensors(name, coordinates=coordinates)
         if spatial_axes(name, coordinates) != self.D:
             raise ValueError(
-                f"{name}: coordinates must have shape [N, {1 + self.D}], got {list(coordinates.shape)}"
+                f"{name}: coordinates must have shape [N, {1 + self.D}], "
+                f"got {list(coordinates.shape)}"
             )
         return coordinates
 

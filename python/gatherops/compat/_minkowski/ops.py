@@ -27,7 +27,7 @@ def cat(*sparse_tensors: Any) -> Any:
     return first._like(torch.cat(features, 1))
 
 
-def sum(*sparse_tensors: Any) -> Any:  # noqa: A001
+def sum(*sparse_tensors: Any) -> Any:
     """Add tensors with one key."""
     first, features = _aligned("sum", sparse_tensors)
     return first._like(torch.stack(features).sum(0))
@@ -41,7 +41,7 @@ def mean(*sparse_tensors: Any) -> Any:
 
 def to_sparse(
     x: Tensor, format: str | None = None, coordinates: None = None, device: Any = None
-) -> SparseTensor:  # noqa: A002
+) -> SparseTensor:
     """The cells in which some channel is not zero. `format` places the channels, as in "BXXC"."""
     if coordinates is not None:
         raise NotImplementedError("to_sparse: coordinates is not supported")
@@ -167,6 +167,6 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
 class MinkowskiNetwork(nn.Module):
     """A network on `D` spatial axes."""
 
-    def __init__(self, D: int) -> None:  # noqa: N803
+    def __init__(self, D: int) -> None:
         super().__init__()
         self.D = D

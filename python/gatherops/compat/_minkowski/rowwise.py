@@ -24,9 +24,9 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
 
 
 _WRAPPED = """
-    AlphaDropout CELU Dropout ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid
-    LogSoftmax PReLU RReLU ReLU ReLU6 SELU SiLU Sigmoid Softmax Softmin Softplus Softshrink Softsign
-    Tanh Tanhshrink Threshold
+    AlphaDropout CELU Dropout ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU
+    LogSigmoid LogSoftmax PReLU RReLU ReLU ReLU6 SELU SiLU Sigmoid Softmax Softmin Softplus
+    Softshrink Softsign Tanh Tanhshrink Threshold
 """
 NONLINEARITIES = {
     f"Minkowski{name}": type(
@@ -94,7 +94,7 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
         """Replace each `MinkowskiBatchNorm`, keeping its parameters and statistics."""
         if isinstance(module, MinkowskiBatchNorm):
             synced = cls(module.bn.num_features).train(module.training)
-            synced.bn = torch.nn.SyncBatchNorm.convert_sync_batchnorm(module.bn, process_group)  # type: ignore[no-untyped-call]
+            synced.bn = torch.nn.SyncBatchNorm.convert_sync_batchnorm(module.bn, process_group)
             return synced
         for name, child in module.named_children():
             module.add_module(name, cls.convert_sync_batchnorm(child, process_group))

@@ -1,4 +1,4 @@
-"""MinkowskiEngine's layers that work on whole samples: global pools, broadcasts and instance norm."""
+"""MinkowskiEngine's layers on whole samples: global pools, broadcasts and instance norm."""
 
 from typing import Any, ClassVar
 

@@ -16,6 +16,8 @@ from gatherops.sparse._containers import declare_fields
 from gatherops.sparse._kernel_map import PerAxis
 from gatherops.sparse._tensor import to_dense
 
+_Modes = SparseTensorQuantizationMode
+
 
 def _cells(name: str, points: Tensor, stride: Ints) -> Tensor:
     """Each point's coordinates, rounded down to a multiple of `stride`."""
@@ -24,7 +26,7 @@ def _cells(name: str, points: Tensor, stride: Ints) -> Tensor:
 
 
 def corners_of(name: str, points: Tensor, stride: Ints) -> tuple[Tensor, Tensor]:
-    """The sites around each point, `[N * 2^D, 1 + D]`, and their multilinear weights, `[N, 2^D]`."""
+    """The sites around each point, `[N * 2^D, 1 + D]`, and multilinear weights, `[N, 2^D]`."""
     _library.require_tensors(name, coordinates=points)
     if points.shape[1:] != (1 + len(stride),):
         raise ValueError(
@@ -59,7 +61,7 @@ class SparseTensor(FeatureRows):
         tensor_stride: PerAxis = 1,
         coordinate_map_key: CoordinateMapKey | None = None,
         coordinate_manager: CoordinateManager | None = None,
-        quantization_mode: SparseTensorQuantizationMode = SparseTensorQuantizationMode.RANDOM_SUBSAMPLE,
+        quantization_mode: SparseTensorQuantizationMode = _Modes.RANDOM_SUBSAMPLE,
         allocator_type: Any = None,
         minkowski_algorithm: Any = None,
         requires_grad: bool | None = None,
@@ -79,7 +81,7 @@ class SparseTensor(FeatureRows):
         self.quantization_mode = quantization_mode
 
     @property
-    def C(self) -> Tensor:  # noqa: N802
+    def C(self) -> Tensor:
         """`[N, 1 + D]`, int32."""
         return self.coordinate_manager.get_coordinates(self.coordinate_map_key)
 
@@ -133,7 +135,7 @@ class SparseTensor(FeatureRows):
         """Multilinear samples at `[N, 1 + D]`. An absent corner counts as zeros."""
         return self._interpolate(query_coordinates)[0]
 
-    def interpolate(self, X: "TensorField") -> "TensorField":  # noqa: N803
+    def interpolate(self, X: "TensorField") -> "TensorField":
         """The same, at a field's points."""
         return X._like(self.features_at_coordinates(X.C))  # type: ignore[no-any-return]
 
@@ -150,14 +152,14 @@ class SparseTensor(FeatureRows):
             known[source._key, self._key] = rows
         return known[source._key, self._key]
 
-    def slice(self, X: "TensorField | SparseTensor") -> "TensorField":  # noqa: N803
+    def slice(self, X: "TensorField | SparseTensor") -> "TensorField":
         """The features of each point's cell, in the points' order."""
         rows = self._rows_for(X)
         if isinstance(X, TensorField):
             return X._like(self._F[rows])  # type: ignore[no-any-return]
         return TensorField(self._F[rows], self.C[rows], coordinate_manager=self._manager)
 
-    def cat_slice(self, X: "TensorField | SparseTensor") -> "TensorField":  # noqa: N803
+    def cat_slice(self, X: "TensorField | SparseTensor") -> "TensorField":
         """`slice`, followed by the channels of `X`."""
         sliced = self.slice(X)
         own = X._F if isinstance(X, TensorField) else X._F[X.inverse_mapping]
@@ -181,7 +183,8 @@ class SparseTensor(FeatureRows):
             raise ValueError("dense: min_coordinate must be given, and be at most every coordinate")
         if min(self.tensor_stride) < 1 or (lowest.cpu() % stride).any():
             raise ValueError(
-                f"dense: min_coordinate must be a multiple of a positive tensor stride, {self.tensor_stride}, "
+                f"dense: min_coordinate must be a multiple of a positive tensor stride, "
+                f"{self.tensor_stride}, "
                 f"got {lowest.tolist()}"
             )
         coords = torch.cat(
@@ -205,7 +208,7 @@ class TensorField(FeatureRows):
         tensor_stride: PerAxis = 1,
         coordinate_field_map_key: CoordinateMapKey | None = None,
         coordinate_manager: CoordinateManager | None = None,
-        quantization_mode: SparseTensorQuantizationMode = SparseTensorQuantizationMode.UNWEIGHTED_AVERAGE,
+        quantization_mode: SparseTensorQuantizationMode = _Modes.UNWEIGHTED_AVERAGE,
         allocator_type: Any = None,
         minkowski_algorithm: Any = None,
         requires_grad: bool | None = None,
@@ -224,7 +227,7 @@ class TensorField(FeatureRows):
         self.quantization_mode = quantization_mode
 
     @property
-    def C(self) -> Tensor:  # noqa: N802
+    def C(self) -> Tensor:
         """`[N, 1 + D]`, floating-point."""
         return self.coordinate_manager.get_coordinate_field(self.coordinate_field_map_key)
 

@@ -66,7 +66,8 @@ def sparse_quantize(
         x is not None and len(x) != len(points) for x in (features, labels)
     ):
         raise ValueError(
-            f"{name}: coordinates must have shape [N, D], and features and labels N rows, got {list(points.shape)}"
+            f"{name}: coordinates must have shape [N, D], and features and labels N rows, "
+            f"got {list(points.shape)}"
         )
     is_numpy = not isinstance(coordinates, Tensor)
     if quantization_size is not None:
@@ -143,7 +144,7 @@ def batch_sparse_collate(
 ) -> tuple[Any, ...]:
     """`sparse_collate` of samples that are each (coordinates, features) or (..., labels)."""
     coords, feats, *labels = zip(*data, strict=True)
-    return sparse_collate(coords, feats, *labels[:1], dtype=dtype, device=device)  # type: ignore[misc]
+    return sparse_collate(coords, feats, labels[0] if labels else None, dtype, device)
 
 
 class SparseCollation:

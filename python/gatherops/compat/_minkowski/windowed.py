@@ -54,7 +54,8 @@ class _Windowed(MinkowskiModuleBase):
         require_sparse(self, input)
         if self.dimension != input.D:
             raise ValueError(
-                f"{type(self).__name__}: input must have {self.dimension} spatial axes, got {input.D}"
+                f"{type(self).__name__}: input must have {self.dimension} spatial axes, "
+                f"got {input.D}"
             )
         manager = input.coordinate_manager
         if isinstance(coordinates, SparseTensor):
@@ -94,7 +95,10 @@ class _Windowed(MinkowskiModuleBase):
 
     def extra_repr(self) -> str:
         window = self.kernel_generator
-        return f"kernel_size={window.kernel_size}, stride={window.kernel_stride}, dilation={window.kernel_dilation}"
+        return (
+            f"kernel_size={window.kernel_size}, stride={window.kernel_stride}, "
+            f"dilation={window.kernel_dilation}"
+        )
 
 
 class _Weighted(_Windowed):

@@ -51,7 +51,7 @@ def is_sparse_conv(module: Any) -> bool:
 
 
 def assign_name_for_sparse_modules(module: torch.nn.Module) -> None:
-    """spconv labels its timings by these names. There are none here."""
+    """Name the layers as spconv does for its timings, of which there are none here."""
     for name, layer in module.named_modules():
         if isinstance(layer, SparseModule):
             vars(layer)["_sparse_unique_name"] = name

@@ -118,7 +118,8 @@ def conv3d(
     size, stride, dilation = (make_ntuple(x, 3) for x in (kernel_size, stride, dilation))
     if min(*size, *stride, *dilation) < 1:
         raise ValueError(
-            f"conv3d: kernel_size, stride and dilation must be positive, got {size}, {stride} and {dilation}"
+            f"conv3d: kernel_size, stride and dilation must be positive, "
+            f"got {size}, {stride} and {dilation}"
         )
     if max(*size, *stride) == 1:
         output = input._like(torch.nn.functional.linear(input.feats, weight.T, bias))

@@ -80,7 +80,8 @@ def calc_ti_weights(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tens
     """The trilinear weights `[8, N]` of each point's corners, which sum to 1 over those present."""
     if idx_query.shape != (8, coords.shape[0]):
         raise ValueError(
-            f"calc_ti_weights: idx_query must have shape [8, {coords.shape[0]}], as in TorchSparse 1.4, "
+            f"calc_ti_weights: idx_query must have shape [8, {coords.shape[0]}], "
+            "as in TorchSparse 1.4, "
             f"got {list(idx_query.shape)}"
         )
     points = coords.detach()[:, :3]

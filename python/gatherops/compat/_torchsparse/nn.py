@@ -58,7 +58,7 @@ class Conv3d(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw the parameters uniformly, by the fan of the inputs, or if transposed of the outputs."""
+        """Draw the parameters uniformly, by the fan of the inputs or of the outputs."""
         channels = self.out_channels if self.transposed else self.in_channels
         reset_uniform(channels * self.kernel_volume, self.kernel, self.bias)
 

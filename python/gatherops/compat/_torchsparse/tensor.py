@@ -55,7 +55,7 @@ class _Movable:
 
 
 class SparseTensor(_Movable):
-    """Features `[N, C]` at coordinates `[N, 4]` of (x, y, z, batch). Before collating, any arrays."""
+    """Features `[N, C]` at coordinates `[N, 4]` of (x, y, z, batch); until collated, arrays."""
 
     def __init__(
         self,

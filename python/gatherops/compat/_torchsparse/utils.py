@@ -15,7 +15,7 @@ __all__ = ["make_ntuple", "ravel_hash", "sparse_collate", "sparse_collate_fn", "
 def sparse_quantize(
     coords: Any, voxel_size: Any = 1, *, return_index: bool = False, return_inverse: bool = False
 ) -> Any:
-    """The distinct cells of `[N, 3]`, sorted; and if asked, their first points and each point's cell."""
+    """The distinct cells, sorted; and if asked, their first points and each point's cell."""
     import numpy as np
 
     cells = np.floor(np.asarray(coords) / np.broadcast_to(voxel_size, 3))
