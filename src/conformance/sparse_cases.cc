@@ -11,6 +11,7 @@
 #include "gatherops/sparse.h"
 #include "ops/sparse/map_data.h"
 
+// NOLINTBEGIN(clang-analyzer-cplusplus.NewDeleteLeaks): it misreads std::function.
 namespace gatherops::conformance {
 namespace {
 
@@ -184,7 +185,6 @@ Case kernel_map_case(int index) {
   const bool long_kernel = index >= 120 && !unbounded;
   const Index most_rows = long_kernel ? 12 : unbounded ? 80 : draft.random.pick({3, 150});
   const Index rows = index % 40 == 7 && index < 120 ? 9000 : draft.random.integer(0, most_rows);
-  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): it misreads std::function.
   const MakeMap make = unbounded     ? add_unbounded(draft, rows)
                        : long_kernel ? add_coordinates(draft, rows, true)
                                      : add_map(draft, rows);
@@ -268,7 +268,6 @@ Case tiled_conv_case(int index) {
   const auto [inputs, outputs] = kChannels[index / 4 % kChannels.size()];
   const Index most_rows = inputs * outputs > 1024 ? 12 : 90;
   const Index rows = index == 1 ? 2200 : random.integer(1, most_rows);
-  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): it misreads std::function.
   const MakeMap make = index == 1 ? add_plane(draft, rows) : add_map(draft, rows);
   const KernelMap sizes = rehearse(draft, make);
   const bool depth_last = index / 2 % 2 == 0;
@@ -369,3 +368,4 @@ Suite sparse_pool_suite() { return {"sparse_pool", 60, pool_case}; }
 Suite voxelize_suite() { return {"voxelize", 40, voxelize_case}; }
 
 }  // namespace gatherops::conformance
+// NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)
