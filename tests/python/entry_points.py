@@ -304,7 +304,8 @@ def rotating():
 
 def listed(coords, shape, kernel_size, **options):
     """The output coordinates, and the input rows, output rows and taps of the pairs."""
-    shape = [int(size) for size in shape]
+    bounded = shape is not None
+    shape = [int(size) for size in shape] if bounded else [0] * (coords.shape[1] - 1)
 
     def each(setting):
         sizes = torch.as_tensor(setting).flatten().tolist()
@@ -314,7 +315,7 @@ def listed(coords, shape, kernel_size, **options):
     geometry = sparse_oracle.Geometry(coords, shape, each(kernel_size), options)
     window = geometry.kernel_size, geometry.setting("stride", 1), geometry.padding
     out_shape = [(n + 2 * p - k) // s + 1 for n, k, s, p in zip(shape, *window, strict=True)]
-    outputs, pairs = sparse_oracle.listed_pairs(geometry, out_shape)
+    outputs, pairs = sparse_oracle.listed_pairs(geometry, out_shape if bounded else None)
     return torch.tensor(outputs).view(-1, 1 + len(shape)), torch.tensor(pairs).long().view(-1, 3).T
 
 

@@ -97,7 +97,10 @@ def listed_pairs(geometry, out_shape):
                 output = [x * s - p + k * d for x, k, s, p, d in axes]
             else:
                 output = [(x + p - k * d) / s for x, k, s, p, d in axes]
-            if all(x % 1 == 0 and 0 <= x < n for x, n in zip(output, out_shape, strict=True)):
+            inside = out_shape is None or all(
+                0 <= x < n for x, n in zip(output, out_shape, strict=True)
+            )
+            if inside and all(x % 1 == 0 for x in output):
                 found.append((row, (batch, *map(int, output)), number))
     submanifold = geometry.options.get("submanifold")
     outputs = sites if submanifold else sorted({site for _, site, _ in found})

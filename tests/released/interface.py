@@ -89,6 +89,8 @@ def _binds_alike(old, new):
         return True
     if old is None or new is None:
         return old is None
+    # A required parameter may gain a default.
+    new = [p.partition("=")[0] if p.partition("=")[0] in old else p for p in new]
     positional = [p for p in old if p.startswith(BY_POSITION)]
     added = [p for p in new if p not in old]
     return (

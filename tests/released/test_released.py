@@ -51,6 +51,8 @@ OPTIONS = "gatherops::sparse::KernelMapOptions"
     [
         ("python", ROPE, lambda p: [*p, "KEYWORD_ONLY more=1"], False),
         ("python", ROPE, lambda p: [*p, "KEYWORD_ONLY more"], True),
+        ("python", ROPE, lambda p: [f"{p[0]}=None", *p[1:]], False),
+        ("python", ROPE, lambda p: [*p[:-1], p[-1].removesuffix("=False")], True),
         ("python", ROPE, lambda p: [p[1], p[0], *p[2:]], True),
         ("python", ROPE, lambda p: [*p[:-1], p[-1].replace("False", "True")], True),
         ("ops", OP, lambda s: s.replace(") ->", ", int more=0) ->"), False),

@@ -103,7 +103,8 @@ class SparseConvolution(KeyedConvolution):
         """As in the SDK, the parameters take the features' dtype."""
         weight: Tensor = self.weight
         bias = self.bias
-        if features.is_floating_point() and not torch.is_autocast_enabled(features.device.type):
+        autocasting = not features.is_meta and torch.is_autocast_enabled(features.device.type)
+        if features.is_floating_point() and not autocasting:
             weight, bias = (
                 weight.to(features.dtype),
                 None if bias is None else bias.to(features.dtype),
