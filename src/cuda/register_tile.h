@@ -75,10 +75,24 @@ GATHEROPS_DEVICE Tile::RowVector row_sum(const Tile& tile) {
 
 GATHEROPS_DEVICE float sum_of_quad(float part) { return sum_of_lanes(part, 4); }
 
-/// Each element x becomes 2^((x - its row's origin) * scale).
+/// Each element x becomes 2^((x - its row's origin) * scale), by one multiply-add. A whole warp
+/// calls it.
 template <class Tile>
-GATHEROPS_DEVICE void exp2(Tile& tile, const typename Tile::RowVector& origin, float scale) {
-  Tile::for_each([&](int i, int j) { tile(i, j) = fast_exp2((tile(i, j) - origin[i]) * scale); });
+GATHEROPS_DEVICE void exp2(Tile& tile, typename Tile::RowVector origin, float scale) {
+  // The rounding of a far origin's product would be enough to overflow, so that one is subtracted
+  // first.
+  const auto is_far = [&](int i) { return std::fabs(origin[i] * scale) > 0x1p12F; };
+  bool any_far = false;
+  GATHEROPS_UNROLL
+  for (int i = 0; i < Tile::kLaneRows; ++i) any_far |= is_far(i);
+  if (ballot(any_far) != 0) {
+    Tile::for_each([&](int i, int j) { tile(i, j) -= is_far(i) ? origin[i] : 0; });
+    GATHEROPS_UNROLL
+    for (int i = 0; i < Tile::kLaneRows; ++i) origin[i] = is_far(i) ? 0 : origin[i];
+  }
+  Tile::for_each([&](int i, int j) {
+    tile(i, j) = fast_exp2(std::fma(tile(i, j), scale, -origin[i] * scale));
+  });
 }
 
 template <class Tile>
@@ -150,11 +164,11 @@ GATHEROPS_DEVICE void add_product_transposed(RegisterTile<float, kRows, kColumns
       left[m] = a.template load_block<false>(first_row + 16 * m, k);
     GATHEROPS_UNROLL
     for (int n = 0; n < kColumns / 16; ++n) {
-      const Words right = b.template load_block<false>(16 * n, k);
+      const Words right = b.load_block_by_rows(16 * n, k);
       GATHEROPS_UNROLL
       for (int m = 0; m < kRows / 16; ++m) {
-        mma<T>(sums.fragments[m][2 * n], left[m], right[0], right[2]);
-        mma<T>(sums.fragments[m][2 * n + 1], left[m], right[1], right[3]);
+        mma<T>(sums.fragments[m][2 * n], left[m], right[0], right[1]);
+        mma<T>(sums.fragments[m][2 * n + 1], left[m], right[2], right[3]);
       }
     }
   }

@@ -35,6 +35,15 @@ struct alignas(128) SharedTile {
     return load_matrices<kTransposed>(&bytes[own + row * kRowBytes + (pack & ~kPermuted) * 16]);
   }
 
+  /// The same block as its top-left, top-right, bottom-left and bottom-right quarters. Each half is
+  /// then a pair of registers, as mma.sync wants its right operand.
+  [[nodiscard]] GATHEROPS_DEVICE Words load_block_by_rows(int row, int column) const {
+    const int pack = column / 8;
+    const int lane = lane_index();
+    const int own = byte_of(lane % 8 + lane / 16 * 8, lane / 8 % 2) ^ (pack & kPermuted) * 16;
+    return load_matrices<false>(&bytes[own + row * kRowBytes + (pack & ~kPermuted) * 16]);
+  }
+
   /// Deals the packs to a block's threads: `body(row, pack)`.
   template <int kThreads, class Body>
   GATHEROPS_DEVICE static void for_each_pack(const Body& body) {

@@ -47,11 +47,13 @@ GATHEROPS_DEVICE Words load_matrices(const void* row) {
   return words;
 }
 
-/// Starts to copy 16 bytes to shared memory; or unless `valid`, zeros, without reading.
+/// Starts to copy 16 bytes to shared memory; or unless `valid`, zeros, whatever `from` is.
 GATHEROPS_DEVICE void start_copy(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(int{valid})
+      : "memory");
 }
 
 GATHEROPS_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -30,6 +31,18 @@ class CudaGuards : public testing::Test {
   MutableTensorView ones(const Dims& shape) { return tensor<float>(shape, {1}); }
   MutableTensorView indices(const std::vector<Index>& values) {
     return tensor({std::ssize(values)}, values);
+  }
+
+  /// bfloat16 of `[..., 8]`, whose rows repeat one each of `values`. They must be exact in it.
+  MutableTensorView bfloat16_rows(const Dims& shape, const std::vector<float>& values) {
+    auto* const data = queue_.scratch<std::uint16_t>(element_count(shape));
+    for (Index i = 0; i < element_count(shape); ++i)
+      data[i] = std::bit_cast<std::uint32_t>(values[i / 8 % values.size()]) >> 16;
+    return {data, DType::kBFloat16, shape, contiguous_strides(shape), kGpu};
+  }
+  static float bfloat16_row(const MutableTensorView& view, Index row) {
+    return std::bit_cast<float>(
+        std::uint32_t{static_cast<const std::uint16_t*>(view.data())[8 * row]} << 16);
   }
 
   /// For each of `rows` equal parts, whether all of it is NaN.
@@ -101,6 +114,33 @@ TEST_F(CudaGuards, ABadScaleSkipsItsHeadsWritesAndGivesItNaN) {
       attend({});
       EXPECT_EQ(nan_rows(output, 2), (std::vector{false, true}));
     }
+  }
+}
+
+TEST_F(CudaGuards, HugeScoresDoNotOverflowTheFusedExponent) {
+  for (const Index queries : {1, 20}) {
+    for (const float size : {3.0F, 0x1.8p8F, 0x1.ap20F, 0x1.6p40F}) {
+      const MutableTensorView output = bfloat16_rows({1, queries, 1, 8}, {0});
+      attention({}, bfloat16_rows(output.shape(), {size}),
+                bfloat16_rows({1, 3, 1, 8}, {-size, size, size}),
+                bfloat16_rows({1, 3, 1, 8}, {100, 1, 3}), output, {.scale = 0.3});
+      EXPECT_EQ(bfloat16_row(output, queries - 1), 2) << size;
+    }
+  }
+}
+
+TEST_F(CudaGuards, BlocksReachEveryRowWhenOnlySomeHeadsFitTheCacheAtOnce) {
+  // Each of the six streams counts as 8 MB, so they go as a group of four and one of two.
+  constexpr Index kKeys = 250'000;
+  constexpr Index kQueries = 130;
+  const MutableTensorView heads = bfloat16_rows({2, 1, 3, 8}, {1, 2, 3, 4, 5, 6});
+  const TensorView repeated(heads.data(), heads.dtype(), {2, kKeys, 3, 8}, {24, 0, 8, 1}, kGpu);
+  const MutableTensorView output = bfloat16_rows({2, kQueries, 3, 8}, {0});
+  attention({}, bfloat16_rows(output.shape(), {0}), repeated, repeated, output,
+            {.causal = true, .window = {.left = 3}});
+  for (Index row = 0; row < 6 * kQueries; ++row) {
+    const Index stream = row / (3 * kQueries) * 3 + row % 3;
+    ASSERT_EQ(bfloat16_row(output, row), stream + 1) << row;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "core/dtype.h"
 #include "ops/attention/cuda/tiling.h"
@@ -47,9 +48,18 @@ std::optional<Index> flash_tile(const Call& call, const Capabilities& card, bool
 
 bool has_mma(const Capabilities& card) { return card.architecture >= 80; }
 
+/// The flash kernel unrolls a path for each of these dtypes, with offsets of 32 bits.
+bool has_usual_mask(const Call& call) {
+  if (!call.mask) return true;
+  const DType dtype = call.mask->dtype();
+  const Index step = call.mask->shape()[3] > 1 ? call.mask->strides()[3] : 0;
+  return (dtype == call.q.dtype() || dtype == DType::kBool || dtype == DType::kFloat32) &&
+         std::in_range<int>(step);
+}
+
 bool supports_flash(const Call& call, const Capabilities& card) {
   const auto [q, cache, output] = call.dtypes();
-  return is_half(q) && (cache == q || is_quantized(cache)) && output == q &&
+  return is_half(q) && has_usual_mask(call) && (cache == q || is_quantized(cache)) && output == q &&
          all_aligned(call.q, call.k, call.v, call.output) && flash_tile(call, card, false) &&
          flash_tile(call, card, true);
 }

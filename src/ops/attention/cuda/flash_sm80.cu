@@ -54,12 +54,27 @@ struct KeyTiles<S, true> {
   }
 };
 
+/// Where a key's rows of K and V start, or zeros. Numbers, as a copy adds to them either way.
+struct alignas(16) KeyAddresses {
+  std::uintptr_t k;
+  std::uintptr_t v;
+};
+
+template <class S>
+GATHEROPS_DEVICE KeyAddresses addresses_of(const KernelArguments& a, KeyPlace place) {
+  if (place.k == KeyPlace::kNowhere) return {};
+  const auto address = [](const View<4>& view, Index at) {
+    return reinterpret_cast<std::uintptr_t>(static_cast<const S::Cache*>(view.data) + at);
+  };
+  return {address(a.k, place.k), address(a.v, place.v)};
+}
+
 template <class S>
 struct FlashShared {
   SharedTile<typename S::Q, S::kRows, S::kHead> q;
   KeyTiles<S> k;
   KeyTiles<S> v;
-  std::array<std::array<KeyPlace, S::kKeys>, 2> places;
+  std::array<std::array<KeyAddresses, S::kKeys>, 2> places;
   // Here these cost no registers.
   Work work;
   float scale;
@@ -125,15 +140,16 @@ template <class S>
 GATHEROPS_DEVICE void start_keys(const KernelArguments& a, FlashShared<S>& shared, int stage) {
   using T = S::Cache;
   SharedTile<T, S::kKeys, S::kHead>::template for_each_pack<S::kThreads>([&](int key, int pack) {
-    const KeyPlace place = shared.places[stage][key];
-    const int channel = kPack<T> * pack;
-    const bool exists = place.k != KeyPlace::kNowhere;
-    start_copy(shared.k.stages[stage].pack_at(key, pack),
-               static_cast<const T*>(a.k.data) + (exists ? place.k + channel : 0),
-               exists && channel < a.channels);
-    start_copy(shared.v.stages[stage].pack_at(key, pack),
-               static_cast<const T*>(a.v.data) + (exists ? place.v + channel : 0),
-               exists && channel < a.value_channels);
+    const KeyAddresses place = shared.places[stage][key];
+    const auto copy = [&](KeyTiles<S>& tiles, std::uintptr_t row, int channels) {
+      const std::uintptr_t address = row + 16U * static_cast<std::uintptr_t>(pack);
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      const auto* const from = reinterpret_cast<const void*>(address);
+      start_copy(tiles.stages[stage].pack_at(key, pack), from,
+                 place.k != 0 && kPack<T> * pack < channels);
+    };
+    copy(shared.k, place.k, a.channels);
+    copy(shared.v, place.v, a.value_channels);
   });
 }
 
@@ -151,24 +167,56 @@ GATHEROPS_DEVICE void widen_keys(const KernelArguments& a, FlashShared<S>& share
   sync_block();
 }
 
-/// Scales the scores and applies the rarer options. Unrolled, this would be most of the kernel. An
-/// index that varies would move the scores to local memory, so they are rotated past it instead.
+/// Adds a mask of M to row `i`. Only the first `count` keys from this lane's first on exist.
+template <class S, class M>
+GATHEROPS_DEVICE void add_mask(const M* from, int step, int count, int i, Scores<S>& scores) {
+  GATHEROPS_UNROLL
+  for (int j = 0; j < Scores<S>::kLaneColumns; ++j) {
+    const int column = Scores<S>::column_step(j);
+    const M element = column < count ? from[Index{column} * step] : M{};
+    if constexpr (sizeof(M) == 1) {
+      if (element == 0) scores(i, j) = -kInfinity<float>;
+    } else {
+      const float bias = widen(element);
+      scores(i, j) = bias == -kInfinity<float> ? bias : scores(i, j) + bias;
+    }
+  }
+}
+
+/// Scales the scores, and applies the softcap, ALiBi and the mask, as adjust_score does.
 template <class S>
 GATHEROPS_DEVICE void adjust(const KernelArguments& a, const Work& work, float scale, int first_key,
                              Scores<S>& scores) {
-  constexpr int kLastPair = Scores<S>::kLaneColumns - 2;
+  if (const auto softcap = static_cast<float>(a.softcap); softcap > 0) {
+    const float factor = scale / softcap;
+    Scores<S>::for_each(
+        [&](int i, int j) { scores(i, j) = softcap * std::tanh(scores(i, j) * factor); });
+  } else {
+    Scores<S>::for_each([&](int i, int j) { scores(i, j) *= scale; });
+  }
+  if (!a.slopes.present() && !a.mask.present()) return;
+  const int key = first_key + Scores<S>::column_of(0);
   GATHEROPS_UNROLL
   for (int i = 0; i < Scores<S>::kLaneRows; ++i) {
     const QueryRow row(a, work, block_row<S>(i));
-    GATHEROPS_NO_UNROLL
-    for (int key = first_key + Scores<S>::column_of(0); key < first_key + S::kKeys; key += 8) {
+    if (a.slopes.present()) {
+      const auto slope = a.slopes.get<float>(work.sequence, row.head);
+      const auto ahead = static_cast<float>(key - work.q_offset - row.query);
       GATHEROPS_UNROLL
-      for (int j = 0; j < 2; ++j) {
-        const float adjusted = adjust_score(a, work, row, key + j, scores(i, j) * scale);
-        GATHEROPS_UNROLL
-        for (int n = j; n < kLastPair; n += 2) scores(i, n) = scores(i, n + 2);
-        scores(i, kLastPair + j) = adjusted;
-      }
+      for (int j = 0; j < Scores<S>::kLaneColumns; ++j)
+        scores(i, j) -= slope * std::fabs(ahead + static_cast<float>(Scores<S>::column_step(j)));
+    }
+    if (!a.mask.present()) continue;
+    const auto add = [&]<class M>(M) {
+      add_mask<S>(a.mask.at<const M>(work.sample, row.token, row.head, key),
+                  static_cast<int>(a.mask.step()), work.keys - key, i, scores);
+    };
+    if (a.mask.dtype == DType::kBool) {
+      add(std::uint8_t{});
+    } else if (a.mask.dtype == DType::kFloat32) {
+      add(float{});
+    } else {
+      add(typename S::Q{});
     }
   }
 }
@@ -283,7 +331,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   for (int stage = 0; stage < 2 && thread_index() < S::kKeys; ++stage) {
     const int key = begin + stage * S::kKeys + thread_index();
     shared.places[stage][thread_index()] =
-        place_of_key(a, work, key, sample_of_key(a, work, key), shared.broken);
+        addresses_of<S>(a, place_of_key(a, work, key, sample_of_key(a, work, key), shared.broken));
   }
   sync_block();
   start_keys(a, shared, 0);
@@ -319,7 +367,8 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     const Index sample = thread < S::kKeys ? sample_of_key(a, work, later) : 0;
     add_product(state.outputs, weights, shared.v.operand(stage));
     if (thread < S::kKeys)
-      shared.places[stage][thread] = place_of_key(a, work, later, sample, shared.broken);
+      shared.places[stage][thread] =
+          addresses_of<S>(a, place_of_key(a, work, later, sample, shared.broken));
   }
   finish_copies<0>();
   sync_block();

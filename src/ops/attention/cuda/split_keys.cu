@@ -60,6 +60,9 @@ KernelArguments arguments_of(const Call& c) {
   const auto most_keys = static_cast<int>(c.most_keys());
   const int group = size(c.q, 2) / size(c.k, 2);
   const Index mask_keys = c.mask && c.mask->shape()[3] != 1 ? c.mask->shape()[3] : most_keys;
+  constexpr Index kCachedBytes = Index{32} << 20;
+  const Index stream_bytes =
+      1 + most_keys * (c.k.shape()[3] + c.v.shape()[3]) * size_of(c.k.dtype());
   return {.q = c.q,
           .k = c.k,
           .v = c.v,
@@ -96,6 +99,7 @@ KernelArguments arguments_of(const Call& c) {
           .group = group,
           .channels = size(c.q, 3),
           .value_channels = size(c.v, 3),
+          .streams_at_once = static_cast<int>(std::max<Index>(kCachedBytes / stream_bytes, 1)),
           .split_queries = 0,
           .splits = 1,
           .parts_by_key = c.tables.cu_seqlens_k.has_value(),

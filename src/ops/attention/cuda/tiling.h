@@ -39,10 +39,11 @@ struct FlashTile {
   }
 };
 
-/// Best first. 32 rows to a warp halve the reads of shared memory, but at 128 channels they leave
-/// no registers for softcap, ALiBi, masks, dropout and 8-bit caches.
-constexpr std::array<FlashTile, 7> kFlashTiles{{
-    {.head = 64, .warps = 4, .warp_rows = 32, .keys = 64},
+/// Best first. 32 rows to a warp halve the reads of shared memory, but leave no
+/// registers for softcap, ALiBi, masks, dropout and 8-bit caches.
+constexpr std::array<FlashTile, 8> kFlashTiles{{
+    {.head = 64, .warps = 4, .warp_rows = 32, .keys = 64, .only_plain_scores = true},
+    {.head = 64, .warps = 4, .warp_rows = 16, .keys = 64},
     {.head = 128, .warps = 4, .warp_rows = 32, .keys = 64, .only_plain_scores = true},
     {.head = 128, .warps = 4, .warp_rows = 16, .keys = 64},
     {.head = 256, .warps = 4, .warp_rows = 16, .keys = 32},

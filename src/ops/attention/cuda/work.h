@@ -52,6 +52,10 @@ struct KernelArguments {
   int channels;
   int value_channels;
 
+  /// Of a dense call: how many KV heads, over all samples, have their K and V in the L2 cache at
+  /// once.
+  int streams_at_once;
+
   int split_queries;  ///< A sequence with at most this many is split.
   int splits;         ///< No sequence has more.
   bool parts_by_key;  ///< Packed keys bound the number of all parts together.
@@ -177,27 +181,32 @@ GATHEROPS_DEVICE TileOfSequence find_slot(const View<1>& offsets, int batch, int
 template <int kTileRows>
 GATHEROPS_DEVICE Work find_work(const KernelArguments& a, int block, bool split) {
   const auto slots = static_cast<int>(tile_slots(a, kTileRows, split));
-  const int kv_head = block % a.kv_heads;
-  block /= a.kv_heads;
+  int kv_head = block % a.kv_heads;
   int b = 0;
   int tile = 0;
   if (split) {
-    tile = block % slots;
-    b = block / slots % a.batch;
+    tile = block / a.kv_heads % slots;
+    b = block / a.kv_heads / slots % a.batch;
   } else if (a.dense) {
-    // Under a causal mask the last tiles are the longest, so they start first.
-    b = block % a.batch;
-    tile = slots - 1 - block / a.batch;
+    // Blocks that run together share a few streams. Under a causal mask the last tiles are the
+    // longest, so they start first.
+    const int first_stream = block / slots / a.streams_at_once * a.streams_at_once;
+    const int streams = std::min(a.streams_at_once, a.batch * a.kv_heads - first_stream);
+    const int place = block - first_stream * slots;
+    const int stream = first_stream + place % streams;
+    b = stream / a.kv_heads;
+    kv_head = stream % a.kv_heads;
+    tile = slots - 1 - place / streams;
   } else {
-    const TileOfSequence found =
-        find_slot<kTileRows>(a.cu_seqlens_q, a.batch, a.tokens, a.group, slots - 1 - block);
+    const TileOfSequence found = find_slot<kTileRows>(a.cu_seqlens_q, a.batch, a.tokens, a.group,
+                                                      slots - 1 - block / a.kv_heads);
     b = found.sequence;
     tile = found.tile;
   }
   Work work = whole_sequence(a, b);
   work.kv_head = kv_head;
   work.first_row = tile * kTileRows;
-  if (split) take_split(work, block / slots / a.batch);
+  if (split) take_split(work, block / a.kv_heads / slots / a.batch);
   if (is_split(a, work) != split || tile < 0 || work.first_row >= work.rows ||
       work.split >= work.splits) {
     work.rows = 0;
