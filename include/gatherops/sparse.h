@@ -83,8 +83,7 @@ class KernelMap {
 ///
 /// @param coords         [N, 1 + ndim], int32 or int64, batch first, in any row order
 /// @param spatial_shape  the grid's 1 to 4 sizes; nothing is allocated for each cell. With none,
-/// the
-///                       grid is unbounded, and coordinates may be negative.
+///                       the grid is unbounded, and coordinates may be negative.
 [[nodiscard]] KernelMap kernel_map(const Context& context, const TensorView& coords,
                                    const Dims& spatial_shape, const KernelMapOptions& options);
 

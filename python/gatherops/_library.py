@@ -234,6 +234,11 @@ def int_list(op_name: str, name: str, values: Iterable[Any]) -> list[int]:
     return integers  # type: ignore[return-value]
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """In float32, unless it is float64."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def real(op_name: str, name: str, number: Any) -> Any:
     """Convert a Python or NumPy number, leaving a symbolic one symbolic."""
     if isinstance(number, (float, torch.SymFloat)):

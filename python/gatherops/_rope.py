@@ -111,7 +111,7 @@ def _angle_gradients(
 
     def split(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         heads = torch.cat(list(tensors[: 1 + ctx.has_k]), dim=-2)[..., : 2 * pairs]
-        heads = heads.to(torch.promote_types(heads.dtype, torch.float32))
+        heads = _library.widened(heads)
         return (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=-1)
 
     (x, y), (grad_x, grad_y) = split(data), split(incoming)

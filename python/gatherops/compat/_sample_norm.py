@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gatherops import sparse
+from gatherops import _library, sparse
 
 
 def normalised(
@@ -12,9 +12,7 @@ def normalised(
     """Each sample's groups of channels, at mean 0 and biased variance 1, in float32 or wider."""
     if features.shape[1] % groups:
         raise ValueError(f"the channels must be a multiple of {groups}, got {features.shape[1]}")
-    grouped = features.to(torch.promote_types(features.dtype, torch.float32)).unflatten(
-        1, (groups, -1)
-    )
+    grouped = _library.widened(features).unflatten(1, (groups, -1))
 
     def mean_of(rows: Tensor) -> Tensor:
         means = sparse.global_pool(rows.mean(2), samples, batch_size)

@@ -203,22 +203,19 @@ def _differentiate_backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None,
     grad_output, features, weight, *kmap = ctx.saved_tensors
     of_features, of_weight, of_bias = _library.only_wanted(incoming, ctx.wanted)
     for_output, _, for_features, for_weight = ctx.needs_input_grad[:4]
-    terms, gradients = [], [None, None]
+    terms, grad_features, grad_weight = [], None, None
     if of_features is not None and for_output:
         terms.append(_forward_op(of_features, weight, None, *kmap))
     if of_features is not None and for_weight:
-        gradients[1] = _backward_op(grad_output, (False, True, False), of_features, weight, *kmap)[
-            1
-        ]
+        grad_weight = _backward_op(grad_output, (False, True, False), of_features, weight, *kmap)[1]
     if of_weight is not None and for_output:
         terms.append(_forward_op(features, of_weight, None, *kmap))
     if of_weight is not None and for_features:
-        gradients[0] = _backward_op(grad_output, (True, False, False), features, of_weight, *kmap)[
-            0
-        ]
+        wanted = True, False, False
+        grad_features = _backward_op(grad_output, wanted, features, of_weight, *kmap)[0]
     if of_bias is not None and for_output:
         terms.append(of_bias.expand_as(grad_output))
-    return sum(terms[1:], terms[0]) if terms else None, None, *gradients
+    return sum(terms[1:], terms[0]) if terms else None, None, grad_features, grad_weight
 
 
 def _autocast(*inputs: Any) -> tuple[Any, ...]:

@@ -22,7 +22,9 @@ def gather(features: Tensor, rows: Tensor, weights: Tensor | None = None) -> Ten
     count = features.shape[0]
     rows, weights = _checked("sparse.gather", features, rows, weights, count)
     # Two more rows: zeros for -1, and NaN for what a GPU could not refuse.
-    table = pad(pad(_widened(features), (0, 0, 0, 1)), (0, 0, 0, 1), value=torch.nan)
+    table = pad(
+        pad(_library.widened(features).contiguous(), (0, 0, 0, 1)), (0, 0, 0, 1), value=torch.nan
+    )
     picks = torch.where(
         rows == -1, count, rows.masked_fill((rows < 0) | (rows >= count), count + 1)
     )
@@ -53,12 +55,9 @@ def scatter(
     )
     ends = torch.searchsorted(targets, torch.arange(num_rows + 2, device=rows.device))
     weights = None if weights is None else weights.flatten()[order]
-    sums = _sum_bags(_widened(values), order // max(rows.shape[1], 1), ends, weights)
+    table = _library.widened(values).contiguous()
+    sums = _sum_bags(table, order // max(rows.shape[1], 1), ends, weights)
     return sums[:num_rows].to(values.dtype)
-
-
-def _widened(rows: Tensor) -> Tensor:
-    return rows.to(torch.promote_types(rows.dtype, torch.float32)).contiguous()
 
 
 def _sum_bags(table: Tensor, picks: Tensor, ends: Tensor, weights: Tensor | None) -> Tensor:

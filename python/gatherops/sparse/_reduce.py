@@ -63,7 +63,7 @@ def global_pool(features: Tensor, samples: Tensor, batch_size: int, mode: str = 
         partials: Tensor = max_pool(features, kmap).unflatten(0, (batch_size, _PARTIALS))
         unused = torch.arange(_PARTIALS, device=rows.device) >= counts
         return partials.masked_fill(unused[..., None], -torch.inf).max(1).values
-    wide = features.to(torch.promote_types(features.dtype, torch.float32))
+    wide = _library.widened(features)
     sums: Tensor = sum_pool(wide, kmap).unflatten(0, (batch_size, _PARTIALS)).sum(1)
     return (sums if mode == "sum" else sums / counts).to(features.dtype)
 

@@ -65,11 +65,7 @@ def spcount(coords: Tensor, num: int) -> Tensor:
 
 def spvoxelize(feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
     """Each voxel's sum over its count. `coords` holds each point's voxel, or -1."""
-    wide = (
-        feats.to(torch.promote_types(feats.dtype, torch.float32))
-        if feats.is_floating_point()
-        else feats
-    )
+    wide = _library.widened(feats) if feats.is_floating_point() else feats
     sums = sparse.scatter(wide, coords, num_rows=counts.shape[0])
     return (
         (sums / counts[:, None].clamp(min=1)).masked_fill(counts[:, None] == 0, 0).to(feats.dtype)
