@@ -44,7 +44,7 @@ endfunction()
 file(GLOB host_sources CONFIGURE_DEPENDS
      src/core/*.cc src/frontend/*.cc src/simd/*.cc src/ops/*/*.cc src/ops/*/cpu/*.cc)
 file(GLOB gatherops_cuda_choosers CONFIGURE_DEPENDS src/ops/*/cuda/*.cc)
-file(GLOB gatherops_cuda_kernels CONFIGURE_DEPENDS src/ops/*/cuda/*.cu)
+file(GLOB gatherops_cuda_kernels CONFIGURE_DEPENDS src/ops/*/cuda/*.cu src/cuda/sm90/*.cu)
 
 foreach(source IN LISTS host_sources)
   file(STRINGS "${source}" is_vector_kernel REGEX "hwy/foreach_target.h")
@@ -68,11 +68,22 @@ if(gatherops_has_cuda)
   gatherops_internal(gatherops_cuda_runtime)
   target_link_libraries(gatherops_cuda_runtime PRIVATE CUDA::toolkit)
   add_library(gatherops_device OBJECT ${gatherops_cuda_choosers})
-  add_library(gatherops_cuda OBJECT src/cuda/probe.cu src/cuda/sort.cu ${gatherops_cuda_kernels})
-  target_include_directories(gatherops_cuda PRIVATE src include)
-  target_compile_options(gatherops_cuda PRIVATE --expt-relaxed-constexpr --extended-lambda
-    $<$<BOOL:${GATHEROPS_WERROR}>:-Werror=all-warnings -Xptxas=-warn-spills>)
-  list(APPEND objects $<TARGET_OBJECTS:gatherops_cuda_runtime> $<TARGET_OBJECTS:gatherops_cuda>)
+  set(hopper_kernels ${gatherops_cuda_kernels})
+  set(portable_kernels ${gatherops_cuda_kernels})
+  list(FILTER hopper_kernels INCLUDE REGEX "_sm90.cu$")
+  list(FILTER portable_kernels EXCLUDE REGEX "_sm90.cu$")
+  add_library(gatherops_cuda OBJECT src/cuda/probe.cu src/cuda/sort.cu ${portable_kernels})
+  # Only sm_90a has wgmma. The runtime loads code for a card on its first launch there, so other
+  # cards never meet these.
+  add_library(gatherops_hopper OBJECT ${hopper_kernels})
+  set_target_properties(gatherops_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real UNITY_BUILD OFF)
+  foreach(target gatherops_cuda gatherops_hopper)
+    target_include_directories(${target} PRIVATE src include)
+    target_compile_options(${target} PRIVATE --expt-relaxed-constexpr --extended-lambda
+      $<$<BOOL:${GATHEROPS_WERROR}>:-Werror=all-warnings -Xptxas=-warn-spills>)
+    list(APPEND objects $<TARGET_OBJECTS:${target}>)
+  endforeach()
+  list(APPEND objects $<TARGET_OBJECTS:gatherops_cuda_runtime>)
 else()
   add_library(gatherops_device OBJECT ${gatherops_cuda_choosers} src/cuda/absent.cc)
   # A semicolon would split the definition.

@@ -10,7 +10,7 @@ CXX_FILES := $(shell find include src bindings tests examples -name '*.h' -o -na
 # clang-tidy reads the CUDA kernels as the emulator does, and so not the thin wrappers that it replaces.
 # It reads the vector kernels once, not for each target.
 TIDY := xargs -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
-TIDY_AS_EMULATED := $(wildcard src/ops/*/cuda/*.cu) src/cuda/absent.cc
+TIDY_AS_EMULATED := $(wildcard src/ops/*/cuda/*.cu src/cuda/sm90/*.cu) src/cuda/absent.cc
 NEED_CUDA_HEADERS := src/cuda/runtime.cc %/fragments_test.cc %/cuda_runtime_test.cc
 TIDY_AS_BUILT := $(filter-out $(TIDY_AS_EMULATED) $(if $(shell command -v nvcc),,$(NEED_CUDA_HEADERS)),\
 	$(filter %.cc,$(CXX_FILES)))
@@ -26,7 +26,9 @@ DEFINES ?=
 CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90)
 # The architecture of gpu-report.
 SM ?= 90
-CUBINS := $(patsubst src/%.cu,build/sm_$(SM)/%.cubin,$(wildcard src/ops/*/cuda/*.cu))
+KERNELS := $(wildcard src/ops/*/cuda/*.cu)
+HOPPER_CUBINS := $(patsubst src/%.cu,build/sm_90a/%.cubin,$(filter %_sm90.cu,$(KERNELS)))
+CUBINS := $(patsubst src/%.cu,build/sm_$(SM)/%.cubin,$(filter-out %_sm90.cu,$(KERNELS))) $(HOPPER_CUBINS)
 # The sanitized and Arm builds run one conformance case in this many.
 EVERY ?= 1
 # Where the demo runs: auto, cpu, cuda or cuda:N.
@@ -35,7 +37,7 @@ DEVICE ?= auto
 CLANG ?= clang++
 
 .PHONY: build demo test test-cpp test-python test-sanitize test-neon test-threads test-large \
-	test-slow test-models test-install record-release fuzz bench gpu-report lint format clean
+	test-slow test-models test-install record-release fuzz bench gpu-report sm90-report lint format clean
 
 build: .venv/.built
 
@@ -101,10 +103,19 @@ gpu-report: build .venv/.group-sass $(CUBINS)
 	@$(BIN)/python tools/gpu_report.py $(ARGS) --architecture $(SM) \
 		--tests build/dev/tests/cpp/gatherops_tests --cubins $(CUBINS)
 
+sm90-report: .venv/.group-sass $(HOPPER_CUBINS)
+	@$(BIN)/python tools/sm90_report.py $(HOPPER_CUBINS)
+
+# The folder names the architecture.
+define COMPILE_CUBIN
+@mkdir -p $(@D)
+nvcc -cubin -arch=$(word 2,$(subst /, ,$@)) -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr \
+	--extended-lambda -Isrc -Iinclude -MMD -MP -Xptxas=-v $< -o $@ 2>$(@:.cubin=.log) || ! cat $(@:.cubin=.log)
+endef
 build/sm_$(SM)/%.cubin: src/%.cu
-	@mkdir -p $(@D)
-	nvcc -cubin -arch=sm_$(SM) -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr --extended-lambda \
-		-Isrc -Iinclude -MMD -MP -Xptxas=-v $< -o $@ 2>$(@:.cubin=.log) || ! cat $(@:.cubin=.log)
+	$(COMPILE_CUBIN)
+build/sm_90a/%.cubin: src/%.cu
+	$(COMPILE_CUBIN)
 -include $(CUBINS:.cubin=.d)
 
 lint: build .venv/.group-lint .venv/.group-test

@@ -8,11 +8,10 @@ import argparse
 import os
 import re
 import subprocess
-import sysconfig
 from collections import defaultdict
 from pathlib import Path
 
-from sass import Function, functions_in
+from sass import Function, functions_in, main_loop, short_name
 
 # The shared memory and threads of one multiprocessor, by architecture.
 _PROCESSORS = {
@@ -23,7 +22,20 @@ _PROCESSORS = {
     100: (228 << 10, 2048),
     120: (100 << 10, 1536),
 }
-_KINDS = ("FFMA", "DFMA", "HMMA", "IMAD", "LDG", "LDGSTS", "LDS", "LDSM", "SHFL", "REDG", "BAR")
+_KINDS = (
+    "FFMA",
+    "DFMA",
+    "HMMA",
+    "HGMMA",
+    "IMAD",
+    "LDG",
+    "LDGSTS",
+    "LDS",
+    "LDSM",
+    "SHFL",
+    "REDG",
+    "BAR",
+)
 
 # For a function and its threads: the most shared memory that a launch asked for.
 Launches = dict[tuple[str, int], int]
@@ -51,7 +63,7 @@ def _functions_by_offset(program: Path) -> dict[int, str]:
 def launches_by_kernel(program: Path) -> dict[str, Launches]:
     """Run the conformance cases on the emulator, and read their trace."""
     trace = subprocess.run(
-        [program, "--gtest_filter=*/EmulatedCuda.*"],
+        [program, "--gtest_filter=*/EmulatedCuda.*:*/EmulatedHopper.*"],
         env=os.environ | {"GATHEROPS_TRACE": "1"},
         capture_output=True,
         check=True,
@@ -79,12 +91,11 @@ def launches_by_kernel(program: Path) -> dict[str, Launches]:
 
 
 def _row(architecture: int, name: str, function: Function, threads: int, shared: int) -> str:
-    short = re.sub(r"void |\w+::|\(anonymous namespace\)::", "", name).partition("(")[0]
     blocks = blocks_on_a_processor(architecture, function.registers, threads, shared)
-    loop = function.main_loop
+    loop = main_loop(function.listing)
     kinds = "".join(f", {loop[kind]} {kind}" for kind in _KINDS if loop[kind])
     return (
-        f"  {short:52}{function.registers:5}{function.spilled_bytes:7}{shared / 1024:7.0f}"
+        f"  {short_name(name):52}{function.registers:5}{function.spilled_bytes:7}{shared / 1024:7.0f}"
         f"{blocks:5} of {threads:<6}{loop.total()}{kinds}"
     )
 
@@ -97,10 +108,9 @@ def main() -> None:
     parser.add_argument("--tests", type=Path, required=True, help="the program of the C++ tests")
     parser.add_argument("--cubins", type=Path, nargs="+", required=True)
     options = parser.parse_args()
-    nvdisasm = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm"))
     compiled: dict[str, Function] = {}
     for cubin in options.cubins:
-        compiled |= functions_in(cubin, nvdisasm)
+        compiled |= functions_in(cubin)
 
     print(f"{f'sm_{options.architecture}':49} registers spills  KB   blocks     main loop")
     for kernel, launches in sorted(launches_by_kernel(options.tests).items()):

@@ -2,13 +2,15 @@
 
 import re
 import subprocess
+import sysconfig
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 _ARITHMETIC = ("FFMA", "DFMA", "HMMA", "HGMMA")
 _USAGE = re.compile(
-    r"entry function '(\S+)'.*?(\d+) bytes spill stores.*?Used (\d+) reg", re.DOTALL
+    r"entry function '(\S+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) reg",
+    re.DOTALL,
 )
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?(\w+)[^`]*(?:`\((\S+)\))?")
 
@@ -19,7 +21,8 @@ class Function:
 
     registers: int
     spilled_bytes: int
-    main_loop: Counter[str]
+    stack_bytes: int
+    listing: str
 
 
 def main_loop(listing: str) -> Counter[str]:
@@ -47,15 +50,21 @@ def main_loop(listing: str) -> Counter[str]:
     return Counter(opcodes[i] for i in max(loops, key=weight, default=range(0)))
 
 
-def functions_in(cubin: Path, nvdisasm: Path) -> dict[str, Function]:
+def short_name(name: str) -> str:
+    """A demangled name without its namespaces and parameters."""
+    return re.sub(r"void |\w+::|\(anonymous namespace\)::", "", name).partition("(")[0]
+
+
+def functions_in(cubin: Path) -> dict[str, Function]:
     """By demangled name. The output of `ptxas -v` lies beside the cubin, as a .log."""
+    nvdisasm = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm"))
     listing = subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
     _, *parts = re.split(r"^\.text\.(\S+):$", listing, flags=re.MULTILINE)
     code = dict(zip(parts[::2], parts[1::2], strict=True))
     usage = _USAGE.findall(cubin.with_suffix(".log").read_text())
-    mangled = "\n".join(name for name, _, _ in usage)
+    mangled = "\n".join(name for name, *_ in usage)
     names = subprocess.check_output(["c++filt"], input=mangled, text=True).splitlines()
     return {
-        readable: Function(int(registers), int(spilled), main_loop(code[name]))
-        for readable, (name, spilled, registers) in zip(names, usage, strict=True)
+        readable: Function(int(registers), int(spilled), int(stack), code[name])
+        for readable, (name, stack, spilled, registers) in zip(names, usage, strict=True)
     }

@@ -17,6 +17,7 @@
 #include "bindings.h"
 #include "conformance/harness.h"
 #include "cuda/runtime.h"
+#include "cuda/sm90/probe.h"
 #include "frontend/dispatcher.h"
 #include "frontend/kernel_list.h"
 #include "probes/probes.h"
@@ -74,12 +75,14 @@ void bind_kernels(nb::module_& module) {
 
 void bind_conformance(nb::module_& module) {
   module.def("conformance_suites", [] {
-    std::vector<std::tuple<std::string_view, std::string_view, int>> suites;
+    std::vector<std::tuple<std::string_view, std::string_view, int, bool>> suites;
     for (const conformance::Operator& op : conformance::all_operators()) {
-      for (const auto& suite : op.suites) suites.emplace_back(suite.name, op.name, suite.cases);
+      for (const auto& suite : op.suites)
+        suites.emplace_back(suite.name, op.name, suite.cases, suite.only_for_gpus);
     }
     return suites;
   });
+  module.def("probe_sm90", cuda::sm90::probe, nb::call_guard<nb::gil_scoped_release>());
   module.def("run_conformance_case", [](std::size_t suite, unsigned short index, bool on_gpu) {
     const bool torch_has_gpu =
         on_gpu && nb::cast<bool>(nb::module_::import_("torch.cuda").attr("is_available")());

@@ -17,7 +17,10 @@ enum class Data : std::uint8_t {
   kAligned,  ///< And 16-bit, for tensor cores.
   /// Also with wide heads, many queries and plain scores, as in a language model's prompt. That
   /// has tiles of its own, which the others' draws seldom reach.
-  kPrompt
+  kPrompt,
+  /// Aligned, with no mask, ALiBi or dropout, and with tiles and steps enough to go around the
+  /// Hopper kernels' rings.
+  kLong
 };
 
 enum class Extra : std::uint8_t { kNone, kBackward, kNarrowCache };
@@ -67,9 +70,12 @@ class AttentionDraft : Operands {
       channels_ = std::min<Index>(round_up(channels_, pack), widest);
       value_channels_ = std::min<Index>(round_up(value_channels_, pack), widest);
     }
-    const bool plain = data == Data::kPrompt;
-    if (plain) draw_prompt(index);
+    const bool plain = data == Data::kPrompt || data == Data::kLong;
+    if (data == Data::kPrompt) draw_prompt(index);
+    if (data == Data::kLong) draw_long(index);
     draw_options(plain);
+    if (data == Data::kLong && !backward_ && random.chance(0.3))
+      options_.softcap = random.pick({0.5, 30.0, 256.0});
     const Index tokens = offsets_of(queries_).back();
     const Dims rows =
         view == View::kDense ? Dims{batch_, queries_[0], heads_} : Dims{tokens, heads_};
@@ -214,6 +220,24 @@ class AttentionDraft : Operands {
     value_channels_ = random.chance(0.7) ? channels_ : 72;
     queries_ = {random.integer(130, 160) / heads_};
     keys_ = {random.integer(65, 150)};
+  }
+
+  /// Packed sequences are long, short enough to be split, or empty.
+  void draw_long(int index) {
+    dtype = index / 6 % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
+    const Index padded = Index{64} << index / 2 % (backward_ ? 2 : 3);
+    channels_ = random.chance(0.5) ? padded : padded / 2 + 8 * random.integer(1, 3);
+    value_channels_ = random.chance(0.7) ? channels_ : 8 * random.integer(1, padded / 8);
+    batch_ = view_ == View::kDense ? random.integer(1, 2) : 3;
+    kv_heads_ = batch_ == 1 ? 2 : 1;
+    heads_ = kv_heads_ * random.pick({1, 2, 3, 8});
+    const Index rows = padded == 64 ? random.integer(200, 420) : random.integer(130, 280);
+    queries_.assign(batch_, rows * kv_heads_ / heads_);
+    keys_.assign(batch_, padded == 64 ? random.integer(260, 560) : random.integer(140, 400));
+    if (view_ == View::kDense) return;
+    queries_[0] = random.pick({0, 1, 2});
+    keys_[2] = random.pick({0, 1, 70});
+    queries_[2] = random.integer(17, 40);
   }
 
   void draw_options(bool plain) {
@@ -393,6 +417,12 @@ Case write_case(int index) {
           }};
 }
 
+Case long_case(View view, int index, Extra extra) {
+  Case test = AttentionDraft(view, index, Data::kLong, extra).finish();
+  test.spared_kernels = {"attention_simt", "attention_backward_simt"};
+  return test;
+}
+
 template <View kView>
 Case attention_case(int index) {
   return AttentionDraft(kView, index).finish();
@@ -421,6 +451,18 @@ Suite attention_backward_suite() {
             const Data data = index / 16 % 2 == 0 ? Data::kAligned : Data::kAny;
             return AttentionDraft(view, 2000 + index, data, Extra::kBackward).finish();
           }};
+}
+Suite long_attention_suite() {
+  const auto make = [](int index) {
+    return long_case(static_cast<View>((index + index / 6) % 3), 4008 + index, Extra::kNone);
+  };
+  return {.name = "long_attention", .cases = 24, .make_case = make, .only_for_gpus = true};
+}
+Suite long_attention_backward_suite() {
+  const auto make = [](int index) {
+    return long_case(index % 2 == 0 ? View::kDense : View::kPacked, 5004 + index, Extra::kBackward);
+  };
+  return {.name = "long_attention_backward", .cases = 12, .make_case = make, .only_for_gpus = true};
 }
 Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }
 Suite write_kv_cache_suite() { return {"write_kv_cache", 48, write_case}; }

@@ -263,7 +263,7 @@ Verdict run_case_on_gpu(const Case& test, const Context& host,
                         const std::function<void(int run)>& before) {
   const Tensors fresh = lay_out(test);
   const Tensors expected = run_reference(test, fresh);
-  return judge(test, "cuda", {}, [&](std::string_view kernel) {
+  return judge(test, "cuda", test.spared_kernels, [&](std::string_view kernel) {
     return check_gpu(test, fresh, expected, host, before, kernel);
   });
 }

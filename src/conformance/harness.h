@@ -45,12 +45,16 @@ struct Case {
   bool rounds_gradients = false;
   /// Whether the call lets a CPU round those weights too.
   bool fast = false;
+  /// GPU kernels that would take it, and that smaller cases test as well.
+  std::set<std::string_view> spared_kernels{};
 };
 
 struct Suite {
   std::string_view name;
   int cases;
   Case (*make_case)(int index);
+  /// Whether its sizes are for the tiles of a GPU, and would only take time on a CPU.
+  bool only_for_gpus = false;
 };
 
 Suite deform_attn_suite();
@@ -62,6 +66,8 @@ Suite varlen_attention_suite();
 Suite paged_attention_suite();
 Suite narrow_cache_suite();
 Suite attention_backward_suite();
+Suite long_attention_suite();
+Suite long_attention_backward_suite();
 Suite merge_attention_suite();
 Suite write_kv_cache_suite();
 Suite rope_suite();
@@ -85,7 +91,8 @@ inline std::vector<Operator> all_operators() {
           {"attention",
            {attention_suite(), varlen_attention_suite(), paged_attention_suite(),
             merge_attention_suite(), write_kv_cache_suite(), aligned_attention_suite(),
-            narrow_cache_suite(), attention_backward_suite()}},
+            narrow_cache_suite(), attention_backward_suite(), long_attention_suite(),
+            long_attention_backward_suite()}},
           {"rope", {rope_suite(), rope_table_suite()}},
           {"sparse",
            {kernel_map_suite(), sparse_conv_suite(), tiled_conv_suite(), sparse_pool_suite(),

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "cuda/runtime.h"
+#include "cuda/sm90/probe.h"
 
 namespace gatherops::cuda {
 namespace {
@@ -27,5 +28,6 @@ void release(void*, int, std::optional<void*>) noexcept {}
 void fill(void*, int, std::size_t, void*) { absent(); }
 void copy_and_wait(void*, const void*, std::size_t, void*) { absent(); }
 void launch(const Launch&) { absent(); }
+std::vector<std::string> sm90::probe() { absent(); }
 
 }  // namespace gatherops::cuda

@@ -166,6 +166,8 @@ GATHEROPS_DEVICE float fast_exp2(float x) {
   return result;
 }
 
+GATHEROPS_DEVICE float fast_log2(float x) { return __log2f(x); }
+
 GATHEROPS_DEVICE float widen_half(std::uint16_t bits) {
   return __half2float(__ushort_as_half(bits));
 }

@@ -21,12 +21,14 @@ target_link_libraries(gatherops_tests PRIVATE gatherops_conformance GTest::gtest
 # The emulator switches stacks in x86-64 assembly.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   add_library(gatherops_emulator OBJECT EXCLUDE_FROM_ALL
-              emulator/fiber.cc emulator/matrices.cc emulator/runtime.cc emulator/scheduler.cc)
+              emulator/barriers.cc emulator/fiber.cc emulator/matrices.cc emulator/runtime.cc
+              emulator/scheduler.cc emulator/wgmma.cc)
   target_compile_options(gatherops_emulator PRIVATE -O3 -fno-sanitize=all)
   add_library(gatherops_emulated OBJECT EXCLUDE_FROM_ALL ${gatherops_cuda_kernels} emulator/sort.cc)
   set_source_files_properties(${gatherops_cuda_kernels} PROPERTIES LANGUAGE CXX)
   target_compile_options(gatherops_emulated PRIVATE -O1 -fno-strict-aliasing)
-  target_sources(gatherops_tests PRIVATE cuda_conformance_test.cc cuda_guards_test.cc emulator_test.cc)
+  target_sources(gatherops_tests PRIVATE cuda_conformance_test.cc cuda_guards_test.cc
+                 emulator_sm90_test.cc emulator_test.cc)
   foreach(target gatherops_emulator gatherops_emulated)
     gatherops_internal(${target})
     # Its headers come first, and so replace those of the same name in src/cuda.
@@ -49,7 +51,7 @@ endif()
 if(gatherops_has_cuda)
   gatherops_find_cute(cute_headers)
   add_library(gatherops_cute_test OBJECT EXCLUDE_FROM_ALL fragments_test.cc)
-  target_include_directories(gatherops_cute_test PRIVATE emulator)
+  target_include_directories(gatherops_cute_test PRIVATE emulator "${PROJECT_SOURCE_DIR}/src")
   target_include_directories(gatherops_cute_test SYSTEM PRIVATE ${cute_headers})
   target_link_libraries(gatherops_cute_test PRIVATE GTest::gtest CUDA::toolkit)
   target_link_libraries(gatherops_tests PRIVATE gatherops_cute_test)

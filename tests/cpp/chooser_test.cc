@@ -132,6 +132,33 @@ TEST(CudaAttentionChooser, SendsWhatFlashCannotTakeToTheSimtKernel) {
   EXPECT_EQ(name(dense_attention(DType::kFloat16, 100, 100, 60), kH100), "attention_simt");
 }
 
+TEST(CudaAttentionChooser, TakesTheHopperKernelsOnlyWhenAskedAndOnlyOnHopper) {
+  const std::vector<std::string_view> asked{"flash_sm90", "flash_backward_sm90"};
+  const auto name = [&](const attend::Call& call, const cuda::Capabilities& card = kH100) {
+    return attend::kCudaAttention.choose(call, card, asked).kernel->name;
+  };
+  const auto backward = [&](const attend::Call& call) {
+    return chosen(attend::kCudaAttentionBackward, attend::BackwardCall{call, call.q}, kH100, asked);
+  };
+  attend::Call call = dense_attention(DType::kBFloat16, 2048, 2048, 96);
+  EXPECT_TRUE(chosen(attend::kCudaAttention, call, kH100).starts_with("flash_sm80"));
+  EXPECT_TRUE(chosen(attend::kCudaAttention, call, kH100, asked)
+                  .starts_with("flash_sm90 head=128 tile_rows=128 tile_keys=128 "));
+  EXPECT_EQ(backward(call), "flash_backward_sm90 head=128");
+  EXPECT_EQ(name(call, kRtx3090), "flash_sm80");
+  EXPECT_EQ(name(call, {.architecture = 100, .shared_bytes = 227 << 10, .processors = 148}),
+            "flash_sm80");
+  call.softcap = 50;
+  EXPECT_EQ(name(call), "flash_sm90");
+  EXPECT_EQ(backward(call), "flash_backward_sm80 head=128");
+  call.softcap = 1e6;
+  EXPECT_EQ(name(call), "flash_sm80");
+  call.softcap.reset();
+  call.mask = shaped(DType::kBool, {1, 1, 1, 2048});
+  EXPECT_EQ(name(call), "flash_sm80");
+  EXPECT_EQ(name(dense_attention(DType::kFloat16, 1, 4096, 128)), "flash_sm80");
+}
+
 TEST(CudaAttentionChooser, PadsTheBackwardKernelsHeadsUpTo128) {
   const auto backward = [](DType dtype, Index head) {
     const attend::Call call = dense_attention(dtype, 100, 100, head);

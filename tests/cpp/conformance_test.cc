@@ -33,7 +33,9 @@ class Conformance : public testing::TestWithParam<Operator> {};
 
 TEST_P(Conformance, EveryKernelMatchesTheReferenceOnEveryBackend) {
   std::map<std::string_view, Names> reached;
-  for (const Suite& suite : GetParam().suites) run_suite(suite, reached);
+  for (const Suite& suite : GetParam().suites) {
+    if (!suite.only_for_gpus) run_suite(suite, reached);
+  }
   if (sampling_period() > 1) return;
   const Names scalar = reached[name_of(CpuBackend::kReference)];
   for (const CpuBackend backend : available_cpu_backends()) {

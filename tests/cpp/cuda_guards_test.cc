@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <string>
 #include <vector>
 
 #include "core/views.h"
 #include "cuda/queue.h"
 #include "emulator.h"
 #include "expect_error.h"
+#include "frontend/dispatcher.h"
 #include "gatherops/gatherops.h"
 
 namespace gatherops {
@@ -117,33 +119,6 @@ TEST_F(CudaGuards, ABadScaleSkipsItsHeadsWritesAndGivesItNaN) {
   }
 }
 
-TEST_F(CudaGuards, HugeScoresDoNotOverflowTheFusedExponent) {
-  for (const Index queries : {1, 20}) {
-    for (const float size : {3.0F, 0x1.8p8F, 0x1.ap20F, 0x1.6p40F}) {
-      const MutableTensorView output = bfloat16_rows({1, queries, 1, 8}, {0});
-      attention({}, bfloat16_rows(output.shape(), {size}),
-                bfloat16_rows({1, 3, 1, 8}, {-size, size, size}),
-                bfloat16_rows({1, 3, 1, 8}, {100, 1, 3}), output, {.scale = 0.3});
-      EXPECT_EQ(bfloat16_row(output, queries - 1), 2) << size;
-    }
-  }
-}
-
-TEST_F(CudaGuards, BlocksReachEveryRowWhenOnlySomeHeadsFitTheCacheAtOnce) {
-  // Each of the six streams counts as 8 MB, so they go as a group of four and one of two.
-  constexpr Index kKeys = 250'000;
-  constexpr Index kQueries = 130;
-  const MutableTensorView heads = bfloat16_rows({2, 1, 3, 8}, {1, 2, 3, 4, 5, 6});
-  const TensorView repeated(heads.data(), heads.dtype(), {2, kKeys, 3, 8}, {24, 0, 8, 1}, kGpu);
-  const MutableTensorView output = bfloat16_rows({2, kQueries, 3, 8}, {0});
-  attention({}, bfloat16_rows(output.shape(), {0}), repeated, repeated, output,
-            {.causal = true, .window = {.left = 3}});
-  for (Index row = 0; row < 6 * kQueries; ++row) {
-    const Index stream = row / (3 * kQueries) * 3 + row % 3;
-    ASSERT_EQ(bfloat16_row(output, row), stream + 1) << row;
-  }
-}
-
 TEST_F(CudaGuards, ALevelOutsideTheValueGivesNaN) {
   for (const Index height : {Index{3}, Index{1}, Index{-2}, Index{1} << 62}) {
     const MutableTensorView output = ones({1, 2, 4});
@@ -244,6 +219,91 @@ TEST_F(CudaGuards, TensorsMustShareADevice) {
   EXPECT_TRUE(fails_with("positions must be on the device of q, cuda:0, got cpu", [&] {
     rope({}, ones({1, 1, 2}), std::nullopt, {positions.data(), {1}}, ones({1, 2}));
   }));
+}
+
+/// For each generation's pair of attention kernels.
+class TensorCoreGuards : public CudaGuards, public testing::WithParamInterface<std::string> {
+ protected:
+  void TearDown() override {
+    EXPECT_TRUE(log_.chosen.contains("flash_" + GetParam()));
+    EXPECT_FALSE(log_.chosen.contains("attention_backward_simt"));
+  }
+
+  [[nodiscard]] Context context() const { return {.kernels = kernels_}; }
+
+ private:
+  emulator::OnHopper hopper_;
+  KernelLog log_;
+  std::string kernels_ = "flash_" + GetParam() + ",flash_backward_" + GetParam();
+};
+
+INSTANTIATE_TEST_SUITE_P(Kernels, TensorCoreGuards, testing::Values("sm80", "sm90"),
+                         [](const auto& kernels) { return kernels.param; });
+
+TEST_P(TensorCoreGuards, HugeScoresDoNotOverflowTheFusedExponent) {
+  for (const Index queries : {1, 20}) {
+    for (const float size : {3.0F, 0x1.8p8F, 0x1.ap20F, 0x1.6p40F}) {
+      const MutableTensorView q = bfloat16_rows({1, queries, 1, 8}, {size});
+      const MutableTensorView k = bfloat16_rows({1, 3, 1, 8}, {-size, size, size});
+      const MutableTensorView v = bfloat16_rows({1, 3, 1, 8}, {100, 1, 3});
+      const MutableTensorView output = bfloat16_rows(q.shape(), {0});
+      attention(context(), q, k, v, output, {.scale = 0.3});
+      EXPECT_EQ(bfloat16_row(output, queries - 1), 2) << size;
+
+      const MutableTensorView grad_v = bfloat16_rows(v.shape(), {0});
+      attention_backward(context(), q, k, v, {bfloat16_rows(q.shape(), {1})}, {.v = grad_v},
+                         {.scale = 0.3});
+      EXPECT_NEAR(bfloat16_row(grad_v, 0), 0, 1e-15) << size;
+      EXPECT_EQ(bfloat16_row(grad_v, 2), static_cast<float>(queries) / 2) << size;
+    }
+  }
+}
+
+TEST_P(TensorCoreGuards, BlocksReachEveryRowWhenOnlySomeHeadsFitTheCacheAtOnce) {
+  // Each of the six streams counts as 8 MB, so they go as a group of four and one of two.
+  constexpr Index kKeys = 250'000;
+  constexpr Index kQueries = 200;
+  const MutableTensorView heads = bfloat16_rows({2, 1, 3, 8}, {1, 2, 3, 4, 5, 6});
+  const TensorView repeated(heads.data(), heads.dtype(), {2, kKeys, 3, 8}, {24, 0, 8, 1}, kGpu);
+  const MutableTensorView output = bfloat16_rows({2, kQueries, 3, 8}, {0});
+  attention(context(), bfloat16_rows(output.shape(), {0}), repeated, repeated, output,
+            {.causal = true, .window = {.left = 3}});
+  for (Index row = 0; row < 6 * kQueries; ++row) {
+    const Index stream = row / (3 * kQueries) * 3 + row % 3;
+    ASSERT_EQ(bfloat16_row(output, row), stream + 1) << row;
+  }
+}
+
+TEST_P(TensorCoreGuards, ABadPageOrLengthSpoilsOnlyItsSequence) {
+  constexpr Index kWraps = Index{1} << 32;
+  const MutableTensorView cache = bfloat16_rows({2, 150, 1, 8}, {1});
+  const PagedKv kv{cache, cache,
+                   tensor<Index>({7, 2}, {0, 1, 0, 2, 1, -1, 0, 1, 0, 1, kWraps, 1, 0, 1}),
+                   indices({300, 300, 150, 301, -1, 300, kWraps + 5})};
+  const MutableTensorView output = bfloat16_rows({140, 1, 8}, {0});
+  paged_attention(context(), bfloat16_rows(output.shape(), {1}), kv,
+                  indices({0, 20, 40, 60, 80, 100, 120, 140}), output, {.causal = true});
+  for (Index row = 0; row < 140; ++row) {
+    const float value = bfloat16_row(output, row);
+    EXPECT_TRUE(row / 20 == 0 || row / 20 == 2 ? value == 1 : std::isnan(value)) << row;
+  }
+}
+
+TEST_P(TensorCoreGuards, OffsetsOutsideTheTokensTouchNothingElse) {
+  const MutableTensorView q = bfloat16_rows({60, 1, 8}, {1});
+  const MutableTensorView keys = bfloat16_rows({9, 1, 8}, {1});
+  const MutableTensorView query_offsets = indices({0, 20, 40, 99, -5, Index{1} << 40});
+  const MutableTensorView key_offsets = indices({0, 4, 10, 3, 1, 2});
+  const MutableTensorView output = bfloat16_rows(q.shape(), {7});
+  const MutableTensorView grad_q = bfloat16_rows(q.shape(), {7});
+  varlen_attention(context(), q, keys, keys, query_offsets, key_offsets, output);
+  varlen_attention_backward(context(), q, keys, keys, query_offsets, key_offsets, {q},
+                            {.q = grad_q, .k = bfloat16_rows(keys.shape(), {0})});
+  for (const auto& [result, right] : {std::pair(output, 1), std::pair(grad_q, 0)}) {
+    EXPECT_EQ(bfloat16_row(result, 19), right);
+    EXPECT_TRUE(std::isnan(bfloat16_row(result, 20)));
+    EXPECT_EQ(bfloat16_row(result, 40), 7);
+  }
 }
 
 }  // namespace

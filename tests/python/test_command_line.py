@@ -48,8 +48,18 @@ def test_check_covers_every_back_end_and_kernel(capsys):
     output = capsys.readouterr().out
     assert "no case reached" not in output
     lines = [line.split()[:2] for line in output.splitlines()]
-    for suite, _, _ in _C.conformance_suites():
-        assert all([suite, backend] in lines for backend in _C.available_backends())
+    for suite, _, _, only_for_gpus in _C.conformance_suites():
+        assert all(([suite, x] in lines) != only_for_gpus for x in _C.available_backends())
+
+
+def test_a_case_that_never_ends_fails_the_check():
+    program = (
+        "import threading; from gatherops import _check, __main__;"
+        "_check._run_case = lambda *_: threading.Event().wait();"
+        "__main__.main(['check', '--operator', 'rope', '--time-limit', '0.1'])"
+    )
+    process = run_python("-c", program, status=1)
+    assert "FAILED: case 0 of rope on cpu did not finish in 0.1 s" in process.stdout
 
 
 def test_check_takes_one_operator(capsys):

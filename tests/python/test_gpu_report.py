@@ -1,7 +1,8 @@
 import pytest
 
 from gpu_report import blocks_on_a_processor
-from sass import main_loop
+from sass import Function, main_loop
+from sm90_report import faults, steps
 
 
 def listing(*lines):
@@ -26,3 +27,31 @@ def test_the_main_loop_is_the_one_with_the_most_arithmetic_of_its_own():
 )
 def test_occupancy(architecture, registers, threads, kilobytes, blocks):
     assert blocks_on_a_processor(architecture, registers, threads, kilobytes << 10) == blocks
+
+
+PIPELINE = (
+    *(".L_x_0:", "HGMMA R0", ".L_x_1:", "HGMMA R0", "HGMMA R8", "WARPGROUP.DEPBAR.LE gsb0, 0x1"),
+    *("@P0 BRA `(.L_x_2)", "FSEL R0", ".L_x_2:", "MUFU.EX2 R0", "WARPGROUP.DEPBAR.LE gsb0, 0x0"),
+    *("@P1 BRA `(.L_x_1)", "@P2 BRA `(.L_x_0)", "EXIT"),
+    *(".L_x_3:", "LDGSTS [R0]", "BRA `(.L_x_3)"),
+)
+
+
+def test_a_step_is_the_shortest_way_around_an_innermost_loop():
+    assert [len(step) for step in steps(listing(*PIPELINE), "HGMMA")] == [7]
+    assert not list(faults(Function(168, 0, 0, listing(*PIPELINE))))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        ("WARPGROUP.DEPBAR.LE gsb0, 0x1", ["WARPGROUP.DEPBAR.LE gsb0, 0x0"], "beside a product"),
+        ("HGMMA R8", ["HGMMA R8", "R2UR UR4, R0"], "not uniform"),
+        ("HGMMA R8", ["HGMMA R8", *["FADD R0"] * 600], "607 instructions"),
+        ("LDGSTS [R0]", ["LDG R0"], "not found"),
+    ],
+)
+def test_slow_hopper_code_is_reported(old, new, fault):
+    lines = [line for x in PIPELINE for line in (new if x == old else [x])]
+    (found,) = faults(Function(168, 0, 0, listing(*lines)))
+    assert fault in found

@@ -15,6 +15,7 @@ from gatherops._bench import (
     attention_training,
     deform_attn,
     fused_deform_attn,
+    models,
     rope,
     sparse,
 )
@@ -83,19 +84,26 @@ def _deform(workload: Workload, backward: bool) -> Work:
     return replace(work, contenders=contenders)
 
 
+def _beside_each_sdpa(work: Work) -> Work:
+    (sdpa,) = _only(work, "sdpa")
+    backends = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+    contenders = [
+        replace(sdpa, name=name, prepare=partial(_within, partial(sdpa_kernel, one), sdpa.prepare))
+        for name, one in backends.items()
+    ]
+    return replace(work, contenders=contenders)
+
+
 def _attention(workload: attention.Workload, dtype: str) -> Work:
     work = attention.build(workload, dtype)
-    (sdpa,) = _only(work, "sdpa")
-    contenders = _only(work, "sdpa", "no window")
     if workload.uniform and workload.left is None and dtype != "float32":
-        backends = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
-        contenders = [
-            replace(
-                sdpa, name=name, prepare=partial(_within, partial(sdpa_kernel, one), sdpa.prepare)
-            )
-            for name, one in backends.items()
-        ]
-    return replace(work, contenders=contenders)
+        return _beside_each_sdpa(work)
+    return replace(work, contenders=_only(work, "sdpa", "no window"))
+
+
+def _attention_training(case: Case) -> Work:
+    work = _without_graphs(case.build, "sdpa")
+    return work if case.name.endswith("float32") else _beside_each_sdpa(work)
 
 
 def _rope(tokens: int, dtype: str) -> Work:
@@ -132,10 +140,13 @@ def _cases(scan_file: Path | None) -> Iterator[Case]:
         for dtype in sizes.dtypes:
             yield Case(f"attention/{sizes.name}/{dtype}", partial(_attention, sizes, dtype))
     for case in attention_training.cases():
-        yield Case(case.name, partial(_without_graphs, case.build, "sdpa"))
+        yield Case(case.name, partial(_attention_training, case))
     for tokens, dtype in ((16384, "bfloat16"), (16384, "float32"), (1, "bfloat16")):
         yield Case(f"rope/{tokens}-tokens/{dtype}", partial(_rope, tokens, dtype))
     for case in sparse.cases(scan_file, "float16"):
         if not case.name.startswith("sparse_conv"):
             case = Case(case.name, partial(_without_graphs, case.build, "searchsorted"))
         yield case
+    for case in models.cases():
+        if case.name.endswith(("bfloat16", "inference")):
+            yield Case(case.name, partial(_without_graphs, case.build, "stock"))

@@ -108,9 +108,10 @@ def cases() -> Iterator[Case]:
     }
     for tokens in (4, 32, 512, 4096):
         builds[f"smollm2/prompt-{tokens}/float32"] = partial(_read, (tokens,), "float32")
-    builds["smollm2/prompt-32/bfloat16"] = partial(_read, (32,), "bfloat16")
-    builds["smollm2/padded-prompts/float32"] = partial(_read, (256, 200, 90, 17), "float32")
+    for tokens in (32, 4096):
+        builds[f"smollm2/prompt-{tokens}/bfloat16"] = partial(_read, (tokens,), "bfloat16")
     for dtype in _TOLERANCES:
+        builds[f"smollm2/padded-prompts/{dtype}"] = partial(_read, (256, 200, 90, 17), dtype)
         for batch, context in ((1, 4), (1, 512), (1, 4096), (1, 16384), (8, 1024)):
             builds[f"smollm2/decode-{batch}x{context}/{dtype}"] = partial(
                 _decode, batch, context, dtype

@@ -1,4 +1,4 @@
-// The CUDA runtime of an emulated card with the tightest limits that the library supports.
+// The CUDA runtime of an emulated card.
 
 #include "cuda/runtime.h"
 
@@ -11,6 +11,7 @@
 #include <memory>
 #include <new>
 #include <stdexcept>
+#include <utility>
 
 #include "core/text.h"
 #include "emulator.h"
@@ -23,9 +24,8 @@ extern "C" [[gnu::weak]] void __asan_poison_memory_region(const volatile void* d
 namespace gatherops {
 namespace {
 
-constexpr std::size_t kGuardBytes = 256;
+constexpr std::size_t kGuardBytes = 1024;  // Also the alignment, which wgmma's tiles need.
 constexpr std::byte kGuard{0xFF};
-constexpr std::size_t kMaxSharedBytes = std::size_t{99} << 10;
 
 std::map<void*, std::unique_ptr<emulator::Buffer>> allocations;
 
@@ -53,10 +53,7 @@ bool emulator::Buffer::guards_intact() const {
 }
 
 std::string cuda::architectures() { return "emulated"; }  // NOLINT(modernize-use-string-view)
-cuda::Capabilities cuda::capabilities(int /*device*/) {
-  // With one multiprocessor, small cases reach the plans that fill a card.
-  return {.architecture = 86, .shared_bytes = kMaxSharedBytes, .processors = 1};
-}
+cuda::Capabilities cuda::capabilities(int /*device*/) { return emulator::card; }
 
 bool cuda::is_capturing(int /*device*/, void* /*stream*/) { return false; }
 std::optional<void*> cuda::DeviceScope::enter(int /*device*/) { return std::nullopt; }
@@ -90,7 +87,7 @@ void cuda::copy_and_wait(void* to, const void* from, std::size_t bytes, void* /*
 void cuda::launch(const Launch& launch) {
   if (launch.blocks < 1 || launch.blocks > std::numeric_limits<int>::max() || launch.threads < 1 ||
       launch.threads > 1024 || launch.threads % emulator::kLanes != 0 ||
-      launch.shared_bytes > kMaxSharedBytes) {
+      std::cmp_greater(launch.shared_bytes, emulator::card.shared_bytes)) {
     throw std::runtime_error(concat("emulator: an illegal launch of ", launch.blocks, " blocks of ",
                                     launch.threads, " threads and ", launch.shared_bytes,
                                     " shared bytes"));

@@ -113,8 +113,7 @@ __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant
   }
 }
 
-void launch_blocks(const Queue& queue, const KernelArguments& a, const Config& /*config*/,
-                   bool split) {
+void launch_blocks(Queue& queue, const KernelArguments& a, const Config& /*config*/, bool split) {
   static_assert(kRows == kSplitRows);
   with_element_type(a.q.dtype, [&]<class Q>(Q) {
     queue.launch(simt_kernel<Sum<Q>>,

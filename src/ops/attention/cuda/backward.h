@@ -4,6 +4,8 @@
 // blocks that own rows sum the gradient of q, and blocks that own keys those of K and V. That takes
 // seven products in place of five, but no atomics, so the bits repeat.
 
+#include <numbers>
+
 #include "ops/attention/cuda/work.h"
 
 namespace gatherops::attend {
@@ -16,6 +18,28 @@ struct RowState {
   Real delta;
   RowSeed seed;
 };
+
+/// The same for plain scores on tensor cores, where a weight takes one multiply-add:
+/// 2^(less_far(dot, far_dot) * scale * log2(e) - exponent_origin).
+struct PlainState {
+  float exponent_origin;
+  /// 0; or the dot product at an origin so far out that the exponent's rounding would show.
+  float far_dot;
+  float delta;
+};
+
+GATHEROPS_DEVICE PlainState plain_state(const RowState<float>& state, float inverse_scale) {
+  const bool is_far = std::fabs(state.origin) > 0x1p12F;
+  const float log_sum = state.inverse_sum == 0 ? 0 : -fast_log2(state.inverse_sum);
+  return {(is_far ? 0 : state.origin) * std::numbers::log2e_v<float> + log_sum,
+          is_far ? state.origin * inverse_scale : 0, state.delta};
+}
+
+/// A row's largest dot product was rounded otherwise for its origin, so anything near counts as it.
+GATHEROPS_DEVICE float less_far(float dot, float far_dot) {
+  const float gap = dot - far_dot;
+  return far_dot != 0 && gap > -0x1p-21F * std::fabs(far_dot) ? 0 : gap;
+}
 
 struct BackwardArguments : KernelArguments {
   View<4> grad_output;
@@ -39,21 +63,27 @@ struct KeyWork : Work {
   int row_end;
 };
 
+/// For each sample, or for all of them when they are packed, and for each KV head.
 template <int kTileKeys>
 constexpr Index key_slots(const KernelArguments& a) {
-  return a.dense ? ceil_div(a.most_keys, kTileKeys) * a.batch : a.most_keys / kTileKeys + a.batch;
+  return a.dense ? ceil_div(a.most_keys, kTileKeys) : a.most_keys / kTileKeys + a.batch;
+}
+
+template <int kTileKeys>
+Index key_block_count(const KernelArguments& a) {
+  return key_slots<kTileKeys>(a) * a.kv_heads * (a.dense ? a.batch : 1);
 }
 
 /// Has no keys for a spare block. Under a causal mask the first tiles are the longest.
 template <int kTileKeys>
 GATHEROPS_DEVICE KeyWork find_key_work(const KernelArguments& a, int block) {
-  const int slot = block / a.kv_heads;
-  const auto [b, tile] = a.dense
-                             ? TileOfSequence{slot % a.batch, slot / a.batch}
-                             : find_slot<kTileKeys>(a.cu_seqlens_k, a.batch, a.most_keys, 1, slot);
+  const SlotOfStream dealt = deal_block(a, block, static_cast<int>(key_slots<kTileKeys>(a)));
+  const auto [b, tile] =
+      a.dense ? TileOfSequence{dealt.sample, dealt.slot}
+              : find_slot<kTileKeys>(a.cu_seqlens_k, a.batch, a.most_keys, 1, dealt.slot);
   KeyWork work{a.group > 0 ? whole_sequence(a, b) : Work{}, 0, 0};
   work.sample = a.dense ? b : 0;
-  work.kv_head = block % a.kv_heads;
+  work.kv_head = dealt.kv_head;
   if (work.rows == 0) {  // Its keys still get zeros.
     work.first_key = a.dense ? 0 : clamped(a.cu_seqlens_k.index(b), 0, a.most_keys);
     work.keys = a.dense ? a.most_keys

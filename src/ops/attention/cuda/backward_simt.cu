@@ -140,10 +140,9 @@ void launch_gradients(const Queue& queue, const BackwardArguments& a) {
                  a);
   }
   if (a.grad_k.present() || a.grad_v.present()) {
-    queue.launch(
-        simt_keys_kernel<Real>,
-        {key_slots<kKeys>(a) * a.kv_heads * key_slices(a), kThreads, sizeof(GradientTile<Real>)},
-        a);
+    queue.launch(simt_keys_kernel<Real>,
+                 {key_block_count<kKeys>(a) * key_slices(a), kThreads, sizeof(GradientTile<Real>)},
+                 a);
   }
 }
 

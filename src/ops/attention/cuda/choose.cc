@@ -77,6 +77,41 @@ Config flash_config(const Call& call, const Capabilities& card) {
 
 Index widest_head(const Call& call) { return std::max(call.q.shape()[3], call.v.shape()[3]); }
 
+/// wgmma is in no later architecture.
+bool is_hopper(const Capabilities& card) {
+  return card.architecture == 90 && card.shared_bytes >= kHopperSharedBytes;
+}
+
+/// The kernels fold a positive scale into the exponent, with neither an overflow nor a zero.
+bool has_bare_scores(const Call& call) {
+  return call.scale > 1e-30 && call.scale < 1e30 && !call.mask && !call.slopes &&
+         !call.dropout.active();
+}
+
+bool supports_hopper(const Call& call, const Capabilities& card) {
+  // Its tanh is off by up to 2^-22, which a softcap multiplies.
+  const bool has_usual_softcap = !call.softcap || (*call.softcap >= 0x1p-8 && *call.softcap <= 256);
+  return supports_flash(call, card) && call.k.dtype() == call.q.dtype() && has_bare_scores(call) &&
+         has_usual_softcap && call.k_scale.is_one() && call.v_scale.is_one() &&
+         Splitting(call).has_long &&
+         // It counts its tiles, of which each sequence has a spare, and the pages in 32 bits.
+         call.batch * call.k.shape()[2] <= kMaxCudaCount && call.k.shape()[0] <= kMaxCudaCount;
+}
+
+Config hopper_config(const Call& call, const Capabilities& card) {
+  const Splitting splitting(call);
+  const auto* const tile =
+      std::ranges::lower_bound(kHopperTiles, widest_head(call), {}, &HopperTile::head);
+  return {{"head", tile->head},
+          {"tile_rows", tile->rows},
+          {"tile_keys", tile->keys},
+          {"split_queries", splitting.queries},
+          {"splits", splitting.splits},
+          {"long_tile", tile - kHopperTiles.begin()},
+          {"split_tile", flash_tile(call, card, true).value_or(0)},
+          {"blocks", card.processors}};
+}
+
 bool supports_flash_backward(const BackwardCall& call, const Capabilities& /*card*/) {
   const auto aligned = [](const std::optional<MutableTensorView>& gradient) {
     return !gradient || all_aligned(*gradient);
@@ -89,6 +124,14 @@ bool supports_flash_backward(const BackwardCall& call, const Capabilities& /*car
 
 Config flash_backward_config(const BackwardCall& call, const Capabilities& /*card*/) {
   return {{"head", *std::ranges::lower_bound(kBackwardHeads, widest_head(call))}};
+}
+
+bool supports_hopper_backward(const BackwardCall& call, const Capabilities& card) {
+  return supports_flash_backward(call, card) && has_bare_scores(call) && !call.softcap;
+}
+
+Config hopper_backward_config(const BackwardCall& call, const Capabilities& /*card*/) {
+  return {{"head", widest_head(call) <= 64 ? 64 : 128}};
 }
 
 Config merge_config(const MergeCall& call, const Capabilities& /*card*/) {
@@ -106,12 +149,17 @@ Config write_config(const CacheWriteCall& call, const Capabilities& /*card*/) {
 }  // namespace
 
 constinit const cuda::Chooser<Call> kCudaAttention{
+    {GATHEROPS_CUDA_KERNEL(kCudaAttention, flash_sm90), .runs_on = is_hopper,
+     .supports = supports_hopper, .by_default = kOffByDefault, .configure = hopper_config},
     {GATHEROPS_CUDA_KERNEL(kCudaAttention, flash_sm80), .runs_on = has_mma,
      .supports = supports_flash, .configure = flash_config},
     {GATHEROPS_CUDA_KERNEL(kCudaAttention, attention_simt), .configure = simt_config},
 };
 
 constinit const cuda::Chooser<BackwardCall> kCudaAttentionBackward{
+    {GATHEROPS_CUDA_KERNEL(kCudaAttentionBackward, flash_backward_sm90), .runs_on = is_hopper,
+     .supports = supports_hopper_backward, .by_default = kOffByDefault,
+     .configure = hopper_backward_config},
     {GATHEROPS_CUDA_KERNEL(kCudaAttentionBackward, flash_backward_sm80), .runs_on = has_mma,
      .supports = supports_flash_backward, .configure = flash_backward_config},
     {GATHEROPS_CUDA_KERNEL(kCudaAttentionBackward, attention_backward_simt)},

@@ -17,8 +17,8 @@ constexpr int kOwned = kThreads / kWarp * 16;
 /// What a block notes about each row of a tile.
 struct RowNotes {
   RowState<float> state;
-  float exponent_origin;  ///< For plain scores, in base 2, and with inverse_sum.
-  int key_begin;          ///< The keys that it sees.
+  PlainState plain;
+  int key_begin;  ///< The keys that it sees.
   int key_end;
 };
 
@@ -46,10 +46,9 @@ struct Tiles {
     if (thread_index() >= kRows) return;
     const QueryRow row(a, work, first_row + thread_index());
     const RowState<float> state = state_of<float>(a, work, row);
-    const float log_sum = state.inverse_sum == 0 ? 0 : -std::log2(state.inverse_sum);
     notes[stage][thread_index()] = {
         .state = state,
-        .exponent_origin = state.origin * std::numbers::log2e_v<float> + log_sum,
+        .plain = plain_state(state, 1 / static_cast<float>(a.scale)),
         .key_begin = std::max(work.key_begin, row.query + work.first_seen),
         .key_end = row.exists ? std::min(work.key_end, row.query + work.end_seen) : 0};
   }
@@ -92,12 +91,25 @@ GATHEROPS_DEVICE void weigh(const BackwardArguments& a, const Work& work, const 
   const auto own = [](int i) { return warp_index() * 16 + Scores::row_of(i); };
   if (a.plain_scores) {
     const float to_exponent = static_cast<float>(a.scale) * std::numbers::log2e_v<float>;
+    const auto notes_of = [&](int i, int j) -> const RowNotes& {
+      return notes[kTransposed ? Scores::column_of(j) : own(i)];
+    };
+    bool has_far = false;
+    for (int row = lane_index(); row < (kTransposed ? 4 * Scores::kLaneColumns : kOwned);
+         row += kWarp)
+      has_far |= notes[row].plain.far_dot != 0;
+    if (ballot(has_far) != 0) {
+      Scores::for_each([&](int i, int j) {
+        scores(i, j) = less_far(scores(i, j), notes_of(i, j).plain.far_dot);
+      });
+    }
     const auto sweep = [&](const auto& factor_of) {
       Scores::for_each([&](int i, int j) {
-        const RowNotes& row = notes[kTransposed ? Scores::column_of(j) : own(i)];
+        const RowNotes& row = notes_of(i, j);
         const int key = first_key + (kTransposed ? own(i) : Scores::column_of(j));
         const bool seen = key >= row.key_begin && key < row.key_end;
-        const float weight = seen ? fast_exp2(scores(i, j) * to_exponent - row.exponent_origin) : 0;
+        const float weight =
+            seen ? fast_exp2(scores(i, j) * to_exponent - row.plain.exponent_origin) : 0;
         const float factor = factor_of(row, key);
         scores(i, j) = weight * factor;
         gradients(i, j) = weight * (gradients(i, j) * factor - row.state.delta);
@@ -239,7 +251,7 @@ void launch(const Queue& queue, const BackwardArguments& a) {
   }
   if (a.grad_k.present() || a.grad_v.present()) {
     queue.launch(flash_keys_kernel<T, kHead>,
-                 {key_slots<kOwned>(a) * a.kv_heads, kThreads, sizeof(KeyOwner<T, kHead>)}, a);
+                 {key_block_count<kOwned>(a), kThreads, sizeof(KeyOwner<T, kHead>)}, a);
   }
 }
 
@@ -252,14 +264,10 @@ void flash_backward_sm80(Queue& queue, const BackwardCall& call, const Config& c
   using flash_backward::launch;
   const BackwardArguments a = start_backward(queue, call, true);
   if (a.batch == 0) return;
-  with_element_type(a.q.dtype, [&]<class T>(T) {
-    if constexpr (sizeof(T) == 2) {
-      if (config["head"] == kBackwardHeads[0]) return launch<T, kBackwardHeads[0]>(queue, a);
-      if (config["head"] == kBackwardHeads[1]) return launch<T, kBackwardHeads[1]>(queue, a);
-      launch<T, kBackwardHeads[2]>(queue, a);
-    } else {
-      unsupported(a.q.dtype);
-    }
+  with_half_type(a.q.dtype, [&]<class T>(T) {
+    if (config["head"] == kBackwardHeads[0]) return launch<T, kBackwardHeads[0]>(queue, a);
+    if (config["head"] == kBackwardHeads[1]) return launch<T, kBackwardHeads[1]>(queue, a);
+    launch<T, kBackwardHeads[2]>(queue, a);
   });
 }
 

@@ -6,7 +6,7 @@
 #include <numbers>
 #include <utility>
 
-#include "cuda/register_tile.h"
+#include "ops/attention/cuda/softmax.h"
 #include "ops/attention/cuda/work.h"
 
 namespace gatherops::attend {
@@ -92,10 +92,8 @@ template <class S>
 using Outputs = RegisterTile<float, S::kWarpRows, S::kHead>;
 
 template <class S>
-struct SoftmaxState {
-  Scores<S>::RowVector row_max;
-  Scores<S>::RowVector row_sum;  ///< Of this lane's keys.
-  Outputs<S> outputs;
+struct SoftmaxState : OnlineSoftmax<Scores<S>> {
+  Outputs<S> outputs{};
 };
 
 template <class S>
@@ -251,27 +249,6 @@ GATHEROPS_DEVICE void drop_weights(const KernelArguments& a, const Work& work, i
   }
 }
 
-/// The online softmax: turns scores into weights, and rescales what is summed so far.
-template <class S>
-GATHEROPS_DEVICE void softmax_step(float to_exponent, Scores<S>& scores, SoftmaxState<S>& state) {
-  const auto new_max = row_max(scores, state.row_max);
-  auto origin = new_max;
-  auto rescale = new_max;
-  GATHEROPS_UNROLL
-  for (int i = 0; i < Scores<S>::kLaneRows; ++i) {
-    if (origin[i] == -kInfinity<float>) origin[i] = 0;
-    rescale[i] = fast_exp2((state.row_max[i] - origin[i]) * to_exponent);
-  }
-  state.row_max = new_max;
-  exp2(scores, origin, to_exponent);
-  const auto tile_sum = row_sum(scores);
-  GATHEROPS_UNROLL
-  for (int i = 0; i < Scores<S>::kLaneRows; ++i) {
-    state.row_sum[i] = state.row_sum[i] * rescale[i] + tile_sum[i];
-  }
-  scale_rows(state.outputs, rescale);
-}
-
 template <class S>
 GATHEROPS_DEVICE void write_rows(const KernelArguments& a, const FlashShared<S>& shared, float unit,
                                  const SoftmaxState<S>& state) {
@@ -339,9 +316,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 
   const bool is_plain = S::kOnlyPlain || a.plain_scores;
   const auto unit = [&] { return is_plain ? shared.scale : 1; };
-  SoftmaxState<S> state{};
-  GATHEROPS_UNROLL
-  for (float& largest : state.row_max) largest = -kInfinity<float>;
+  SoftmaxState<S> state;
 
   GATHEROPS_NO_UNROLL
   for (int first = begin, stage = 0; first < work.key_end; first += S::kKeys, stage ^= 1) {
@@ -357,7 +332,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     if (!is_plain) adjust<S>(a, work, shared.scale, first, scores);
     if (first < shared.clear_begin || first + S::kKeys > shared.clear_end)
       mask_edges(shared, first, scores);
-    softmax_step<S>(unit() * std::numbers::log2e_v<float>, scores, state);
+    scale_rows(state.outputs, state.weigh(unit() * std::numbers::log2e_v<float>, scores));
     if (!S::kOnlyPlain && a.dropout.active()) drop_weights<S>(a, work, first, scores);
     const auto weights = to_operand<typename S::Q>(scores);
 
@@ -398,21 +373,17 @@ auto launchers(std::index_sequence<kTiles...> /*tiles*/) {
   return std::array{&launch_tile<T, kTiles>...};
 }
 
-void launch_flash(const Queue& queue, const KernelArguments& a, const Config& config, bool split) {
+}  // namespace
+
+void launch_flash_sm80(Queue& queue, const KernelArguments& a, const Config& config, bool split) {
   const Index tile = config[split ? "split_tile" : "long_tile"];
-  with_element_type(a.q.dtype, [&]<class T>(T) {
-    if constexpr (sizeof(T) == 2) {
-      launchers<T>(std::make_index_sequence<kFlashTiles.size()>()).at(tile)(queue, a);
-    } else {
-      unsupported(a.q.dtype);
-    }
+  with_half_type(a.q.dtype, [&]<class T>(T) {
+    launchers<T>(std::make_index_sequence<kFlashTiles.size()>()).at(tile)(queue, a);
   });
 }
 
-}  // namespace
-
 void flash_sm80(Queue& queue, const Call& call, const Config& config) {
-  launch_and_combine(queue, call, config, launch_flash);
+  launch_and_combine(queue, call, config, launch_flash_sm80);
 }
 
 }  // namespace gatherops::attend

@@ -52,6 +52,22 @@ constexpr std::array<FlashTile, 8> kFlashTiles{{
     {.head = 256, .warps = 1, .warp_rows = 16, .keys = 32, .splits_keys = true},
 }};
 
+/// One block of flash_sm90.
+struct HopperTile {
+  int head;  ///< Heads are padded with zeros to this many channels.
+  int rows;
+  int keys;
+  int key_slots;  ///< Tiles of K and V that are in shared memory at once.
+  int query_slots;
+};
+
+constexpr std::array<HopperTile, 3> kHopperTiles{{
+    {.head = 64, .rows = 192, .keys = 128, .key_slots = 8, .query_slots = 2},
+    {.head = 128, .rows = 128, .keys = 128, .key_slots = 5, .query_slots = 2},
+    {.head = 256, .rows = 128, .keys = 64, .key_slots = 5, .query_slots = 1},
+}};
+constexpr int kHopperSharedBytes = 227 << 10;
+
 /// flash_backward_sm80 pads heads with zeros to one of these. At 256 channels, a warp's sums for K
 /// and V would take all its registers.
 constexpr std::array<int, 3> kBackwardHeads{32, 64, 128};

@@ -52,8 +52,7 @@ struct KernelArguments {
   int channels;
   int value_channels;
 
-  /// Of a dense call: how many KV heads, over all samples, have their K and V in the L2 cache at
-  /// once.
+  /// How many KV heads, over all samples, have their K and V in the L2 cache at once.
   int streams_at_once;
 
   int split_queries;  ///< A sequence with at most this many is split.
@@ -178,6 +177,23 @@ GATHEROPS_DEVICE TileOfSequence find_slot(const View<1>& offsets, int batch, int
   return {b, slot - first_slot(b)};
 }
 
+struct SlotOfStream {
+  int sample;
+  int kv_head;
+  int slot;
+};
+
+/// A stream is one KV head of one sample, and has `slots` blocks. Blocks that run together share a
+/// few streams, and so find their K and V in the L2 cache.
+GATHEROPS_DEVICE SlotOfStream deal_block(const KernelArguments& a, int block, int slots) {
+  const int first_stream = block / slots / a.streams_at_once * a.streams_at_once;
+  const int streams =
+      std::min(a.streams_at_once, (a.dense ? a.batch : 1) * a.kv_heads - first_stream);
+  const int place = block - first_stream * slots;
+  const int stream = first_stream + place % streams;
+  return {stream / a.kv_heads, stream % a.kv_heads, place / streams};
+}
+
 template <int kTileRows>
 GATHEROPS_DEVICE Work find_work(const KernelArguments& a, int block, bool split) {
   const auto slots = static_cast<int>(tile_slots(a, kTileRows, split));
@@ -187,19 +203,13 @@ GATHEROPS_DEVICE Work find_work(const KernelArguments& a, int block, bool split)
   if (split) {
     tile = block / a.kv_heads % slots;
     b = block / a.kv_heads / slots % a.batch;
-  } else if (a.dense) {
-    // Blocks that run together share a few streams. Under a causal mask the last tiles are the
-    // longest, so they start first.
-    const int first_stream = block / slots / a.streams_at_once * a.streams_at_once;
-    const int streams = std::min(a.streams_at_once, a.batch * a.kv_heads - first_stream);
-    const int place = block - first_stream * slots;
-    const int stream = first_stream + place % streams;
-    b = stream / a.kv_heads;
-    kv_head = stream % a.kv_heads;
-    tile = slots - 1 - place / streams;
   } else {
-    const TileOfSequence found = find_slot<kTileRows>(a.cu_seqlens_q, a.batch, a.tokens, a.group,
-                                                      slots - 1 - block / a.kv_heads);
+    const SlotOfStream dealt = deal_block(a, block, slots);
+    // Under a causal mask the last tiles are the longest, so they start first.
+    TileOfSequence found{dealt.sample, slots - 1 - dealt.slot};
+    if (!a.dense)
+      found = find_slot<kTileRows>(a.cu_seqlens_q, a.batch, a.tokens, a.group, found.tile);
+    kv_head = dealt.kv_head;
     b = found.sequence;
     tile = found.tile;
   }
@@ -321,8 +331,9 @@ GATHEROPS_DEVICE Real* part_of(const KernelArguments& a, const Work& work, const
 /// With no sequence split.
 KernelArguments arguments_of(const Call& call);
 
-using LaunchBlocks = void(const Queue& queue, const KernelArguments& arguments,
-                          const Config& config, bool split);
+using LaunchBlocks = void(Queue& queue, const KernelArguments& arguments, const Config& config,
+                          bool split);
+LaunchBlocks launch_flash_sm80;
 
 /// Launches the blocks of the long sequences and of the split ones, and combines the splits.
 void launch_and_combine(Queue& queue, const Call& call, const Config& config, LaunchBlocks* launch);

@@ -158,6 +158,7 @@ T atomic_swap_if(T* to, T expected, T value) {
 inline int count_bits(unsigned bits) { return std::popcount(bits); }
 inline int lowest_bit(unsigned bits) { return std::countr_zero(bits); }
 inline float fast_exp2(float x) { return std::exp2(x); }
+inline float fast_log2(float x) { return std::log2(x); }
 
 inline float widen_half(std::uint16_t bits) {
   static const auto table = [] {

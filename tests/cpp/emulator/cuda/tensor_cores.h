@@ -35,6 +35,13 @@ void mma(std::array<float, 4>& sums, const Words& a, std::uint32_t b0, std::uint
   sums = own.sums;
 }
 
+/// A card keeps the first kilobyte for itself.
+constexpr unsigned kFirstSharedAddress = 1024;
+
+inline unsigned shared_address(const void* pointer) {
+  return kFirstSharedAddress + (static_cast<const std::byte*>(pointer) - shared_memory());
+}
+
 template <bool kTransposed>
 Words load_matrices(const void* row, CallSite site = CallSite::current()) {
   emulator::MatrixOperands own{row, load16(row)};  // The load checks the address.
