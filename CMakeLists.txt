@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(gatherops VERSION 0.1.0 LANGUAGES CXX)
 
 option(GATHEROPS_PYTHON "Build the Python module" OFF)
+option(GATHEROPS_ONNXRUNTIME "Build the operators for ONNX Runtime" ${PROJECT_IS_TOP_LEVEL})
 option(GATHEROPS_TESTS "Build the C++ tests" OFF)
 option(GATHEROPS_WERROR "Treat warnings as errors" OFF)
 set(GATHEROPS_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -30,6 +31,11 @@ include(cmake/Dependencies.cmake)
 find_package(Threads REQUIRED)
 gatherops_find_highway(highway_headers)
 
+function(gatherops_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-psabi -Werror=switch
+                         $<$<BOOL:${GATHEROPS_WERROR}>:-Werror>)
+endfunction()
+
 # For every target that sees the private headers.
 function(gatherops_internal target)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src"
@@ -37,8 +43,8 @@ function(gatherops_internal target)
   target_include_directories(${target} SYSTEM PRIVATE ${highway_headers})
   # Kernels fuse where they say so. Were the compiler to choose, two instantiations of one sum could
   # round differently, and results would depend on the thread count.
-  target_compile_options(${target} PRIVATE -ffp-contract=off -Wall -Wextra -Wshadow -Wno-psabi
-                         -Werror=switch $<$<BOOL:${GATHEROPS_WERROR}>:-Werror>)
+  target_compile_options(${target} PRIVATE -ffp-contract=off)
+  gatherops_warnings(${target})
 endfunction()
 
 file(GLOB host_sources CONFIGURE_DEPENDS
@@ -61,7 +67,12 @@ endforeach()
 # All but the CUDA back end, of which there are three: real, absent, and emulated for the tests.
 add_library(gatherops_host OBJECT ${host_sources} src/cuda/queue.cc)
 gatherops_internal(gatherops_host)
-set(objects $<TARGET_OBJECTS:gatherops_host> $<TARGET_OBJECTS:gatherops_device>)
+file(GLOB c_api_sources CONFIGURE_DEPENDS bindings/c/*.cc)
+add_library(gatherops_c_api OBJECT ${c_api_sources})
+gatherops_warnings(gatherops_c_api)
+target_include_directories(gatherops_c_api PRIVATE include)
+set(objects $<TARGET_OBJECTS:gatherops_host> $<TARGET_OBJECTS:gatherops_c_api>
+            $<TARGET_OBJECTS:gatherops_device>)
 
 if(gatherops_has_cuda)
   add_library(gatherops_cuda_runtime OBJECT src/cuda/runtime.cc)
@@ -106,14 +117,35 @@ function(gatherops_add_library target)
 endfunction()
 
 gatherops_add_library(gatherops)
-add_library(gatherops::gatherops ALIAS gatherops)
 target_compile_features(gatherops PUBLIC cxx_std_20)
 target_include_directories(gatherops PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+
+# The one for C programs, which need neither a C++ compiler nor CUDA's toolkit.
+if(BUILD_SHARED_LIBS)
+  set(shared_library gatherops)
+  add_library(gatherops_shared INTERFACE)
+  target_link_libraries(gatherops_shared INTERFACE gatherops)
+else()
+  set(shared_library gatherops_shared)
+  gatherops_add_library(gatherops_shared SHARED)
+  target_include_directories(gatherops_shared PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+endif()
+# The C API only grows, so its soname stays.
+set_target_properties(${shared_library} PROPERTIES OUTPUT_NAME gatherops SOVERSION 1
+                                                   VERSION 1.${PROJECT_VERSION})
+set_target_properties(gatherops_shared PROPERTIES EXPORT_NAME shared)
+add_library(gatherops::gatherops ALIAS gatherops)
+add_library(gatherops::shared ALIAS gatherops_shared)
 include(cmake/Install.cmake)
 
+# For programs that call private functions, or that must hold their own copy of the library.
+gatherops_add_library(gatherops_static STATIC EXCLUDE_FROM_ALL)
+
+if(GATHEROPS_ONNXRUNTIME)
+  add_subdirectory(plugins/onnxruntime)
+endif()
+
 if(GATHEROPS_PYTHON OR GATHEROPS_TESTS)
-  # For programs that call private functions, which a shared gatherops does not export.
-  gatherops_add_library(gatherops_static STATIC EXCLUDE_FROM_ALL)
   # Shared by the C++ tests and `python -m gatherops check`.
   file(GLOB conformance_sources CONFIGURE_DEPENDS src/conformance/*.cc)
   add_library(gatherops_conformance STATIC ${conformance_sources})

@@ -56,6 +56,18 @@ function(gatherops_find_dlpack result)
   set(${result} "${dlpack_headers}" PARENT_SCOPE)
 endfunction()
 
+function(gatherops_find_onnxruntime result)
+  find_path(onnxruntime_headers onnxruntime_c_api.h NO_CACHE
+            PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+  if(NOT onnxruntime_headers)
+    gatherops_fetch(folder linux-64/onnxruntime-cpp-1.20.1-h641f3bf_0_cpu.conda
+      7f922be30f5aa09c14ca836f69dc31114d20fbcc44271eb7b4ee4a73c3693541
+      "Add ONNX Runtime 1.17 or later to CMAKE_PREFIX_PATH, or set GATHEROPS_ONNXRUNTIME=OFF.")
+    set(onnxruntime_headers "${folder}/include/onnxruntime/core/session")
+  endif()
+  set(${result} "${onnxruntime_headers}" PARENT_SCOPE)
+endfunction()
+
 # For the test of the emulator's fragment tables.
 function(gatherops_find_cute result)
   find_path(cute_headers cute/atom/mma_traits_sm80.hpp NO_CACHE)

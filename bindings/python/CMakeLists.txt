@@ -1,10 +1,11 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 gatherops_find_dlpack(dlpack_headers)
 
 nanobind_add_module(_C NB_SUPPRESS_WARNINGS NOMINSIZE
   attention.cc
   deform_attn.cc
+  exchange.cc
   module.cc
   rope.cc
   sparse.cc
@@ -21,4 +22,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Another copy of the C++ library in the process must not replace ours.
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()
+
+# All that a wheel holds.
+add_custom_target(gatherops_python DEPENDS _C $<TARGET_NAME_IF_EXISTS:gatherops_onnxruntime>)
 install(TARGETS _C LIBRARY DESTINATION gatherops COMPONENT python)

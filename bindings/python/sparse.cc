@@ -11,6 +11,7 @@
 #include "bindings.h"
 #include "core/views.h"
 #include "frontend/checker.h"
+#include "gatherops/map_tensors.h"
 #include "ops/sparse/map_data.h"
 #include "ops/sparse/tiles.h"
 #include "tensors.h"
@@ -79,35 +80,26 @@ nb::tuple map_from_pairs(nb::handle in_rows, nb::handle out_rows, nb::handle tap
 }
 
 /// The tensors do not say how the taps are arranged. A weight does, and pooling does not care.
-MapData borrow_map_data(const Borrower& borrow, const nb::tuple& tensors,
-                        const Dims& kernel_size = {}) {
-  const auto at = [&](std::size_t i) { return Tensor(borrow("kmap", tensors[i]), nullptr); };
-  const Tensor starts = at(0);
-  return {.kernel_size = kernel_size.size() > 0 ? kernel_size : Dims{starts.shape()[0] - 1},
-          .tap_starts = starts,
-          .inputs = {at(1), at(2), at(3)},
-          .outputs = {at(4), at(5), at(6)},
-          .trusted = false};
-}
-
-sparse::KernelMap borrow_map(const Borrower& borrow, const nb::tuple& tensors) {
-  return MapData::wrap(borrow_map_data(borrow, tensors));
+sparse::KernelMap borrow_map(const Borrower& borrow, const nb::tuple& tensors,
+                             const Dims& kernel_size = {}) {
+  const auto at = [&](std::size_t i) { return borrow("kmap", tensors[i]); };
+  return sparse::map_of({at(0), at(1), at(2), at(3), at(4), at(5), at(6)}, kernel_size);
 }
 
 /// `tiles` are those of `targets`, or None.
 sparse::KernelMap borrow_conv_map(const Borrower& borrow, const nb::tuple& tensors,
                                   const TensorView& weight, nb::handle tiles,
                                   sparse::Side MapData::* targets) {
-  MapData map = borrow_map_data(borrow, tensors,
-                                weight.rank() > 2 ? without_last(weight.shape(), 2) : Dims{});
+  MapData map = MapData::of(
+      borrow_map(borrow, tensors, weight.rank() > 2 ? without_last(weight.shape(), 2) : Dims{}));
   if (!tiles.is_none()) (map.*targets).tiles = Tensor(borrow("kmap", tiles), nullptr);
   return MapData::wrap(std::move(map));
 }
 
 nb::object tiles(const nb::tuple& kmap, const Ints& kernel_size, bool of_outputs) {
   const Borrower borrow("sparse.conv");
-  const sparse::KernelMap map = MapData::wrap(
-      borrow_map_data(borrow, kmap, dims_of("sparse.conv", "kernel_size", kernel_size)));
+  const sparse::KernelMap map =
+      borrow_map(borrow, kmap, dims_of("sparse.conv", "kernel_size", kernel_size));
   const auto found = borrow.run(
       [&](const Context& context) { return sparse::tiles_of(context, map, of_outputs); });
   return found ? TorchFactory::object_of(*found) : nb::none();

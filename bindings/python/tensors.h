@@ -9,7 +9,7 @@
 
 namespace gatherops::python {
 
-/// Finds torch's DLPack exchange API. Call once, before any Borrower.
+/// Call once, before any Borrower.
 void connect_tensors(const nb::module_& torch);
 
 /// Whether every tensor among `inputs` is just its memory: no subclass, no lazy negation, and no

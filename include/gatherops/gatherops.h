@@ -6,6 +6,7 @@
 #include "gatherops/context.h"
 #include "gatherops/deform_attn.h"
 #include "gatherops/error.h"
+#include "gatherops/map_tensors.h"
 #include "gatherops/rope.h"
 #include "gatherops/sparse.h"
 #include "gatherops/tensor.h"

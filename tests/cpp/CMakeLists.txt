@@ -3,6 +3,7 @@ gatherops_find_googletest()
 # Built only on request, so that an editable install does not wait for it.
 add_executable(gatherops_tests EXCLUDE_FROM_ALL
   attention_test.cc
+  c_api_test.cc
   checker_test.cc
   chooser_test.cc
   concurrency_test.cc
@@ -36,7 +37,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND CMAKE_SYSTEM_NAME STREQUAL "Linu
   endforeach()
   target_include_directories(gatherops_tests BEFORE PRIVATE emulator)
   target_link_libraries(gatherops_tests PRIVATE gatherops_emulator gatherops_emulated gatherops_host
-                                                Threads::Threads)
+                                                gatherops_c_api Threads::Threads)
   if(gatherops_has_cuda)
     target_link_libraries(gatherops_tests PRIVATE gatherops_device)
   else()
@@ -86,18 +87,20 @@ gtest_discover_tests(gatherops_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 6
                      PROPERTIES TIMEOUT 900)
 
 if(NOT CMAKE_CROSSCOMPILING AND NOT GATHEROPS_SANITIZE)
-  gatherops_add_library(gatherops_shared SHARED EXCLUDE_FROM_ALL)
   add_executable(gatherops_shared_example EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/cpp/deform_attn.cc")
   gatherops_internal(gatherops_shared_example)
   target_link_libraries(gatherops_shared_example PRIVATE gatherops_shared)
-  add_dependencies(gatherops_tests gatherops_shared_example)
+  add_dependencies(gatherops_tests gatherops gatherops_shared_example)
+  if(GATHEROPS_ONNXRUNTIME)
+    add_dependencies(gatherops_tests gatherops_onnxruntime)
+  endif()
   add_test(NAME SharedLibrary.RunsTheExample COMMAND gatherops_shared_example)
   add_test(NAME SharedLibrary.ExportsThePublicApiAlone
-    COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}" "-DLIBRARY=$<TARGET_FILE:gatherops_shared>"
+    COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}" "-DLIBRARY=$<TARGET_FILE:${shared_library}>"
             "-DHEADERS=${PROJECT_SOURCE_DIR}/include/gatherops"
             -P "${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake")
-  add_test(NAME InstalledPackage.BuildsTheExampleAndTheSnippets
+  add_test(NAME InstalledPackage.BuildsTheExamplesAndTheSnippets
     COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
-            "-DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp" "-DDOCS=${PROJECT_SOURCE_DIR}/docs"
+            "-DEXAMPLES=${PROJECT_SOURCE_DIR}/examples" "-DDOCS=${PROJECT_SOURCE_DIR}/docs"
             -P "${CMAKE_CURRENT_SOURCE_DIR}/installed_package_test.cmake")
 endif()

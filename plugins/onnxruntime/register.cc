@@ -1,0 +1,125 @@
+// The library's one entry point. No exception may cross it, nor any of the callbacks.
+
+#include <deque>
+#include <exception>
+#include <string>
+
+#include "operators.h"
+
+namespace gatherops::ort {
+namespace {
+
+template <class Body>
+OrtStatus* as_status(const Body& body) noexcept {
+  try {
+    body();
+    return nullptr;
+  } catch (const Error& error) {
+    return api->CreateStatus(ORT_INVALID_ARGUMENT, error.what());
+  } catch (const std::exception& error) {
+    return api->CreateStatus(ORT_FAIL, error.what());
+  }
+}
+
+struct Node {
+  Kernel kernel;
+  bool on_gpu;
+};
+
+/// One operator, for one type on one execution provider.
+class Registration : public OrtCustomOp {
+ public:
+  Registration(const Operator& op, ONNXTensorElementDataType type, bool on_gpu)
+      : OrtCustomOp{}, op_(op), type_(type), on_gpu_(on_gpu) {
+    version = kApiVersion;
+    describe_tensors();
+    GetName = [](Self self) { return of(self).op_.name; };
+    GetExecutionProviderType = [](Self self) {
+      return of(self).on_gpu_ ? "CUDAExecutionProvider" : "CPUExecutionProvider";
+    };
+    CreateKernelV2 = [](Self self, const OrtApi*, const OrtKernelInfo* info, void** node) {
+      return as_status(
+          [&] { *node = new Node{of(self).op_.create(Attributes(info)), of(self).on_gpu_}; });
+    };
+    KernelComputeV2 = [](void* opaque, OrtKernelContext* run) {
+      const Node& node = *static_cast<Node*>(opaque);
+      return as_status([&] { node.kernel(Run(run, node.on_gpu)); });
+    };
+    KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
+  }
+
+ private:
+  using Self = const OrtCustomOp*;
+
+  static const Registration& of(Self self) { return *static_cast<const Registration*>(self); }
+
+  void describe_tensors() {
+    GetInputTypeCount = [](Self self) { return of(self).op_.inputs.size(); };
+    GetOutputTypeCount = [](Self self) { return of(self).op_.outputs.size(); };
+    GetInputType = [](Self self, std::size_t i) {
+      return of(self).type_of(of(self).op_.inputs[i]);
+    };
+    GetOutputType = [](Self self, std::size_t i) {
+      return of(self).type_of(of(self).op_.outputs[i]);
+    };
+    GetInputCharacteristic = [](Self self, std::size_t i) {
+      return i < of(self).op_.required ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
+    };
+    GetOutputCharacteristic = [](Self, std::size_t) { return INPUT_OUTPUT_REQUIRED; };
+    GetInputMemoryType = [](Self self, std::size_t i) {
+      return of(self).op_.inputs[i] == 'h' ? OrtMemTypeCPUInput : OrtMemTypeDefault;
+    };
+  }
+
+  [[nodiscard]] ONNXTensorElementDataType type_of(char letter) const {
+    if (letter == 'i') return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
+    if (letter == 'l') return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
+    return letter == 'F' || letter == 'C' ? type_ : ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  }
+
+  Operator op_;
+  ONNXTensorElementDataType type_;
+  bool on_gpu_;
+};
+
+#ifdef GATHEROPS_HAS_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
+/// Never released, as a session may use it until the process ends.
+OrtCustomOpDomain* new_domain() {
+  const std::vector floats{
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE};
+  const std::vector indices{ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
+                            ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64};
+  static auto& registrations = *new std::deque<Registration>();
+  OrtCustomOpDomain* domain = nullptr;
+  check(api->CreateCustomOpDomain("gatherops", &domain));
+  for (const Operator& op : operators()) {
+    for (const ONNXTensorElementDataType type : op.inputs[0] == 'F' ? floats : indices) {
+      check(api->CustomOpDomain_Add(domain, &registrations.emplace_back(op, type, false)));
+      if (kHasCuda)
+        check(api->CustomOpDomain_Add(domain, &registrations.emplace_back(op, type, true)));
+    }
+  }
+  return domain;
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming): ONNX Runtime looks for this name.
+extern "C" [[gnu::visibility("default")]] OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                                                       const OrtApiBase* base) {
+  static const OrtApi* const found = api = base->GetApi(kApiVersion);
+  if (found == nullptr)
+    return base->GetApi(1)->CreateStatus(ORT_FAIL, "gatherops needs ONNX Runtime 1.17 or later");
+  return as_status([&] {
+    static OrtCustomOpDomain* const domain = new_domain();
+    check(api->AddCustomOpDomain(options, domain));
+  });
+}
+
+}  // namespace gatherops::ort

@@ -1,0 +1,378 @@
+// Each function of the C API must give the bits of the C++ call that it stands for.
+
+#include "gatherops/c_api.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/views.h"
+#include "gatherops/gatherops.h"
+
+// Leaving fields out is how the API is meant to be used.
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+namespace gatherops {
+namespace {
+
+/// One tensor, as both APIs see it.
+struct Both : MutableTensorView {
+  gatherops_tensor raw;
+
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  operator const gatherops_tensor*() const { return &raw; }
+};
+
+class CApi : public testing::Test {
+ protected:
+  const Both& floats(const Dims& shape) {
+    std::vector<float>& values = floats_.emplace_back(element_count(shape));
+    for (float& value : values) value = std::fabs(std::sin(static_cast<float>(++drawn_)));
+    return both({values.data(), shape});
+  }
+
+  const Both& indices(const Dims& shape, std::vector<Index> values) {
+    return both({indices_.emplace_back(std::move(values)).data(), shape});
+  }
+
+  /// Both calls start from the same memory, and must leave the same.
+  void expect_alike(const std::function<gatherops_status()>& in_c,
+                    const std::function<void()>& in_cpp) {
+    const std::deque<std::vector<float>> before = floats_;
+    ASSERT_EQ(in_c(), GATHEROPS_OK) << gatherops_last_error();
+    const std::deque<std::vector<float>> from_c = floats_;
+    EXPECT_NE(from_c, before);
+    for (std::size_t i = 0; i < before.size(); ++i)
+      std::ranges::copy(before[i], floats_[i].begin());
+    in_cpp();
+    EXPECT_EQ(floats_, from_c);
+  }
+
+  static testing::AssertionResult refused(gatherops_status status, std::string_view text,
+                                          gatherops_status expected = GATHEROPS_BAD_VALUE) {
+    const std::string message = gatherops_last_error();
+    return testing::AssertionResult(status == expected && message.find(text) != std::string::npos)
+           << status << " " << message;
+  }
+
+ private:
+  const Both& both(const MutableTensorView& view) {
+    gatherops_tensor raw{view.data(), static_cast<std::int32_t>(view.dtype()), view.rank()};
+    std::ranges::copy(view.shape(), raw.shape);
+    return tensors_.emplace_back(Both{view, raw});
+  }
+
+  int drawn_ = 0;
+  std::deque<std::vector<float>> floats_;
+  std::deque<std::vector<Index>> indices_;
+  std::deque<Both> tensors_;
+};
+
+TEST_F(CApi, DeformableAttention) {
+  const Both &value = floats({1, 9, 2, 4}), &shapes = indices({2, 2}, {2, 2, 1, 3});
+  const Both &starts = indices({2}, {4, 0}), &references = floats({1, 3, 1, 4});
+  const Both &points = floats({1, 3, 2, 3, 2}), &weights = floats({1, 3, 2, 3});
+  const Both &output = floats({1, 3, 8}), &d_value = floats(value.shape());
+  const Both &d_points = floats(points.shape()), &d_weights = floats(weights.shape());
+  const Both& d_references = floats(references.shape());
+  const std::vector<Index> counts{1, 2};
+
+  const gatherops_deform_attn_args args{
+      sizeof args, value, shapes, points, weights, output, starts, {counts.data(), 2}, 1};
+  const DeformAttnOptions options{starts, counts, SamplingMode::kDiscrete};
+  expect_alike([&] { return gatherops_deform_attn(nullptr, &args); },
+               [&] { deform_attn({}, value, shapes, points, weights, output, options); });
+  const gatherops_deform_attn_gradients to{sizeof to, output, d_value, d_points, d_weights};
+  expect_alike([&] { return gatherops_deform_attn_backward(nullptr, &args, &to); },
+               [&] {
+                 deform_attn_backward({}, value, shapes, points, weights, output,
+                                      {d_value, d_points, d_weights}, options);
+               });
+
+  const double box_scale = 0.25;
+  const gatherops_fused_deform_attn_args fused{
+      sizeof fused, value,  shapes, references,         points,
+      weights,      output, starts, {counts.data(), 2}, &box_scale};
+  const FusedDeformAttnOptions with{starts, counts, box_scale};
+  expect_alike(
+      [&] { return gatherops_fused_deform_attn(nullptr, &fused); },
+      [&] { fused_deform_attn({}, value, shapes, references, points, weights, output, with); });
+  const gatherops_fused_deform_attn_gradients all{sizeof all,   output,   d_value,
+                                                  d_references, d_points, d_weights};
+  expect_alike([&] { return gatherops_fused_deform_attn_backward(nullptr, &fused, &all); },
+               [&] {
+                 fused_deform_attn_backward({}, value, shapes, references, points, weights, output,
+                                            {d_value, d_references, d_points, d_weights}, with);
+               });
+}
+
+TEST_F(CApi, DenseAttentionWithEveryOption) {
+  const Both &q = floats({1, 5, 2, 4}), &k = floats({1, 9, 1, 4}), &v = floats(k.shape());
+  const Both &output = floats(q.shape()), &lse = floats({1, 5, 2}), &mask = floats({1, 2, 5, 9});
+  const Both &slopes = floats({2}), &sinks = floats({2}), &incoming = floats(q.shape());
+  const Both &d_lse = floats(lse.shape()), &d_q = floats(q.shape()), &d_k = floats(k.shape());
+  const Both &d_v = floats(v.shape()), &d_sinks = floats({2});
+  const std::int64_t left = 3, right = 1, offset = 2;
+  const double scale = 0.7, softcap = 2;
+  const gatherops_attention_args args{.struct_size = sizeof args,
+                                      .q = q,
+                                      .k = k,
+                                      .v = v,
+                                      .output = output,
+                                      .lse = lse,
+                                      .mask = mask,
+                                      .alibi_slopes = slopes,
+                                      .sinks = sinks,
+                                      .window_left = &left,
+                                      .window_right = &right,
+                                      .q_offset = &offset,
+                                      .scale = &scale,
+                                      .softcap = &softcap,
+                                      .dropout_p = 0.25,
+                                      .dropout_seed = 7};
+  const AttentionOptions options{false,  mask,  {left, right}, offset, scale, softcap,
+                                 slopes, sinks, lse,           0.25,   7};
+  expect_alike([&] { return gatherops_attention(nullptr, &args); },
+               [&] { attention({}, q, k, v, output, options); });
+  const gatherops_attention_gradients to{sizeof to, incoming, d_lse, d_q, d_k, d_v, d_sinks};
+  expect_alike([&] { return gatherops_attention_backward(nullptr, &args, &to); },
+               [&] {
+                 attention_backward({}, q, k, v, {incoming, d_lse}, {d_q, d_k, d_v, d_sinks},
+                                    options);
+               });
+}
+
+TEST_F(CApi, PackedAndPagedAttention) {
+  const Both &q = floats({4, 2, 4}), &k = floats({6, 1, 4}), &v = floats(k.shape());
+  const Both &cu_q = indices({3}, {0, 1, 4}), &cu_k = indices({3}, {0, 2, 6});
+  const Both &output = floats(q.shape()), &d_k = floats(k.shape()), &offsets = indices({2}, {0, 2});
+  gatherops_attention_args args{.struct_size = sizeof args,
+                                .q = q,
+                                .k = k,
+                                .v = v,
+                                .output = output,
+                                .cu_seqlens_q = cu_q,
+                                .cu_seqlens_k = cu_k,
+                                .q_offsets = offsets,
+                                .causal = 1};
+  const AttentionOptions options{.causal = true, .q_offset = TensorView(offsets)};
+  expect_alike([&] { return gatherops_varlen_attention(nullptr, &args); },
+               [&] { varlen_attention({}, q, k, v, cu_q, cu_k, output, options); });
+  const gatherops_attention_gradients to{.struct_size = sizeof to, .output = output, .k = d_k};
+  expect_alike(
+      [&] { return gatherops_varlen_attention_backward(nullptr, &args, &to); },
+      [&] { varlen_attention_backward({}, q, k, v, cu_q, cu_k, {output}, {.k = d_k}, options); });
+  EXPECT_TRUE(refused(gatherops_attention(nullptr, &args), "args.cu_seqlens_q must be null"));
+
+  const Both &k_cache = floats({2, 4, 1, 4}), &v_cache = floats(k_cache.shape()),
+             &each = floats({1});
+  const Both &slots = indices({6}, {4, 5, 0, 1, 2, 3}), &table = indices({2, 1}, {1, 0});
+  const Both& lengths = indices({2}, {2, 4});
+  const double half = 0.5;
+  const gatherops_write_kv_cache_args write{sizeof write, k,     v,       k_cache,
+                                            v_cache,      slots, {&half}, {nullptr, each}};
+  expect_alike([&] { return gatherops_write_kv_cache(nullptr, &write); },
+               [&] { write_kv_cache({}, k, v, k_cache, v_cache, slots, half, TensorView(each)); });
+  args = {.struct_size = sizeof args,
+          .q = q,
+          .k = k_cache,
+          .v = v_cache,
+          .output = output,
+          .cu_seqlens_q = cu_q,
+          .block_table = table,
+          .kv_lens = lengths,
+          .k_scale = write.k_scale,
+          .v_scale = write.v_scale,
+          .causal = 1};
+  expect_alike([&] { return gatherops_paged_attention(nullptr, &args); },
+               [&] {
+                 paged_attention({}, q, {k_cache, v_cache, table, lengths, half, TensorView(each)},
+                                 cu_q, output, {.causal = true});
+               });
+}
+
+TEST_F(CApi, MergingAttention) {
+  const Dims rows{3, 4};
+  const Both &a = floats(rows), &lse_a = floats({3}), &b = floats(rows), &lse_b = floats({3});
+  const Both &out = floats(rows), &lse = floats({3}), &d_a = floats(rows), &d_b = floats(rows);
+  const Both &d_lse_a = floats({3}), &d_lse_b = floats({3});
+  const gatherops_merge_attention_args args{sizeof args, a, lse_a, b, lse_b, out, lse};
+  expect_alike([&] { return gatherops_merge_attention(nullptr, &args); },
+               [&] { merge_attention({}, a, lse_a, b, lse_b, out, lse); });
+  const gatherops_merge_attention_args to{sizeof to, d_a, d_lse_a, d_b, d_lse_b, out, lse};
+  expect_alike([&] { return gatherops_merge_attention_backward(nullptr, &args, &to); },
+               [&] {
+                 merge_attention_backward({}, a, lse_a, b, lse_b, {out, lse},
+                                          {d_a, d_lse_a, d_b, d_lse_b});
+               });
+}
+
+TEST_F(CApi, RotaryEmbedding) {
+  const Both &table = floats({5, 4}), &q = floats({2, 2, 4}), &k = floats({2, 1, 4});
+  const Both &rotated = floats(q.shape()), &positions = indices({2}, {4, 1});
+  const Both &cos = floats({2, 4}), &sin = floats({2, 4});
+  const double base = 100, scale = 2;
+  const gatherops_rope_table_args fill{sizeof fill, table, &base, nullptr, &scale};
+  expect_alike([&] { return gatherops_rope_table(nullptr, &fill); },
+               [&] { rope_table({}, table, {.base = base, .scale = scale}); });
+  gatherops_rope_args args{.struct_size = sizeof args,
+                           .q = q,
+                           .k = k,
+                           .q_out = rotated,
+                           .positions = positions,
+                           .table = table,
+                           .interleaved = 1};
+  expect_alike(
+      [&] { return gatherops_rope(nullptr, &args); },
+      [&] { rope({}, {q, rotated}, Rotation(k), positions, table, {.interleaved = true}); });
+  args = {
+      .struct_size = sizeof args, .q = q, .cos = cos, .sin = sin, .backward = 1, .per_channel = 1};
+  expect_alike([&] { return gatherops_apply_rope(nullptr, &args); },
+               [&] { apply_rope({}, Rotation(q), {}, cos, sin, {false, true, true}); });
+}
+
+TEST_F(CApi, SparseConvolutionAndPooling) {
+  const Both& coords = indices({3, 2}, {0, 1, 0, 2, 0, 7});
+  const std::int64_t grid = 9, three = 3, two = 2, one = 1;
+  const gatherops_kernel_map_args window{sizeof window, coords,    {&grid, 1},
+                                         {&three, 1},   {&two, 1}, {&one, 1}};
+  const sparse::KernelMap map = sparse::kernel_map({}, coords, {grid}, {{3}, {2}, {1}}).inverse();
+  std::array<gatherops_kernel_map*, 3> maps{};
+  ASSERT_EQ(gatherops_kernel_map_create(nullptr, &window, maps.data()), GATHEROPS_OK);
+  ASSERT_EQ(gatherops_kernel_map_inverse(maps[0], &maps[1]), GATHEROPS_OK);
+  ASSERT_EQ(gatherops_kernel_map_tiled(nullptr, maps[1], &maps[2]), GATHEROPS_OK);
+  gatherops_kernel_map_info info{sizeof info};
+  ASSERT_EQ(gatherops_kernel_map_describe(maps[2], &info), GATHEROPS_OK);
+  EXPECT_EQ((std::array{info.num_in, info.num_out, info.num_pairs, info.kernel_size.values[0],
+                        info.out_shape.values[0]}),
+            (std::array<Index, 5>{4, 3, 5, 3, 9}));
+  EXPECT_EQ(static_cast<const Index*>(info.out_coords.data)[5], 7);
+
+  const Both &x = floats({4, 4}), &weight = floats({3, 2, 4}), &bias = floats({4});
+  const Both &output = floats({3, 4}), &residual = floats({3, 4}), &d_x = floats(x.shape());
+  const Both &d_weight = floats(weight.shape()), &d_bias = floats({4});
+  const gatherops_sparse_conv_args conv{sizeof conv, x,        weight, maps[2], output,
+                                        bias,        residual, 2,      1};
+  expect_alike([&] { return gatherops_sparse_conv(nullptr, &conv); },
+               [&] {
+                 sparse::conv({}, x, weight, map, output,
+                              {bias, residual, sparse::Activation::kRelu, 2});
+               });
+  const gatherops_sparse_conv_gradients to{sizeof to, output, d_x, d_weight, d_bias};
+  expect_alike(
+      [&] { return gatherops_sparse_conv_backward(nullptr, &conv, &to); },
+      [&] { sparse::conv_backward({}, x, weight, map, output, {d_x, d_weight, d_bias, 2}); });
+  for (const bool maximum : {false, true}) {
+    const gatherops_sparse_pool_args pool{sizeof pool, x, maps[2], output, maximum};
+    const gatherops_sparse_pool_gradients back{sizeof back, output, d_x};
+    expect_alike([&] { return gatherops_sparse_pool(nullptr, &pool); },
+                 [&] { (maximum ? sparse::max_pool : sparse::avg_pool)({}, x, map, output); });
+    expect_alike([&] { return gatherops_sparse_pool_backward(nullptr, &pool, &back); },
+                 [&] {
+                   maximum ? sparse::max_pool_backward({}, x, map, output, d_x)
+                           : sparse::avg_pool_backward({}, map, output, d_x);
+                 });
+  }
+  for (gatherops_kernel_map* each : maps) gatherops_kernel_map_release(each);
+}
+
+TEST_F(CApi, PairsAndVoxels) {
+  const std::int64_t two = 2;
+  const gatherops_pairs_args pairs{
+      sizeof pairs, indices({2}, {0, 4}), indices({2}, {1, 1}), indices({2}, {0, 1}), 5, 3,
+      {&two, 1}};
+  gatherops_kernel_map* map = nullptr;
+  gatherops_kernel_map_info info{sizeof info};
+  ASSERT_EQ(gatherops_kernel_map_from_pairs(nullptr, &pairs, &map), GATHEROPS_OK);
+  ASSERT_EQ(gatherops_kernel_map_describe(map, &info), GATHEROPS_OK);
+  EXPECT_EQ((std::array<Index, 4>{info.num_in, info.num_out, info.num_pairs, info.out_coords.rank}),
+            (std::array<Index, 4>{5, 3, 2, 0}));
+  gatherops_kernel_map_release(map);
+
+  const Both& points = floats({20, 4});
+  const gatherops_voxelize_args args{sizeof args, points, {0.5, 0.25, 1}, {0, 0, 0, 1, 1, 1}, &two};
+  gatherops_voxels voxels{sizeof voxels};
+  ASSERT_EQ(gatherops_voxelize(nullptr, &args, &voxels), GATHEROPS_OK);
+  const sparse::Voxels expected =
+      sparse::voxelize({}, points, {{0.5, 0.25, 1}, {0, 0, 0, 1, 1, 1}, 2});
+  const auto same = [](const gatherops_tensor& raw, const TensorView& view) {
+    return Dims(std::span(raw.shape, raw.rank)) == view.shape() &&
+           std::memcmp(raw.data, view.data(),
+                       element_count(view.shape()) * size_of(view.dtype())) == 0;
+  };
+  EXPECT_TRUE(same(voxels.features, expected.features) && same(voxels.coords, expected.coords));
+  EXPECT_TRUE(same(voxels.counts, expected.counts) &&
+              same(voxels.point_to_voxel, expected.point_to_voxel));
+  gatherops_voxels_release(&voxels);
+  gatherops_voxels_release(&voxels);
+}
+
+TEST_F(CApi, TakesStructsFromOlderAndNewerReleases) {
+  const Both& table = floats({3, 2});
+  const double base = -1;
+  struct {
+    gatherops_rope_table_args known;
+    std::int64_t later;
+  } args{{offsetof(gatherops_rope_table_args, base), table, &base}, 0};
+  EXPECT_EQ(gatherops_rope_table(nullptr, &args.known), GATHEROPS_OK);
+  args.known = {sizeof args, table};
+  EXPECT_EQ(gatherops_rope_table(nullptr, &args.known), GATHEROPS_OK);
+  args.later = 1;
+  EXPECT_TRUE(refused(gatherops_rope_table(nullptr, &args.known), "from a later release"));
+  args.known.struct_size = 0;
+  EXPECT_TRUE(refused(gatherops_rope_table(nullptr, &args.known), "struct_size set, got 0"));
+}
+
+TEST_F(CApi, TurnsEveryFailureIntoAStatus) {
+  gatherops_tensor table = floats({3, 2}).raw;
+  gatherops_rope_table_args args{sizeof args};
+  EXPECT_TRUE(refused(gatherops_rope_table(nullptr, nullptr), "args must not be null"));
+  EXPECT_TRUE(refused(gatherops_rope_table(nullptr, &args),
+                      "gatherops_rope_table: args.table must not be null"));
+  args.table = &table;
+  for (const std::int32_t dtype : {4, 256, -1}) {
+    table.dtype = dtype;
+    EXPECT_TRUE(refused(gatherops_rope_table(nullptr, &args), "table must", GATHEROPS_BAD_DTYPE));
+  }
+  table.dtype = GATHEROPS_FLOAT32;
+  table.rank = 9;
+  EXPECT_TRUE(refused(gatherops_rope_table(nullptr, &args), "rank from 0 to 8, got 9"));
+  gatherops_thread_pool* pool = nullptr;
+  EXPECT_TRUE(refused(gatherops_thread_pool_create(0, &pool), "got 0"));
+}
+
+TEST_F(CApi, RunsOnTheCallersThreadsAndTakesStrides) {
+  const Both &q = floats({1, 64, 4, 32}), &output = floats(q.shape());
+  const std::array<std::int64_t, 4> by_head{0, 32, 2048, 1};
+  gatherops_tensor k = q.raw;
+  k.strides = by_head.data();
+  const gatherops_attention_args args{sizeof args, q, &k, q, output};
+  const auto in_cpp = [&] {
+    attention({}, q, {q.data(), q.dtype(), q.shape(), Dims(by_head)}, q, output);
+  };
+  int most_jobs = 0;
+  const gatherops_run_jobs run = [](void* user, int count, gatherops_job job, void* state) {
+    *static_cast<int*>(user) = std::max(*static_cast<int*>(user), count);
+    for (int i = 0; i < count; ++i) job(state, i);
+  };
+  gatherops_context context{sizeof context, nullptr, run, &most_jobs, 3};
+  expect_alike([&] { return gatherops_attention(&context, &args); }, in_cpp);
+  EXPECT_GT(most_jobs, 1);
+
+  context.run_jobs = [](void*, int, gatherops_job, void*) { throw std::bad_alloc(); };
+  EXPECT_TRUE(refused(gatherops_attention(&context, &args), "memory", GATHEROPS_OUT_OF_MEMORY));
+  context = {.struct_size = sizeof context, .kernels = "no_such"};
+  EXPECT_TRUE(refused(gatherops_attention(&context, &args), "got 'no_such'"));
+  context.kernels = nullptr;
+  ASSERT_EQ(gatherops_thread_pool_create(2, &context.pool), GATHEROPS_OK);
+  EXPECT_EQ(gatherops_attention(&context, &args), GATHEROPS_OK);
+  gatherops_thread_pool_release(context.pool);
+}
+
+}  // namespace
+}  // namespace gatherops
