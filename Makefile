@@ -5,8 +5,8 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
-	$(shell find include src bindings cmake tests/cpp -type f -not -name '*.pyc')
-CXX_FILES := $(shell find include src bindings tests examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
+	$(shell find include src bindings plugins cmake tests/cpp -type f -not -name '*.pyc')
+CXX_FILES := $(shell find include src bindings plugins tests examples -name '*.[hc]' -o -name '*.c[cu]')
 # clang-tidy reads the CUDA kernels as the emulator does, and so not the thin wrappers that it replaces.
 # It reads the vector kernels once, not for each target.
 TIDY := xargs -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
@@ -33,11 +33,14 @@ CUBINS := $(patsubst src/%.cu,build/sm_$(SM)/%.cubin,$(filter-out %_sm90.cu,$(KE
 EVERY ?= 1
 # Where the demo runs: auto, cpu, cuda or cuda:N.
 DEVICE ?= auto
+# The interpreters to build wheels for.
+PYTHONS ?= $(PYTHON)
+OLDEST_PYTHON ?= python3.10
 # The fuzzer needs clang 16 or later, with its sanitizer runtimes.
 CLANG ?= clang++
 
 .PHONY: build demo test test-cpp test-python test-sanitize test-neon test-threads test-large \
-	test-slow test-models test-install record-release fuzz bench gpu-report sm90-report lint format clean
+	test-slow test-models test-install test-oldest wheel api-reference record-release fuzz bench gpu-report sm90-report lint format clean
 
 build: .venv/.built
 
@@ -82,11 +85,25 @@ test-models: build .venv/.group-test
 test-large: build .venv/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)
 
-test-install: .venv/.group-build .venv/.group-test
+test-install: wheel .venv/.group-test
 	$(BIN)/python -m pytest -m install $(ARGS)
+
+wheel: .venv/.group-build .venv/.group-wheel
+	$(BIN)/python tools/build_wheels.py $(PYTHONS)
+
+api-reference: build
+	$(BIN)/python tools/api_reference.py
 
 record-release: build .venv/.group-test
 	PYTHONPATH=tests/python $(BIN)/python tests/released/record.py
+
+# transformers 5.17 is a version that still takes torch 2.5.
+test-oldest: PYTHONS = $(OLDEST_PYTHON)
+test-oldest: wheel
+	$(OLDEST_PYTHON) -m venv --clear build/oldest
+	$(BIN)/python -m pip --python build/oldest install --quiet --group test 'torch==2.5.*' \
+		'transformers==5.17.*' cmake dist/*-cp310-*.whl
+	build/oldest/bin/python -m pytest $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
 test-neon: .venv/.group-build
@@ -138,7 +155,7 @@ clean:
 	rm -rf build .venv/.built
 
 .venv/.created:
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or later is needed: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
 	touch $@

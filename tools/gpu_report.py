@@ -95,8 +95,8 @@ def _row(architecture: int, name: str, function: Function, threads: int, shared:
     loop = main_loop(function.listing)
     kinds = "".join(f", {loop[kind]} {kind}" for kind in _KINDS if loop[kind])
     return (
-        f"  {short_name(name):52}{function.registers:5}{function.spilled_bytes:7}{shared / 1024:7.0f}"
-        f"{blocks:5} of {threads:<6}{loop.total()}{kinds}"
+        f"  {short_name(name):52}{function.registers:5}{function.spilled_bytes:7}"
+        f"{shared / 1024:7.0f}{blocks:5} of {threads:<6}{loop.total()}{kinds}"
     )
 
 

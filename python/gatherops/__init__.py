@@ -1,6 +1,6 @@
 """Fast gather-bound operators for PyTorch."""
 
-from gatherops import _flops, compat, sparse
+from gatherops import _flops, compat, onnx, sparse
 from gatherops._attention import attention, paged_attention, varlen_attention
 from gatherops._deform_attn import deform_attn
 from gatherops._fused_deform_attn import fused_deform_attn
@@ -19,6 +19,7 @@ __all__ = [
     "deform_attn",
     "fused_deform_attn",
     "merge_attention",
+    "onnx",
     "paged_attention",
     "patch",
     "rope",

@@ -1,6 +1,7 @@
 """`python -m gatherops info | check | bench | run`."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -27,4 +28,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `| head`.
     sys.exit(main())

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from gatherops._torch_versions import is_written
+
 
 def written(op: Any, inputs: Sequence[Any]) -> list[Tensor]:
     """The tensors that a call writes to."""
     pairs = zip(op._schema.arguments, inputs, strict=True)
-    return [tensor for argument, tensor in pairs if argument.is_write and tensor is not None]
+    return [tensor for argument, tensor in pairs if is_written(argument) and tensor is not None]
 
 
 def schema_on_bases(op: Any) -> str:
@@ -76,7 +78,7 @@ def _with_bases(op: Any, inputs: Sequence[Any]) -> list[Any]:
     arguments, places = list(inputs), []
     holders: dict[int, int] = {}
     for index, (argument, view) in enumerate(zip(op._schema.arguments, inputs, strict=True)):
-        if argument.is_write and view is not None:
+        if is_written(argument) and view is not None:
             base = _base_of(view)
             holder = holders.setdefault(id(base), index)
             arguments[index] = base if holder == index else None
@@ -131,6 +133,8 @@ def guard_offsets(targets: Sequence[Tensor]) -> None:
     """
     tracer = sys.modules.get("torch._dynamo.symbolic_convert")
     if (frame := getattr(getattr(tracer, "tls", None), "current_tx", None)) is not None:
+        if torch.__version__ < "2.10":  # Dynamo then breaks the graph, and the call runs eagerly.
+            raise NotImplementedError("gatherops compiles writes in place only from torch 2.10 on")
         for storage in {target.untyped_storage()._cdata for target in targets}:
             # At the end, as inputs are found when they are first used.
             frame.output.add_graph_finalizer(partial(_finalize, frame.output, storage))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gatherops import _C, _library
+from gatherops import _C, _library, _onnx_target
 from gatherops._deform_attn_formula import formula
 
 _NAME = "deform_attn"
@@ -70,7 +70,12 @@ def deform_attn(
         points_per_level,
         mode,
     )
-    if _library.exporting_to_onnx():
+    return run(*inputs)
+
+
+def run(*inputs: Any) -> Tensor:
+    """Call the op; or in an ONNX graph that cannot hold it, the formula."""
+    if not _onnx_target.takes_deform_attn(inputs[0], *inputs[-2:]):
         return formula(*inputs)
     return _library.call(forward_op, *inputs)  # type: ignore[no-any-return]
 

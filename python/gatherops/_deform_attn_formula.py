@@ -54,10 +54,15 @@ def formula(
     return total.flatten(2).to(value.dtype)
 
 
-def fused_formula(
-    value: Tensor, references: Tensor, offsets: Tensor, logits: Tensor, *settings: Any
-) -> Tensor:
+def fused_formula(*inputs: Any) -> Tensor:
     """Takes the fused op's arguments."""
+    return formula(*unfused(*inputs))
+
+
+def unfused(
+    value: Tensor, references: Tensor, offsets: Tensor, logits: Tensor, *settings: Any
+) -> tuple[Any, ...]:
+    """The plain op's arguments, from the fused op's."""
     shapes, starts, shape_list, start_list, counts, box_scale = settings
     if counts is None:
         counts = [offsets.shape[4]] * offsets.shape[3]
@@ -66,18 +71,22 @@ def fused_formula(
     wide = torch.promote_types(value.dtype, torch.float32)
     locations = locations_of(references.to(wide), offsets.to(wide), sides, counts, box_scale)
     weights = logits.to(wide).softmax(-1)
-    return formula(value, locations, weights, shapes, starts, shape_list, start_list, counts, False)
+    return value, locations, weights, shapes, starts, shape_list, start_list, counts, False
 
 
 def locations_of(
-    references: Tensor, offsets: Tensor, sides: Tensor, counts: Sequence[int], box_scale: float
+    references: Tensor, offsets: Tensor, sides: Tensor, counts: Sequence[int], box_scale: Any
 ) -> Tensor:
-    """`[B, Q, M, K, 2]`, from offsets of that shape and each level's (H, W)."""
+    """`[B, Q, M, K, 2]`, from offsets of that shape and each level's (H, W).
+
+    `box_scale` is a number, or a float64 tensor of one.
+    """
     levels = [level for level, count in enumerate(counts) for _ in range(count)]
     each = references.expand(-1, -1, len(counts), -1)[:, :, None, levels]
     if references.shape[3] == 2:
         return each + offsets / sides.to(offsets.device)[levels].flip(1)
-    shares = offsets.new_tensor([box_scale / counts[level] for level in levels])
+    own_counts = [counts[level] for level in levels]
+    shares: Tensor = (box_scale / torch.tensor(own_counts, dtype=torch.float64)).to(offsets)
     return each[..., :2] + offsets * shares[:, None] * each[..., 2:]
 
 

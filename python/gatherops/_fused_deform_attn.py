@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops import _C, _library
+from gatherops import _C, _deform_attn, _library, _onnx_target
 from gatherops._deform_attn import LEVELS_SCHEMA, level_inputs
-from gatherops._deform_attn_formula import fused_formula
+from gatherops._deform_attn_formula import unfused
 
 _NAME = "fused_deform_attn"
 _INPUTS = (
@@ -61,8 +61,8 @@ def fused_deform_attn(
         (box_scale,) = _library.float_list(_NAME, "box_scale", [box_scale], 1)
     levels = level_inputs(_NAME, spatial_shapes, level_start_index, points_per_level)
     inputs = (value, reference_points, offsets, logits, *levels, box_scale)
-    if _library.exporting_to_onnx():
-        return fused_formula(*inputs)  # type: ignore[arg-type]
+    if _onnx_target.current() not in (None, "onnxruntime"):
+        return _deform_attn.run(*unfused(*inputs))  # type: ignore[arg-type]
     return _library.call(forward_op, *inputs)  # type: ignore[no-any-return]
 
 

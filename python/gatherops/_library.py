@@ -11,7 +11,8 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
-from gatherops import _C, _compiled_writes, _transforms
+from gatherops import _C, _compiled_writes, _torch_versions, _transforms
+from gatherops._torch_versions import hidden_from_dynamo
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -36,8 +37,9 @@ def define(
 ) -> Any:
     """Register an op and return it. `custom_op` would cost six times as much a call."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    # Every device reaches the kernel, whose error says which ones it takes.
-    _LIBRARY.impl(name, _never_traced(kernel), "CompositeExplicitAutograd")
+    # Every device reaches the kernel, whose error says which ones it takes. After a graph break an
+    # op runs eagerly, and Dynamo would take its kernel for user code.
+    _LIBRARY.impl(name, hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
     op = getattr(torch.ops.gatherops, name).default
 
     def guarding_fake(*inputs: Any) -> Any:
@@ -48,23 +50,8 @@ def define(
     torch.library.register_vmap(op, _transforms.vmap_rule(op), lib=_LIBRARY)
     _KERNELS[id(op)], _GRADIENTS[id(op)] = kernel, _transforms.Gradient()
     autograd = _transforms.autograd_kernel(op, _GRADIENTS[id(op)])
-    _LIBRARY.impl(name, _never_traced(autograd), "Autograd", with_keyset=True)
+    _LIBRARY.impl(name, hidden_from_dynamo(autograd), "Autograd", with_keyset=True)
     return op
-
-
-def _never_traced(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break an op runs eagerly, and Dynamo would take its kernel for user code.
-
-    `torch.compiler.disable` does the same, but imports the whole compiler.
-    """
-
-    def untraced(*inputs: Any) -> Any:
-        return kernel(*inputs)
-
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(untraced.__code__, frames._FrameExecStrategy(skip, skip))
-    return untraced
 
 
 def define_gradient(
@@ -79,7 +66,9 @@ def define_writes(op: Any, fake: Callable[..., Any], with_torch_writes: Callable
     """Make an op that writes in place compile rightly, given the same in torch's own writes."""
     kernels = (_compiled_writes.on_bases(op, kernel) for kernel in (_KERNELS[id(op)], fake))
     twin = define(
-        _compiled_writes.schema_on_bases(op), *kernels, tags=[torch.Tag.needs_exact_strides]
+        _compiled_writes.schema_on_bases(op),
+        *kernels,
+        tags=_torch_versions.tags("needs_exact_strides"),
     )
     rule = _compiled_writes.functionalization_rule(op, twin, with_torch_writes)
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=_LIBRARY)
@@ -123,7 +112,7 @@ def define_autocast(op: Any, cast: Callable[..., tuple[Any, ...]]) -> None:
             return op(*cast(*arguments))
 
     for key in ("AutocastCPU", "AutocastCUDA"):
-        _LIBRARY.impl(op, _never_traced(kernel), key)
+        _LIBRARY.impl(op, hidden_from_dynamo(kernel), key)
     _AUTOCASTING.add(id(op))
 
 
@@ -182,12 +171,6 @@ def require_writable(
         if target is not None and not torch.compiler.is_compiling() and target.is_neg():
             raise ValueError(f"{op_name}: {name} must be writable, got a lazily negated view")
     _transforms.refuse_gradients(op_name, (*targets.values(), *sources))
-
-
-def exporting_to_onnx() -> bool:
-    """Whether `torch.onnx.export` is tracing. The first two tests save importing its package."""
-    tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-    return bool(tracing and torch.onnx.is_in_onnx_export())
 
 
 def constant_when_compiled(function: _F) -> _F:

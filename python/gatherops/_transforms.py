@@ -13,6 +13,8 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from gatherops._torch_versions import is_written
+
 
 @dataclass
 class Gradient:
@@ -73,7 +75,9 @@ def autograd_kernel(op: Any, gradient: Gradient) -> Callable[..., Any]:
 
     def kernel(keys: Any, *inputs: Any) -> Any:
         refuse_tangents(name, inputs)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+        if torch.is_grad_enabled() and any(
+            isinstance(x, Tensor) and x.requires_grad for x in inputs
+        ):
             if writes:
                 refuse_gradients(name, inputs)
             with enable_single_level_autograd_function():
@@ -100,7 +104,7 @@ def vmap_rule(op: Any) -> Callable[..., Any]:
         if torch.Tag.dynamic_output_shape in op.tags:
             raise RuntimeError(f"{op._opname}: vmap cannot map a result whose size depends on data")
         arguments = zip(op._schema.arguments, inputs, axes, strict=False)
-        if any(a.is_write and x is not None and axis is None for a, x, axis in arguments):
+        if any(is_written(a) and x is not None and axis is None for a, x, axis in arguments):
             raise RuntimeError(f"{op._opname}: vmap must map every tensor that is written to")
 
         def sliced(index: int) -> Iterator[Any]:

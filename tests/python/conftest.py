@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import gpu_mirror
+import older_torch
 from gatherops import _C
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -21,6 +22,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    from support import NEW_TORCH  # Only now are its assertions rewritten.
+
+    for item in [] if NEW_TORCH else items:
+        for reason, parts in older_torch.SKIPPED.items():
+            if any(part in item.name for part in parts):
+                item.add_marker(pytest.mark.skip(reason=f"before torch 2.10, {reason}"))
 
 
 def pytest_collection_finish():

@@ -5,8 +5,8 @@ import functools
 
 import torch
 import torch.distributed as dist
+from torch.distributed._composable.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -18,7 +18,7 @@ from gatherops.compat import _torchsparse
 from gatherops.compat._spconv import pytorch as spconv
 from gatherops.compat._torchsparse import nn as spnn
 from sparse_oracle import random_coords
-from support import counted_ops
+from support import NEW_TORCH, counted_ops
 
 GRID = (9, 12, 12)
 
@@ -36,9 +36,10 @@ WRAPPERS = {
     "DDP": DistributedDataParallel,
     "static_graph": functools.partial(DistributedDataParallel, static_graph=True),
     "find_unused": functools.partial(DistributedDataParallel, find_unused_parameters=True),
-    "fully_shard": sharded,
-    "fully_shard by layer": functools.partial(sharded, each_layer=True),
 }
+if NEW_TORCH:  # Before that, FSDP needs a GPU.
+    WRAPPERS["fully_shard"] = sharded
+    WRAPPERS["fully_shard by layer"] = functools.partial(sharded, each_layer=True)
 
 
 def assert_trains_alike(name, model, loss_of, batches, kernel, wrap=DistributedDataParallel):

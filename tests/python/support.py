@@ -13,6 +13,8 @@ import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
+# older_torch.py lists what the others cannot do.
+NEW_TORCH = torch.__version__ >= "2.10"
 LAYOUTS = ("contiguous", "sliced", "reversed axes")
 
 
@@ -62,6 +64,10 @@ def counted_ops():
 def sweep(values, quick):
     """Parameters of which `make test` runs the quick ones, and `make test-slow` the others."""
     return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in values]
+
+
+def needs_torch(version, why):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"before torch {version}, {why}")
 
 
 def snippets(page, language):

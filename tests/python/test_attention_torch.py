@@ -61,7 +61,7 @@ def test_compiles_once_for_every_length():
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for step, inputs in enumerate([dense_inputs(5, 9), dense_inputs(7, 13)]):
-        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+        with torch._dynamo.config.patch(error_on_recompile=step > 0):
             assert_same_bits(compiled(*inputs), layer(*inputs))
 
 

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import gatherops
 from gatherops.compat import _flash_attn, vllm
+from support import NEW_TORCH
 
 TABLE = gatherops.rope_table(9, 8)
 ROWS = torch.randn(2, 3, 2, 8, generator=torch.Generator().manual_seed(0))
@@ -82,7 +83,7 @@ def test_inductor_writes_the_layer_that_is_asked_for():
         rotate(a, b)
         return attend(a, b) + a.sum()
 
-    assert_writes_alike(step, lambda *given: given, fullgraph=True)
+    assert_writes_alike(step, lambda *given: given, fullgraph=NEW_TORCH)
 
 
 def test_inductor_keeps_both_writes_to_one_temporary():
@@ -91,7 +92,7 @@ def test_inductor_keeps_both_writes_to_one_temporary():
         rotate(*VIEWS["select"](pool, layer))
         return pool + 1
 
-    assert_writes_alike(function, lambda *given: given, fullgraph=True)
+    assert_writes_alike(function, lambda *given: given, fullgraph=NEW_TORCH)
 
 
 @pytest.mark.slow
@@ -115,7 +116,9 @@ def test_other_ways_to_a_view(call, mode, how):
         return own, torch.tensor(index) if how == "a layer in a tensor" else index
 
     with mode():
-        assert_writes_alike(function, arguments, fullgraph=True, dynamic=how == "dynamic" or None)
+        assert_writes_alike(
+            function, arguments, fullgraph=NEW_TORCH, dynamic=how == "dynamic" or None
+        )
 
 
 def test_a_layer_of_a_pool_is_written_without_a_copy_of_the_pool(monkeypatch):
@@ -127,7 +130,7 @@ def test_a_layer_of_a_pool_is_written_without_a_copy_of_the_pool(monkeypatch):
 
     monkeypatch.setattr(gatherops._C, "write_kv_cache", spy)
     torch.compiler.reset()
-    compiled = torch.compile(lambda pool, i: write(pool[i, 0], pool[i, 1]), fullgraph=True)
+    compiled = torch.compile(lambda pool, i: write(pool[i, 0], pool[i, 1]), fullgraph=NEW_TORCH)
     pool = torch.zeros(4, 2, 5, 4, 2, 8)
     for layer in range(4):
         compiled(pool, layer)
@@ -135,7 +138,7 @@ def test_a_layer_of_a_pool_is_written_without_a_copy_of_the_pool(monkeypatch):
 
 
 def test_inductor_follows_interleaved_arguments_to_each_layer():
-    assert_writes_alike(write, VIEWS["slice of a slice"], dynamic=False, fullgraph=True)
+    assert_writes_alike(write, VIEWS["slice of a slice"], dynamic=False, fullgraph=NEW_TORCH)
 
 
 def test_a_graph_for_views_of_one_buffer_does_not_serve_views_of_two():
@@ -151,7 +154,7 @@ def test_a_graph_for_views_of_one_buffer_does_not_serve_views_of_two():
 
 def test_layers_that_lie_apart_share_one_graph():
     torch.compiler.reset()
-    compiled = torch.compile(write, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(write, backend="aot_eager", fullgraph=NEW_TORCH)
     pool = torch.zeros(4, 2, 5, 4, 2, 8)
     compiled(*pool[0])
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -165,7 +168,7 @@ def test_inductor_keeps_the_halves_of_one_buffer_apart():
     def halves(pool, index):
         return pool.view(-1, 2, 5, 4, 2, 8)[index].unbind()
 
-    assert_writes_alike(write, halves, dynamic=True, fullgraph=True)
+    assert_writes_alike(write, halves, dynamic=True, fullgraph=NEW_TORCH)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +181,7 @@ def test_slots_of_a_view_are_skipped_and_refused_as_in_eager(slots, error, dynam
         gatherops.write_kv_cache(*ROWS, pool[1], pool[2], slots)
 
     torch.compiler.reset()
-    compiled = torch.compile(store, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(store, backend="aot_eager", fullgraph=NEW_TORCH, dynamic=dynamic)
     pool, slots = torch.randn(2, 3, 5, 4, 2, 8)[1], torch.tensor(slots)
     expected = pool.clone()
     if error is None:

@@ -92,7 +92,7 @@ def test_compiles_whole_with_changing_sizes(table):
     for step, shapes in enumerate([[(6, 7), (3, 4)], [(9, 10), (5, 6)]]):
         problem = make_problem(shapes, queries=11 + 2 * step)
         problem.shapes = table(shapes)
-        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+        with torch._dynamo.config.patch(error_on_recompile=step > 0):
             assert_close(problem.results(compiled), problem.results(layer))
 
 

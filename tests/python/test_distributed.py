@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from support import ROOT, run_python
+from support import NEW_TORCH, ROOT, run_python
 
 
 def on_two_ranks(*program):
@@ -21,13 +21,8 @@ def test_each_wrapper_matches_one_process_even_when_a_rank_has_no_voxels():
     output = on_two_ranks(ROOT / "tests" / "python" / "ddp_program.py")
     assert output.count("detector trains alike") == 2
     for name in ("sparse.nn", "spconv", "MinkowskiEngine", "torchsparse"):
-        for wrapper in (
-            "DDP",
-            "static_graph",
-            "find_unused",
-            "fully_shard",
-            "fully_shard by layer",
-        ):
+        sharding = ("fully_shard", "fully_shard by layer") if NEW_TORCH else ()
+        for wrapper in ("DDP", "static_graph", "find_unused", *sharding):
             assert output.count(f"{name} under {wrapper} trains alike") == 2
 
 

@@ -1,4 +1,4 @@
-"""Installs the committed tree in each way that a user might, into clean environments."""
+"""Installs the wheel of `make wheel` and the committed tree, each into a clean environment."""
 
 import re
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, snippets
 
 pytestmark = pytest.mark.install
-OLDEST_TORCH = "torch==2.10.*"
+OLDEST_TORCH = "torch==2.5.*"
 
 
 def run(*command, cwd):
@@ -25,23 +25,18 @@ def new_environment(folder, *requirements):
     return python
 
 
-@pytest.fixture(scope="module")
-def dist(tmp_path_factory):
-    """The sdist, and a wheel with the default settings that was built from it."""
-    folder = tmp_path_factory.mktemp("release")
+def sdist(folder):
     run("git", "clone", "--quiet", ROOT, "source", cwd=folder)
-    run(new_environment(folder, "build"), "-m", "build", "source", "--outdir", "dist", cwd=folder)
-    return folder / "dist"
+    run(sys.executable, "-m", "build", "source", "--sdist", "--outdir", "dist", cwd=folder)
+    return next((folder / "dist").glob("*.gz"))
 
 
 @pytest.mark.parametrize("how", ["wheel", "wheel with the oldest torch", "sdist", "git"])
-def test_it_installs_and_works(how, request, tmp_path):
-    if how == "git":
-        requirements = [f"git+{ROOT.as_uri()}"]
+def test_it_installs_and_works(how, tmp_path):
+    if "wheel" in how:
+        requirements = [next(ROOT.glob(f"dist/*-cp3{sys.version_info.minor}-manylinux*.whl"))]
     else:
-        requirements = [
-            *request.getfixturevalue("dist").glob("*.gz" if how == "sdist" else "*.whl")
-        ]
+        requirements = [sdist(tmp_path) if how == "sdist" else f"git+{ROOT.as_uri()}"]
     if "oldest" in how:
         requirements.append(OLDEST_TORCH)
     # The wheel has shown that CUDA builds. These show that it is not needed.
@@ -50,10 +45,11 @@ def test_it_installs_and_works(how, request, tmp_path):
 
     assert str(tmp_path) in run(python, "-c", "import gatherops; print(gatherops)", cwd=tmp_path)
     info = run(python, "-m", "gatherops", "info", cwd=tmp_path)
-    assert ("torch      2.10." in info) == ("oldest" in how)
-    assert re.search(
-        r"\n\d+ passed, 0 failed", run(python, "-m", "gatherops", "check", cwd=tmp_path)
-    )
+    assert ("torch      2.5." in info) == ("oldest" in how)
+    assert ("built for sm_80, sm_90, sm_100, sm_120" in info) == ("wheel" in how)
+    checked = run(python, "-m", "gatherops", "check", "--every", "5", cwd=tmp_path)
+    assert re.search(r"\n\d+ passed, 0 failed", checked)
+    run(python, "-c", "import gatherops; gatherops.onnx.library_path()", cwd=tmp_path)
     for page in (
         "README.md",
         *(f"docs/{n}.md" for n in ("deform_attn", "sparse", "attention", "rope")),

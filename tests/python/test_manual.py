@@ -8,6 +8,7 @@ import subprocess
 import pytest
 import torch
 
+import api_reference
 from gatherops.__main__ import main
 from support import ROOT, snippets
 
@@ -16,6 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
 def test_its_python_runs(page):
+    if page.name == "export.md" and torch.__version__ < "2.6":
+        pytest.skip("gatherops.onnx.export needs torch 2.6")
     # Each page gets a process of its own, and all share one import of torch.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["torch"])
@@ -25,6 +28,10 @@ def test_its_python_runs(page):
     process.start()
     process.join(600)
     assert process.exitcode == 0
+
+
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text() == api_reference.text(), "run `make api-reference`"
 
 
 def test_its_commands_name_what_exists(tmp_path, monkeypatch):

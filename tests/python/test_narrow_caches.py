@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gatherops
 from attention_oracle import Batch, make_batch, offsets
-from support import assert_same_bits
+from support import NEW_TORCH, assert_same_bits
 
 FLOAT8 = torch.float8_e4m3fn
 EIGHT_BITS = [FLOAT8, torch.int8]
@@ -220,7 +220,9 @@ def test_only_caches_may_have_8_bits(stored):
         lambda: gatherops.paged_attention(narrow[0, :1], narrow, narrow, *tables, causal=True),
         lambda: gatherops.paged_attention(q[0, :1], narrow, q, *tables, causal=True),
         lambda: gatherops.paged_attention(q[0, :1], q, narrow, *tables, causal=True),
-        lambda: gatherops.write_kv_cache(*narrow[[0, 0]], *narrow[None][[0, 0]], torch.arange(4)),
+        lambda: gatherops.write_kv_cache(
+            narrow[0], narrow[0], narrow.clone(), narrow.clone(), torch.arange(4)
+        ),
         lambda: gatherops.rope(narrow[0], None, torch.arange(4), gatherops.rope_table(4, 8)),
     ):
         with pytest.raises(TypeError, match=str(stored).removeprefix("torch.")):
@@ -242,7 +244,7 @@ def test_a_compiled_step_gives_the_same_bits(stored, inside, compiler):
 
     inputs, scale, pools = small_step()[:3], torch.tensor([0.02, 0.04]), (pool(), pool())
     torch.compiler.reset()
-    compiled = torch.compile(run, backend=compiler, fullgraph=True, dynamic=inside)
+    compiled = torch.compile(run, backend=compiler, fullgraph=NEW_TORCH, dynamic=inside)
     assert_same_bits(
         [compiled(*inputs, pools[0], scale), pools[0]], [run(*inputs, pools[1], scale), pools[1]]
     )

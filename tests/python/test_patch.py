@@ -90,7 +90,9 @@ def test_our_kernels_run_and_match_stock(family):
     with counted_ops() as counts:
         output, gradients = train_step(model, inputs)
     assert ours(counts) == ours(counts, "_backward") == layers
-    assert counts[PLAIN] == (layers if family in UNFUSED else 0)
+    # There it gives its sampling function a tensor of shapes.
+    is_older_oneformer = family == "oneformer" and transformers.__version__.startswith("5.17.")
+    assert counts[PLAIN] == (layers if family in UNFUSED or is_older_oneformer else 0)
     assert_close(output, expected, rtol=1e-4, atol=1e-5 * float(expected.abs().max()))
 
     # Stock gives no location gradient in discrete mode, where ours is zero.

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import gatherops
 from deform_attn_oracle import formula
 from gatherops._integrations import rewire
-from support import counted_ops
+from support import NEW_TORCH, counted_ops
 
 WIDE, SQUARE = [(3, 5), (2, 2)], [(4, 4), (2, 2)]
 
@@ -115,6 +115,8 @@ def test_a_patched_layer_gives_stock_results(layer, shapes, is_ours):
         first = torch.autograd.grad(
             output.square().sum(), inputs, create_graph=True, materialize_grads=True
         )
+        if not NEW_TORCH:  # Its grid_sample has no second derivative.
+            return output, *first
         second = torch.autograd.grad(first[0].square().sum(), inputs[2])
         return output, *first, *second
 

@@ -132,10 +132,12 @@ def test_func_grad_compiles_and_reaches_into_exported_programs(name):
 
 @every_call
 def test_compiled_autograd_matches_autograd(name):
+    module = torch._dynamo.compiled_autograd
+    enable_compiled_autograd = getattr(module, "_enable", None) or module.enable
     function, inputs = case(name)
     expected = by_autograd(loss_of(function), inputs)
     torch.compiler.reset()
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+    with enable_compiled_autograd(torch.compile(backend="eager")):
         assert_close(by_autograd(loss_of(function), inputs), expected)
 
 

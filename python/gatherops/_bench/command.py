@@ -19,6 +19,7 @@ from gatherops._bench import (
     attention_training,
     chart,
     deform_attn,
+    exported,
     fused_deform_attn,
     gpu_cases,
     gpu_measure,
@@ -37,7 +38,8 @@ def all_cases(scan: Path | None = None) -> list[Case]:
     """Every operator's cases, and whole models."""
     deformable = (*deform_attn.cases(), *fused_deform_attn.cases())
     attending = (*attention.cases(), *attention_training.cases())
-    return [*deformable, *attending, *rope.cases(), *sparse.cases(scan), *models.cases()]
+    whole = (*models.cases(), *exported.cases())
+    return [*deformable, *attending, *rope.cases(), *sparse.cases(scan), *whole]
 
 
 def _positive(text: str) -> int:

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,19 +16,37 @@ from torch import Tensor
 from gatherops._bench.case import Call, Contender
 
 
-def _export(formula: Callable[..., Any], inputs: Sequence[Tensor]) -> bytes:
-    class Wrapper(torch.nn.Module):
-        def forward(self, *tensors: Tensor) -> Any:
-            return formula(*tensors)
+class Calling(torch.nn.Module):
+    """A function as a module for the exporter. `owner` holds the parameters that it uses."""
 
+    def __init__(self, function: Callable[..., Any], owner: torch.nn.Module | None = None) -> None:
+        super().__init__()
+        self.function, self.owner = function, owner
+
+    def forward(self, *tensors: Tensor) -> Any:
+        """Call it."""
+        return self.function(*tensors)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps the exporter's progress and warnings out of the table."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        program = torch.onnx.export(Wrapper().eval(), tuple(inputs), dynamo=True, opset_version=23)
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _export(formula: Callable[..., Any], inputs: Sequence[Tensor]) -> bytes:
+    with quietly():
+        program = torch.onnx.export(
+            Calling(formula).eval(), tuple(inputs), dynamo=True, opset_version=23
+        )
     assert program is not None
     return bytes(program.model_proto.SerializeToString())
 
 
-def _session(model: bytes) -> Any:
+def _session(model: bytes, library: str | None = None) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -36,6 +54,8 @@ def _session(model: bytes) -> Any:
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin within a run, but must not go on into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if library is not None:
+        options.register_custom_ops_library(library)
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
@@ -97,8 +117,9 @@ def group_query_attention(
     return call
 
 
-def _onnxruntime(model: bytes, inputs: Sequence[Tensor]) -> Call:
-    session = _session(model)
+def in_onnxruntime(model: bytes, inputs: Sequence[Tensor], library: str | None = None) -> Call:
+    """A run of the graph, on as many threads as torch has."""
+    session = _session(model, library)
     feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: [torch.from_numpy(array) for array in session.run(None, feed)]
 
@@ -153,7 +174,7 @@ def contenders(formula: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Co
     model = functools.cache(lambda: _export(formula, inputs))
     return [
         Contender(
-            "onnxruntime", lambda: _onnxruntime(model(), inputs), ("onnxruntime", "onnxscript")
+            "onnxruntime", lambda: in_onnxruntime(model(), inputs), ("onnxruntime", "onnxscript")
         ),
         Contender("openvino", lambda: _openvino(model(), inputs), ("openvino", "onnxscript")),
     ]

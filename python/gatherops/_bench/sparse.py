@@ -177,7 +177,8 @@ def _build_map(scan: Scan) -> Work:
 
 
 def _real_spconv() -> Any:
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         spconv = importlib.import_module("spconv.pytorch")
     # Its CPU backward asks for a CUDA stream, and fails without one.
     spconv.ops.get_current_stream = lambda: 0

@@ -7,19 +7,23 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gatherops import _C, _library
+from gatherops import _C, _library, _onnx_target
+
+# The runtimes that have a node for deformable attention.
+SAMPLING_TARGETS = ("onnxruntime", "tensorrt")
 
 
-def runs_on(tensor: Tensor) -> bool:
+def runs_on(tensor: Tensor, onnx_targets: tuple[str, ...] = ()) -> bool:
     """Whether our kernels should take a call on this tensor.
 
-    ONNX has none of them. Stock code has every derivative and `vmap` rule that a transform may ask.
+    In an ONNX export, only `onnx_targets` have them. Stock code has every derivative and `vmap`
+    rule that a transform may ask.
     """
     return (
         (tensor.is_cpu or serves(tensor.device.type, tensor.device.index))
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0
-        and not _library.exporting_to_onnx()
+        and _onnx_target.current() in (None, *onnx_targets)
     )
 
 

@@ -71,7 +71,8 @@ def attends_to_what_it_caches(forward: Callable[..., Any], callee: str) -> bool:
         branch.body[-1]
         for branch in tree.body
         if isinstance(branch, ast.If) and isinstance(branch.test, ast.Compare)
-        if ast.unparse(branch.body[-1]).startswith(f"{cached} = ")
+        # Python 3.10 writes the tuple in brackets.
+        if ast.unparse(branch.body[-1]).startswith((f"{cached} = ", f"({cached}) = "))
         if any(_method_calls(branch.body[-1], "update"))
     ]
     if len(updates) != 1:

@@ -12,10 +12,10 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from gatherops import _library
+from gatherops import _library, _onnx_target
 from gatherops._deform_attn import backward_op, forward_op, op_inputs, widen_to_fit
 from gatherops._integrations import rewire
-from gatherops._integrations.fallback import runs_on
+from gatherops._integrations.fallback import SAMPLING_TARGETS, runs_on
 
 _CORE_CLASS = "MultiScaleDeformableAttention"
 _CORE_ATTRIBUTE = "ms_deformable_attn_core"
@@ -81,10 +81,12 @@ def run_or_stock(
     **options: Any,
 ) -> Tensor:
     """What `stock(value, locations, weights)` gives, with torch's type promotion."""
-    if not runs_on(value):
+    if not runs_on(value, SAMPLING_TARGETS):
         return stock(value, locations, weights)
     locations, weights = widen_to_fit(value, locations, weights)
     inputs = op_inputs(value, shapes, locations, weights, **options)
+    if not _onnx_target.takes_deform_attn(value, *inputs[-2:]):
+        return stock(value, locations, weights)
     return call_twice_differentiably((forward_op, backward_op), stock, inputs[:3], inputs[3:])
 
 

@@ -79,7 +79,8 @@ def _served_forms(forward: Any) -> tuple[tuple[int, bool, bool], ...]:
         return ()
     forms = itertools.product((2, 4), (False, True), (False, True))
     # The probe also takes branches that a model never does.
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return tuple(form for form in forms if _matches(arithmetic, form[:2], form[2]))
 
 
@@ -103,7 +104,7 @@ def layer_recipe(stock: type[nn.Module]) -> Callable[..., Any]:
             # It would gain nothing, and show that a layer keeps its scales in float32.
             or torch.float64 in (value.dtype, references.dtype)
             or not samples_plainly(layer)
-            or not runs_on(value)
+            or not runs_on(value, ("onnxruntime",))
         ):
             return None
         levels = level_inputs("patch", shapes, None, _counts(layer) if flat else None)

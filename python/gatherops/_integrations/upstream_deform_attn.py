@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gatherops._integrations import rewire
-from gatherops._integrations.fallback import runs_on
+from gatherops._integrations.fallback import SAMPLING_TARGETS, runs_on
 from gatherops._integrations.transformers_deform_attn import run_or_stock
 from gatherops.compat import mmcv
 
@@ -65,7 +65,7 @@ class StandIn:
         mode = _MODES.get(given.pop("method", self.defaults.get("method", "default")))
         if (
             mode is None
-            or not runs_on(locations)
+            or not runs_on(locations, SAMPLING_TARGETS)
             or any(
                 name not in self.defaults or x is not self.defaults[name]
                 for name, x in given.items()
@@ -149,7 +149,7 @@ class _Extension:
         self._real, self._seen = real, real()
 
     def apply(self, value: Tensor, *others: Any) -> Any:
-        is_ours = self._real() is self._seen and runs_on(value)
+        is_ours = self._real() is self._seen and runs_on(value, SAMPLING_TARGETS)
         return (mmcv.MultiScaleDeformableAttnFunction if is_ours else self._real()).apply(
             value, *others
         )

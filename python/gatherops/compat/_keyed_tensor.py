@@ -3,10 +3,11 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from gatherops import _library, sparse
 from gatherops.compat import _same_indices

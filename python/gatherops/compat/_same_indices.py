@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gatherops import _torch_versions
+
 _TOKENS: Any = WeakIdKeyDictionary()
 
 
 def _state(tensor: Tensor) -> tuple[Any, ...] | None:
     """None if a write would leave no trace: in an inference tensor, or in memory NumPy shares."""
-    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+    if _torch_versions.is_exporting() and not torch.compiler.is_dynamo_compiling():
         return None if tensor.is_inference() else (tensor._version,)
     if (
         torch.compiler.is_compiling()
@@ -58,7 +60,7 @@ def are_equal(tensor: Tensor, source: Tensor) -> bool:
     """As `torch.equal`, for tensors of one dtype and device. An export knows only the tokens."""
     if (token := _token(tensor)) is not None and token is _token(source):
         return True
-    if torch.compiler.is_exporting():
+    if _torch_versions.is_exporting():
         return False
     if equal := torch.equal(tensor, source):
         note_equal(tensor, source)
@@ -69,7 +71,7 @@ def require_equal(tensor: Tensor, source: Tensor, message: str) -> None:
     """Raise unless they are equal. An exported program does so when it runs."""
     if tensor is source or are_equal(tensor, source):
         return
-    if not torch.compiler.is_exporting():
+    if not _torch_versions.is_exporting():
         raise ValueError(message)
     torch._check(tensor.shape[0] == source.shape[0])
     torch._assert_async((tensor == source).all(), message)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gatherops import sparse
+from gatherops import _torch_versions, sparse
 from gatherops.sparse._containers import register_node
 
 Ints = tuple[int, ...]
@@ -163,7 +163,7 @@ def register_features(kind: type, attribute: str) -> None:
     """Make a class a pytree node whose one leaf is its features, for DDP and FSDP to find."""
 
     def settings_of(_: Any) -> None:
-        if torch.compiler.is_exporting():
+        if _torch_versions.is_exporting():
             raise ValueError(
                 f"{kind.__name__}: it cannot enter or leave an exported program; "
                 "pass its tensors instead"

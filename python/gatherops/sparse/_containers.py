@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from gatherops import _torch_versions
+
 
 @dataclasses.dataclass(frozen=True)
 class _Context:
@@ -38,7 +40,7 @@ def register_node(
 
     def flatten(source: Any) -> tuple[list[Any], _Context]:
         settings = settings_of(source)
-        if torch.compiler.is_exporting() and any(
+        if _torch_versions.is_exporting() and any(
             isinstance(x, (torch.SymInt, torch.Tensor)) for x in pytree.tree_leaves(settings)
         ):
             raise ValueError(

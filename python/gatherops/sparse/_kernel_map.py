@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from gatherops import _C, _library
+from gatherops import _C, _library, _torch_versions
 from gatherops.sparse._containers import register_node, same_objects
 
 PerAxis = int | Sequence[int]
@@ -219,7 +219,7 @@ def kernel_map(
     if submanifold:
         outputs = _Side(in_order, outs, ins, in_coords, inputs.shape)
     else:
-        out_shape = [_out_size(transposed, *axis) for axis in zip(shape, *window, strict=False)]
+        out_shape = [_out_size(transposed, n, *(x[i] for x in window)) for i, n in enumerate(shape)]
         outputs = _Side(out_order, outs, ins, out_coords, tuple(out_shape) or None)
     sizes = tuple(window[0]) if offsets is None else (offsets.shape[0],)
     return KernelMap(sizes, starts, inputs, outputs)
@@ -359,19 +359,19 @@ _map_op = _library.define(
     f"sparse_kernel_map({_WINDOW_SCHEMA}) -> {_SEVEN_TENSORS}",
     partial(_build, _C.sparse_kernel_map),
     _map_fake,
-    tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
+    tags=_torch_versions.tags("dynamic_output_shape", "cudagraph_unsafe"),
 )
 _onto_op = _library.define(
     f"sparse_kernel_map_onto({_WINDOW_SCHEMA}, Tensor? out_coords, Tensor? offsets) -> "
     f"{_SEVEN_TENSORS}",
     partial(_build, _find_pairs_onto),
     _onto_fake,
-    tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
+    tags=_torch_versions.tags("dynamic_output_shape", "cudagraph_unsafe"),
 )
 _pairs_op = _library.define(
     "sparse_map_from_pairs(Tensor in_rows, Tensor out_rows, Tensor taps, SymInt num_in, "
     f"SymInt num_out, int[] kernel_size) -> {_SEVEN_TENSORS}",
     partial(_build, _C.sparse_map_from_pairs),
     _pairs_fake,
-    tags=(torch.Tag.cudagraph_unsafe,),
+    tags=_torch_versions.tags("cudagraph_unsafe"),
 )

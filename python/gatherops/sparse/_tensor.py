@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops import _library
+from gatherops import _library, _torch_versions
 from gatherops.sparse._containers import declare_fields, register_node
 from gatherops.sparse._kernel_map import kernel_map
 from gatherops.sparse._pool import avg_pool
@@ -154,12 +154,14 @@ declare_fields(SparseTensor, "features", "coords", "spatial_shape", "_sites")
 
 def apply_to_rows(module: torch.nn.Module, features: Tensor) -> Any:
     """Run a plain module on features."""
-    if torch.compiler.is_compiling() and isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
-        from torch.fx.experimental.symbolic_shapes import guard_or_true
-
-        # BatchNorm branches on having fewer than two rows, which a whole graph cannot know.
-        if guard_or_true(features.shape[0] > 1):
-            torch._check(features.shape[0] > 1)
+    is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    # BatchNorm branches on having fewer than two rows, which a whole graph cannot know.
+    if (
+        is_norm
+        and torch.compiler.is_compiling()
+        and _torch_versions.may_hold(features.shape[0] > 1)
+    ):
+        torch._check(features.shape[0] > 1)
     return module(features)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gatherops import _C, _library
+from gatherops import _C, _library, _torch_versions
 
 _NAME = "voxelize"
 
@@ -99,6 +99,6 @@ _op = _library.define(
     "int? max_voxels) -> (Tensor, Tensor, Tensor, Tensor)",
     lambda *inputs: _C.voxelize(*inputs),
     _fake,
-    tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
+    tags=_torch_versions.tags("dynamic_output_shape", "cudagraph_unsafe"),
 )
 _library.define_gradient(_op, _differentiate, _save)

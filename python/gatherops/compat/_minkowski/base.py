@@ -3,10 +3,11 @@
 import operator
 from collections.abc import Callable
 from functools import partialmethod
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from gatherops import _library, sparse
 from gatherops.compat._minkowski.kernels import (
@@ -133,13 +134,13 @@ class FeatureRows:
         self._F = value
 
     F = features
-    coordinates = property(operator.attrgetter("C"))
-    _manager = property(operator.attrgetter("coordinate_manager"))
-    D = dimension = property(operator.attrgetter("coordinate_manager.D"))
-    shape = property(operator.attrgetter("_F.shape"))
-    dtype = property(operator.attrgetter("_F.dtype"))
-    device = property(operator.attrgetter("_F.device"))
-    requires_grad = property(operator.attrgetter("_F.requires_grad"))
+    coordinates = property(lambda self: self.C)
+    _manager = property(lambda self: self.coordinate_manager)
+    D = dimension = property(lambda self: self.coordinate_manager.D)
+    shape = property(lambda self: self._F.shape)
+    dtype = property(lambda self: self._F.dtype)
+    device = property(lambda self: self._F.device)
+    requires_grad = property(lambda self: self._F.requires_grad)
 
     @property
     def tensor_stride(self) -> list[int]:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from gatherops import sparse
+from gatherops import _torch_versions, sparse
 from gatherops.compat._keyed_tensor import SparseConvTensor
 from gatherops.sparse._reduce import add_rows
 
@@ -44,6 +43,6 @@ def sparse_add_hash_based(*tens: SparseConvTensor) -> SparseConvTensor:
 
 def _largest_first(tensors: Sequence[SparseConvTensor]) -> Sequence[SparseConvTensor]:
     """An exported program cannot choose by its data, and keeps the given order."""
-    if torch.compiler.is_exporting():
+    if _torch_versions.is_exporting():
         return tensors
     return sorted(tensors, key=lambda x: -x.features.shape[0])

@@ -1,9 +1,10 @@
 """gatherops in place of `spconv.pytorch`."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from gatherops import sparse
 from gatherops.compat import _same_indices

@@ -193,6 +193,8 @@ def gather_features_by_pc_voxel_id(
     _library.require_indices(name, pc_voxel_id=pc_voxel_id)
     if seg_res_features.dim() == 0:
         raise ValueError(f"{name}: seg_res_features must have a row for each voxel, got shape []")
+    if pc_voxel_id.is_meta:
+        raise ValueError(f"{name}: pc_voxel_id must hold data, got a tensor on meta")
     outside = pc_voxel_id[(pc_voxel_id < -1) | (pc_voxel_id >= len(seg_res_features))]
     if len(outside):
         raise ValueError(

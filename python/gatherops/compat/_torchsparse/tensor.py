@@ -1,10 +1,11 @@
 """gatherops in place of `torchsparse.tensor` and `torchsparse.operators`."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from gatherops import _library
 from gatherops.compat._strided_sites import Ints, register_features

@@ -1,0 +1,41 @@
+"""Deformable attention as the node of the plugin that TensorRT ships."""
+
+from typing import Any
+
+import torch
+from onnx import TensorProto
+
+from gatherops.onnx._nodes import int64s, level_tables, node, op
+
+PLUGIN = "MultiscaleDeformableAttnPlugin_TRT"
+
+
+def _deform_attn(value: Any, locations: Any, weights: Any, *settings: Any) -> Any:
+    *tables, counts, _ = settings
+    shapes, starts = level_tables(*tables)
+    if starts is None:
+        pixels = op.ReduceProd(shapes, int64s([1]), keepdims=0)
+        starts = op.CumSum(pixels, op.Constant(value_int=0), exclusive=1)
+    # Its floats have one type. Narrowing the locations would move the points.
+    floats, dtype = [value, locations, weights], value.dtype
+    is_mixed = any(x.dtype != dtype for x in floats)
+    if is_mixed:
+        floats = [op.Cast(x, to=TensorProto.FLOAT) for x in floats]
+    if counts is not None:
+        by_level = [0, 0, 0, len(counts), counts[0]]
+        floats[1] = op.Reshape(floats[1], int64s([*by_level, 2]))
+        floats[2] = op.Reshape(floats[2], int64s(by_level))
+    levels = (op.Cast(x, to=TensorProto.INT32) for x in (shapes, starts))
+    by_head = node(
+        "trt.plugins",
+        PLUGIN,
+        (floats[0], *levels, *floats[1:]),
+        plugin_version="1",
+        plugin_namespace="",
+    )
+    by_head.dtype = floats[0].dtype if not is_mixed else type(dtype).FLOAT
+    output = op.Reshape(by_head, int64s([0, 0, -1]))
+    return op.Cast(output, to=int(dtype)) if is_mixed else output
+
+
+TRANSLATIONS = {torch.ops.gatherops.deform_attn.default: _deform_attn}
