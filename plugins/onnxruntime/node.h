@@ -47,7 +47,8 @@ class Run final : Executor {
 
   /// A few numbers that the operator keeps on the host. `count` is how many there must be.
   template <class T>
-  std::span<const T> numbers(std::size_t index, std::optional<std::int64_t> count = {}) const {
+  [[nodiscard]] std::span<const T> numbers(std::size_t index,
+                                           std::optional<std::int64_t> count = {}) const {
     const TensorView view = host_input(index, kDTypeOf<T>, count);
     return {static_cast<const T*>(view.data()), static_cast<std::size_t>(view.shape()[0])};
   }

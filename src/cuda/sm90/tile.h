@@ -44,8 +44,8 @@ GATHEROPS_DEVICE void gather(PanelTile<kRows, kColumns>& tile, RowAddress found,
     const RowAddress row = shuffle_of_eight(found, pass);
     GATHEROPS_UNROLL
     for (int panel = 0; panel < kColumns / kPanelColumns; ++panel) {
-      const RowAddress from = row + 16U * pack + RowAddress{kPanelRowBytes} * panel;
-      start_copy(to + pass * 16 * kPanelRowBytes + panel * tile.kPanelBytes,
+      const RowAddress from = row + RowAddress{16} * pack + RowAddress{kPanelRowBytes} * panel;
+      start_copy(to + (pass * 16 * kPanelRowBytes + panel * tile.kPanelBytes),
                  reinterpret_cast<const void*>(from),  // NOLINT(performance-no-int-to-ptr)
                  row != 0 && pack * 8 + panel * kPanelColumns < columns);
     }
@@ -137,7 +137,7 @@ GATHEROPS_DEVICE void scatter(PanelTile<kRows, kColumns>& tile, const Sums<kColu
     GATHEROPS_UNROLL
     for (int panel = 0; panel < kColumns / kPanelColumns; ++panel) {
       const Words words = load16(tile.pack_at(row, pack) + own + panel * tile.kPanelBytes);
-      const RowAddress to = start + 16U * pack + RowAddress{kPanelRowBytes} * panel;
+      const RowAddress to = start + RowAddress{16} * pack + RowAddress{kPanelRowBytes} * panel;
       if (start != 0 && pack * 8 + panel * kPanelColumns < columns)
         store16_global(reinterpret_cast<void*>(to), words);  // NOLINT(performance-no-int-to-ptr)
     }

@@ -72,7 +72,9 @@ GATHEROPS_DEVICE void gather_keys(const Arguments& a, Shared<S>& shared, Sweep& 
   int steps = sweep.steps;
   GATHEROPS_NO_UNROLL
   do {
-    const bool is_bad = static_cast<std::uint64_t>(next_page) >= static_cast<unsigned>(a.blocks);
+    const auto wrapped_page = static_cast<std::uint64_t>(next_page);
+    const std::uint64_t pages = static_cast<unsigned>(a.blocks);
+    const bool is_bad = wrapped_page >= pages;
     if (key < end && is_bad) sweep.broken = true;
     const bool exists = key < end && !is_bad;
     // Unsigned factors spare the products their signs.
