@@ -1,6 +1,5 @@
 """gatherops.onnx.export, in a real ONNX Runtime and at other sizes than those exported."""
 
-import copy
 import subprocess
 from collections import Counter
 
@@ -22,7 +21,7 @@ from gatherops import sparse
 from gatherops.compat._spconv import pytorch as spconv
 from sparse_oracle import random_coords
 from support import assert_same_bits, needs_torch, sweep
-from test_export import Detector, Sampler, assert_same_answer
+from test_export import Detector, Sampler, assert_same_answer, stock_and_patched
 
 pytestmark = needs_torch("2.6", "its ONNX exporter takes no translations")
 FREE = getattr(torch.export.Dim, "DYNAMIC", None)
@@ -134,15 +133,16 @@ def test_each_form_of_fused_node_gets_its_own_formula():
 def test_a_patched_detector_runs_at_another_batch_size(family, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")  # ONNX has no assertions.
     stock, inputs, layers = tiny_detectors.build(family)
-    stock = Detector(stock).eval()
-    patched = copy.deepcopy(stock)
-    gatherops.patch(patched)
+    stock, patched = stock_and_patched(Detector(stock))
     images = inputs["pixel_values"]
     model = gatherops.onnx.export(patched, (images,), dynamic_shapes=[{0: FREE}])
     assert our_nodes(model) == {"FusedDeformAttn": layers}
     other = torch.randn(len(images) + 1, *images.shape[1:])
     for library in (True, False):
-        assert_same_answer(session_of(model, library)(other)[0], stock(other))
+        boxes, expected = session_of(model, library)(other)[0], stock(other)
+        # Queries whose scores tie come in any order.
+        order = torch.cdist(expected, boxes).argmin(2, keepdim=True)
+        assert_same_answer(boxes.take_along_dim(order, 1), expected)
 
 
 def native_unet():
