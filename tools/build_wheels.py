@@ -6,6 +6,7 @@ The compilers come from conda-forge, with the C library of manylinux_2_28.
 import argparse
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,8 @@ DIST = ROOT / "dist"
 WORK = ROOT / "build" / "wheel"
 PLATFORM = "manylinux_2_28_x86_64"
 # CUDA 12.8 is the first with sm_120, and like every 12.x it runs on drivers from 525 on.
-TOOLS = ["gxx_linux-64=12", "sysroot_linux-64=2.28", "cuda-nvcc-impl=12.8", "cuda-version=12.8"]
+CUDA = ["cuda-nvcc-impl=12.8", "cuda-version=12.8"]
+TOOLS = ["gxx_linux-64=12", "sysroot_linux-64=2.28", "ccache", *CUDA]
 
 
 async def _install_tools(prefix: Path) -> None:
@@ -30,7 +32,12 @@ async def _install_tools(prefix: Path) -> None:
 
 def _environment(tools: Path) -> dict[str, str]:
     compiler = str(tools / "bin" / "x86_64-conda-linux-gnu-g++")
+    ccache = str(tools / "bin" / "ccache")
     return os.environ | {
+        # For each further version of Python, only the bindings compile again.
+        "CMAKE_CXX_COMPILER_LAUNCHER": ccache,
+        "CMAKE_CUDA_COMPILER_LAUNCHER": ccache,
+        "CCACHE_DIR": str(WORK / "ccache"),
         "CXX": compiler,
         "CUDAHOSTCXX": compiler,
         "CUDACXX": str(tools / "bin" / "nvcc"),
@@ -42,11 +49,6 @@ def _environment(tools: Path) -> dict[str, str]:
 
 
 def _build(python: str, tools: Path, folder: str) -> None:
-    """All versions of Python share one build tree, so only the bindings compile again."""
-    venv = WORK / Path(python).name
-    subprocess.run([python, "-m", "venv", venv], check=True)
-    pip = [sys.executable, "-m", "pip", "--python", str(venv / "bin" / "python")]
-    subprocess.run([*pip, "install", "--quiet", "--group", "build"], check=True, cwd=ROOT)
     defines = {
         "GATHEROPS_CUDA": "ON",
         "GATHEROPS_DOWNLOAD_DIR": ROOT / "build" / "downloads",
@@ -54,7 +56,8 @@ def _build(python: str, tools: Path, folder: str) -> None:
         "CMAKE_UNITY_BUILD_BATCH_SIZE": 16,
     }
     options = [f"-Ccmake.define.{name}={value}" for name, value in defines.items()]
-    options += ["--no-deps", "--no-build-isolation", f"-Cbuild-dir={WORK / 'tree'}"]
+    options += ["--no-deps", f"-Cbuild-dir={WORK / 'tree'}"]
+    pip = [sys.executable, "-m", "pip", "--python", shutil.which(python) or python]
     subprocess.run(
         [*pip, "wheel", *options, "--wheel-dir", folder, str(ROOT)],
         check=True,
