@@ -14,7 +14,8 @@ import gatherops
 from gatherops.compat import _install
 from support import ROOT
 
-MODULES = ["", ".sparse", ".sparse.nn", ".compat", ".compat.mmcv", ".compat.vllm"]
+MODULES = ["", ".sparse", ".sparse.nn", ".onnx", ".compat", ".compat.mmcv", ".compat.vllm"]
+C_HEADER = ROOT / "include" / "gatherops" / "c_api.h"
 OPERATORS = {"__init__", "__call__", "__add__", "__radd__", "__len__", "__getitem__"}
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 INHERITED = "as in torch, whichever version that is"
@@ -22,16 +23,22 @@ VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 
 
 def describe():
-    return {"python": _python(), "ops": _ops(), "c++": _cpp(), "flags": _flags()}
+    return {"python": _python(), "ops": _ops(), "c++": _cpp(), "c": _c(), "flags": _flags()}
 
 
 def breaks(released, current):
     """What a program written against `released` could no longer do."""
-    rules = {"python": _binds_alike, "ops": _op_extends, "c++": _extends, "flags": _contains}
+    rules = {
+        "python": _binds_alike,
+        "ops": _op_extends,
+        "c++": _extends,
+        "c": _c_extends,
+        "flags": _contains,
+    }
     return [
         f"{part}: {name} was {old}, and is {current[part].get(name, 'gone')}"
         for part, keeps in rules.items()
-        for name, old in released[part].items()
+        for name, old in released.get(part, {}).items()
         if name not in current[part] or not keeps(old, current[part][name])
     ]
 
@@ -115,8 +122,26 @@ def _cpp():
     found = {}
     for header in sorted((ROOT / "include").rglob("*.h")):
         found[f"#include <{header.relative_to(ROOT / 'include')}>"] = []
-        _namespace(found, "", cxxheaderparser.simple.parse_file(header).namespace)
+        if header != C_HEADER:
+            _namespace(found, "", cxxheaderparser.simple.parse_file(header).namespace)
     return found
+
+
+def _c():
+    """The binary interface: compiled programs keep their structs' layouts and their calls."""
+    text = re.sub(r"^#.*", "", C_HEADER.read_text(), flags=re.MULTILINE)
+    scope = cxxheaderparser.simple.parse_string(text).namespace
+    found = {typedef.name: [typedef.type.format()] for typedef in scope.typedefs}
+    for function in scope.functions:
+        _function(found, "", function)
+    _types(found, "", scope)
+    return {name: parts for name, parts in found.items() if not name.endswith("must override")}
+
+
+def _c_extends(old, new):
+    """Only an enum, or a struct that holds its own size, may grow."""
+    may_grow = old[0] == "size_t struct_size" or " = " in old[0]
+    return new[: len(old)] == old and (may_grow or new == old)
 
 
 def _namespace(found, prefix, scope):

@@ -89,6 +89,23 @@ class EveryOp(torch.nn.Module):
         return merged, sampled, convolved, sparse.max_pool(points[:6], listed)
 
 
+class EveryNode(EveryOp):
+    def forward(self, x, points):
+        locations = points[:4].view(1, 1, 2, 1, 4, 2)
+        sampled = gatherops.deform_attn(x, [(2, 3)], locations, locations[..., 0])
+        boxes = points[:1].view(1, 1, 1, 4)
+        fused = gatherops.fused_deform_attn(x, [(2, 3)], boxes, locations, locations[..., 1])
+        voxels = sparse.voxelize(points, 0.25, (0, 0, 0, 1, 1, 1))
+        coords = torch.nn.functional.pad(voxels.coords, (1, 0))
+        kmap = sparse.kernel_map(coords, (4, 4, 4), 3, stride=2, padding=1)
+        rows = (points[:, 3] * 6).long()
+        listed = sparse.KernelMap.from_pairs(
+            rows, rows // 2, rows % 2, num_in=6, num_out=3, kernel_size=2
+        )
+        convolved = sparse.conv(voxels.features, self.weight, kmap, activation="relu")
+        return sampled, fused, convolved, sparse.max_pool(points[:6], listed)
+
+
 def run(model, arguments, keywords):
     """The model's main results, and the names of our ops that ran."""
     with torch.no_grad(), counted_ops() as counts:
@@ -136,3 +153,10 @@ def write(folder):
         node.meta.pop("stack_trace", None)  # It names this machine's folders.
     torch.export.save(program, folder / "exported.pt2")
     torch.save(_call(program.module(), *inputs), folder / "exported_call.pt")
+
+    model = EveryNode().eval()
+    graph = gatherops.onnx.export(model, inputs)
+    for node in graph.graph.node:
+        node.ClearField("metadata_props")  # Likewise.
+    (folder / "exported.onnx").write_bytes(graph.SerializeToString())
+    torch.save(_call(model, *inputs), folder / "onnx_call.pt")

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import interface
 import stored
+from support import needs_torch
+from test_onnx import session_of
 
 HERE = Path(__file__).parent
 
@@ -60,6 +62,9 @@ OPTIONS = "gatherops::sparse::KernelMapOptions"
         ("ops", OP, lambda s: s.replace("maximum", "largest"), True),
         ("c++", OPTIONS, lambda fields: [*fields, "int more = 0"], False),
         ("c++", OPTIONS, lambda fields: ["int more = 0", *fields], True),
+        ("c", "gatherops_rope_args", lambda fields: [*fields, "int64_t more"], False),
+        ("c", "gatherops_rope_args", lambda fields: [fields[0], *fields[:0:-1]], True),
+        ("c", "gatherops_tensor", lambda fields: [*fields, "int64_t more"], True),
         ("flags", "check", lambda flags: flags[1:], True),
     ],
 )
@@ -101,6 +106,13 @@ def test_pickled_patched_models_run_on_our_kernels(path):
     assert_runs_as_recorded(saved["model"], saved)
 
 
+@each("exported.onnx")
+def test_onnx_graphs_run(path):
+    call = load(path.with_name("onnx_call.pt"))
+    assert_close(session_of(path)(*call["arguments"]), call["results"], rtol=1e-4, atol=1e-5)
+
+
+@needs_torch("2.10", "it cannot open the programs that later versions save")
 @each("exported.pt2")
 def test_exported_programs_run(path):
     call = load(path.with_name("exported_call.pt"))
