@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <vector>
 
 #include "gatherops/thread_pool.h"
@@ -27,18 +28,29 @@ struct alignas(64) TaskRun {
   Index end = 0;
 };
 
+std::fenv_t float_environment() {
+  std::fenv_t environment;
+  std::fegetenv(&environment);
+  return environment;
+}
+
 struct Schedule {
   std::vector<TaskRun> runs;
   detail::TaskFunction function;
   const void* state;
+  std::fenv_t callers_environment = float_environment();
 };
 
 void work(void* opaque, int worker) noexcept {
-  auto& [runs, function, state] = *static_cast<Schedule*>(opaque);
+  auto& [runs, function, state, callers_environment] = *static_cast<Schedule*>(opaque);
+  // Each thread has its own rounding and flush-to-zero modes, and any may take any task.
+  const std::fenv_t own_environment = float_environment();
+  std::fesetenv(&callers_environment);
   for (std::size_t turn = 0; turn < runs.size(); ++turn) {
     TaskRun& run = runs[(worker + turn) % runs.size()];
     for (Index task = run.next++; task < run.end; task = run.next++) function(state, worker, task);
   }
+  std::fesetenv(&own_environment);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <latch>
 #include <thread>
 #include <vector>
@@ -67,6 +68,25 @@ TEST(ThreadPool, ATaskMayUseThePoolItself) {
     successes += runs_each_task_once(&pool, 2, 9) ? 1 : 0;
   });
   EXPECT_EQ(successes, 4);
+}
+
+TEST(ThreadPool, WorkersRoundAsTheCallerDoesUntilTheCallEnds) {
+  ThreadPool pool(3);
+  meet(pool, 3);  // A thread that started later would inherit the mode.
+  std::latch during(3);
+  std::fesetround(FE_UPWARD);
+  parallel_for({.executor = &pool}, 3, 3, [&](int /*worker*/, Index /*task*/) {
+    during.arrive_and_wait();
+    EXPECT_EQ(std::fegetround(), FE_UPWARD);
+  });
+  std::fesetround(FE_TONEAREST);
+
+  std::latch after(3);
+  const auto expect_nearest = [](void* latch, int /*index*/) noexcept {
+    static_cast<std::latch*>(latch)->arrive_and_wait();
+    EXPECT_EQ(std::fegetround(), FE_TONEAREST);
+  };
+  pool.run(3, expect_nearest, &after);
 }
 
 TEST(ThreadPool, HasThreadsAgainAfterFork) {

@@ -55,3 +55,4 @@ def _fresh_torch_state():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+    torch.set_flush_denormal(False)  # Loading code from torch 2.5's Inductor turns it on.

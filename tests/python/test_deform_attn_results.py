@@ -167,6 +167,20 @@ def test_same_bits_at_any_thread_count(dtype, heads, queries):
         assert_same_bits(problem.ours(), expected)
 
 
+def test_every_thread_flushes_subnormals_if_the_caller_does(backend):
+    if backend == "cuda":
+        pytest.skip("the mode is the CPU's")
+    value = torch.full((1, 64, 1, 64), 1e-39)
+    locations, weights = torch.rand(1, 20000, 1, 1, 4, 2), torch.rand(1, 20000, 1, 1, 4)
+    torch.set_num_threads(2)
+    # This also starts the threads, which would otherwise inherit the mode.
+    assert gatherops.deform_attn(value, [(8, 8)], locations, weights).all()
+    torch.set_flush_denormal(True)
+    flushed = gatherops.deform_attn(value, [(8, 8)], locations, weights)
+    torch.set_flush_denormal(False)
+    assert not flushed.any()
+
+
 def test_same_bits_whatever_the_batch_mates_and_strides():
     problem = make_problem(batch=5, queries=50, channels=40)
     together = problem.ours()
