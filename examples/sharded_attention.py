@@ -53,6 +53,16 @@ def join(output: Tensor, lse: Tensor) -> Tensor:
     return functools.reduce(lambda a, b: gatherops.merge_attention(*a, *b), parts)[0]
 
 
+def leave_group() -> None:
+    """End the process group."""
+    # Torch 2.5 deadlocks if a Gloo thread frees a collective's tensors while the group ends.
+    # A barrier's handle keeps the unfreed ones alive, so it has to outlast the group.
+    handle = dist.barrier(async_op=True)
+    assert handle is not None
+    handle.wait()
+    dist.destroy_process_group()
+
+
 def main() -> int:
     """Decode some tokens; the status is 1 if a result differs from that of one whole cache."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -76,7 +86,7 @@ def main() -> int:
     torch.set_default_device(device)
     if options.train:
         status = sharded_training.train(options.context, options.steps)
-        dist.destroy_process_group()
+        leave_group()
         return status
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
@@ -100,7 +110,7 @@ def main() -> int:
         output = join(*shard.attend(q))
         if whole is not None:
             worst = worst.maximum((output - whole.attend(q)[0]).abs().max())
-    dist.destroy_process_group()
+    leave_group()
 
     if rank == 0:
         print(f"Rank 0 of {ranks} holds {shard.held} of {total} tokens.")

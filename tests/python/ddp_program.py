@@ -138,4 +138,6 @@ sparse_network(
     lambda features, coords, *_: _torchsparse.SparseTensor(features, coords.roll(-1, 1)),
     "F",
 )
+handle = dist.barrier(async_op=True)  # See leave_group in examples/sharded_attention.py.
+handle.wait()
 dist.destroy_process_group()
