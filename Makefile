@@ -85,7 +85,7 @@ test-models: build .venv/.group-test
 test-large: build .venv/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)
 
-test-install: wheel .venv/.group-test
+test-install: build wheel .venv/.group-test
 	$(BIN)/python -m pytest -m install $(ARGS)
 
 wheel: .venv/.group-build .venv/.group-wheel
