@@ -30,6 +30,10 @@ class _Side(NamedTuple):
     coords: Tensor | None = None
     shape: tuple[int, ...] | None = None
 
+    def lists(self) -> tuple[Tensor, Tensor, Tensor]:
+        # By name, because torch 2.6's compiler cannot slice a named tuple.
+        return self.order, self.own, self.other
+
 
 class KernelMap:
     """The pairs (input row, output row) of each tap. One map serves any number of layers.
@@ -114,7 +118,8 @@ class KernelMap:
         return in_rows.long(), self._outputs.order[self._outputs.own].long(), taps
 
     def _slots(self) -> list[Tensor | None]:
-        return [self._tap_starts, *self._inputs[:4], *self._outputs[:4]]
+        inputs, outputs = self._inputs, self._outputs
+        return [self._tap_starts, *inputs.lists(), inputs.coords, *outputs.lists(), outputs.coords]
 
     @property
     def _tensors(self) -> list[Tensor]:
@@ -261,7 +266,7 @@ def map_tensors(op_name: str, kmap: KernelMap) -> tuple[Tensor, ...]:
     """A map in the order of `MAP_SCHEMA`."""
     if not isinstance(kmap, KernelMap):
         raise TypeError(f"{op_name}: kmap must be a KernelMap, got {type(kmap).__name__}")
-    return (kmap._tap_starts, *kmap._inputs[:3], *kmap._outputs[:3])
+    return (kmap._tap_starts, *kmap._inputs.lists(), *kmap._outputs.lists())
 
 
 def same_pairs(a: KernelMap, b: KernelMap) -> bool:
