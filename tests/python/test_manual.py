@@ -17,8 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
 def test_its_python_runs(page):
-    if page.name == "export.md" and torch.__version__ < "2.6":
-        pytest.skip("gatherops.onnx.export needs torch 2.6")
+    if page.name == "export.md" and torch.__version__ < "2.7":
+        pytest.skip("gatherops.onnx.export needs torch 2.7")
     # Each page gets a process of its own, and all share one import of torch.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["torch"])

@@ -23,7 +23,7 @@ from sparse_oracle import random_coords
 from support import assert_same_bits, needs_torch, sweep
 from test_export import Detector, Sampler, assert_same_answer, stock_and_patched
 
-pytestmark = needs_torch("2.6", "its ONNX exporter takes no translations")
+pytestmark = needs_torch("2.7", "gatherops.onnx.export refuses it")
 FREE = getattr(torch.export.Dim, "DYNAMIC", None)
 GRID = (9, 12, 12)
 LEVELS = ((6, 7), (3, 4))

@@ -49,7 +49,7 @@ def export(
     Raises:
         TypeError: For a model that is not a module.
         ValueError: For an unknown target, or an operator that the target does not have.
-        ImportError: Without onnxscript, or with a torch older than 2.6.
+        ImportError: Without onnxscript, or with a torch older than 2.7.
     """
     if target not in ("onnxruntime", "tensorrt"):
         raise ValueError(f"{_NAME}: target must be 'onnxruntime' or 'tensorrt', got {target!r}")
@@ -57,8 +57,9 @@ def export(
         raise TypeError(f"{_NAME}: model must be a torch.nn.Module, got {type(model).__name__}")
     if not torch_options.pop("dynamo", True):
         raise ValueError(f"{_NAME}: dynamo must be True, as the older exporter lacks our operators")
-    if torch.__version__ < "2.6" or importlib.util.find_spec("onnxscript") is None:
-        raise ImportError(f"{_NAME} needs torch 2.6 or later, and `pip install onnx onnxscript`")
+    # The exporter of 2.6 fails on batch norm, and fixes the batch size of a detector.
+    if torch.__version__ < "2.7" or importlib.util.find_spec("onnxscript") is None:
+        raise ImportError(f"{_NAME} needs torch 2.7 or later, and `pip install onnx onnxscript`")
     from gatherops.onnx import _graph
 
     external_data = torch_options.pop("external_data", None)
