@@ -136,7 +136,6 @@ def conv3d(
         out_stride = tuple(map(math.prod, axes))
         step = _step_down(input, size, stride, dilation)
         level, kmap = step.coarse, step.kmap
-    input.kmaps[out_stride] = level
     # The first axis runs fastest through an odd number of taps, and the last through an even one.
     channels = weight.shape[-2:]
     if math.prod(size) % 2:
@@ -145,5 +144,8 @@ def conv3d(
         weight = weight.reshape(*size, *channels).permute(2, 1, 0, 3, 4)
     feats = sparse.conv(input.feats, weight, kmap, bias)
     coords = input.coords if step.fine is step.coarse else level.coords
-    input.cmaps.setdefault(out_stride, coords)
-    return SparseTensor(feats, coords, out_stride, cmaps=input.cmaps, kmaps=input.kmaps)
+    output = SparseTensor(feats, coords, out_stride, cmaps=input.cmaps, kmaps=input.kmaps)
+    # Last, as the compilers of torch 2.6 to 2.9 drop the older items of an edited dict passed on.
+    output.kmaps[out_stride] = level
+    output.cmaps.setdefault(out_stride, coords)
+    return output
