@@ -26,8 +26,23 @@ def _export_is_on_the_stack() -> bool:
     return frame is not None
 
 
-# The stand-in knows only `strict=False`.
-is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", _export_is_on_the_stack)
+def _run_while_tracing(question: Callable[[], bool]) -> Callable[[], bool]:
+    """As `torch.compiler.assume_constant_result`, which would import the whole compiler."""
+
+    def ask() -> bool:
+        return question()
+
+    ask._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return ask
+
+
+# Dynamo has taken torch's own function to be true in `torch.compile` too, unless made to call it.
+# Before torch 2.8, the answer is true only for `strict=False`.
+is_exporting = (
+    _run_while_tracing(torch.compiler.is_exporting)
+    if hasattr(torch.compiler, "is_exporting")
+    else _export_is_on_the_stack
+)
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

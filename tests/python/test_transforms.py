@@ -10,10 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gatherops
 from entry_points import ENTRY_POINTS, table_of
-from gatherops import sparse
+from gatherops import _torch_versions, sparse
 from gatherops.compat import mmcv
 from gatherops.compat._spconv import pytorch as spconv
 from sparse_oracle import random_coords
+from support import NEW_TORCH
 
 GRID = (4, 5, 5)
 with torch.random.fork_rng(devices=[]):
@@ -148,6 +149,13 @@ def test_dynamo_stays_out_of_an_op_that_runs_eagerly_in_compiled_code(mode):
     torch.compiler.reset()
     with mode():
         assert_close(torch.compile(function, backend="eager")(*inputs), function(*inputs))
+
+
+def test_compiling_is_not_taken_for_exporting():
+    model, zero = Wrapped(lambda x: x + int(_torch_versions.is_exporting())), torch.zeros(1)
+    assert torch.compile(model, backend="eager", fullgraph=True)(zero) == 0
+    for strict in {False, NEW_TORCH}:
+        assert torch.export.export(model, (zero,), strict=strict).module()(zero) == 1
 
 
 def test_a_second_func_grad_is_right_or_raises():
