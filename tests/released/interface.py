@@ -43,7 +43,7 @@ def breaks(released, current):
     ]
 
 
-def _python():
+def public_modules():
     modules = {f"gatherops{name}": import_module(f"gatherops{name}") for name in MODULES}
     # The drop-ins' own modules, so that the real packages stay importable in this process.
     for table in (*_install._DROP_INS.values(), _install._CUMM):
@@ -52,8 +52,12 @@ def _python():
             for name, source in table.items()
             if source
         }
+    return modules
+
+
+def _python():
     found, listed = {}, set()
-    for prefix, module in modules.items():
+    for prefix, module in public_modules().items():
         found[prefix] = None
         for name in module.__all__:
             member = getattr(module, name)
@@ -201,13 +205,13 @@ def _flags():
     program = """if True:
         import contextlib
         from gatherops.__main__ import main
-        for command in ("info", "check", "bench"):
+        for command in ("info", "check", "bench", "run"):
             with contextlib.suppress(SystemExit):
                 main([command, "--help"])
     """
     text = subprocess.check_output([sys.executable, "-c", program], text=True)
     return {
-        usage.split()[0]: sorted(set(re.findall(r"^  (--[\w-]+)", usage, flags=re.MULTILINE)))
+        usage.split()[0]: sorted(set(re.findall(r"^  (--[\w-]+|-m)", usage, flags=re.MULTILINE)))
         for usage in text.split("usage: python -m gatherops ")[1:]
     }
 

@@ -1,4 +1,4 @@
-"""Records the last commit as a release, in a folder named after it: `make record-release`."""
+"""`make record-release`: records the last commit in a folder named after its version."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
+import gatherops
 import interface
 import stored
 from support import ROOT
@@ -19,7 +20,7 @@ def git(*arguments):
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
 
-folder = Path(__file__).parent / git("rev-parse", "--short=7", "HEAD")
+folder = Path(__file__).parent / gatherops.__version__
 if git("status", "--porcelain", "python", "include", "src", "bindings"):
     sys.exit("The library differs from the last commit; commit it first.")
 if folder.exists():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,8 @@ def assert_runs_as_recorded(model, call):
     results, ops = stored.run(model, call["arguments"], call["keywords"])
     assert_close(results, call["results"], rtol=1e-4, atol=1e-5)
     assert ops
-    assert set(call["ops"]) - {"gatherops::sparse_kernel_map"} <= set(ops)
+    # A stored input may bring its maps.
+    assert {op for op in call["ops"] if "kernel_map" not in op} <= set(ops)
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +68,7 @@ OPTIONS = "gatherops::sparse::KernelMapOptions"
         ("c", "gatherops_rope_args", lambda fields: [fields[0], *fields[:0:-1]], True),
         ("c", "gatherops_tensor", lambda fields: [*fields, "int64_t more"], True),
         ("flags", "check", lambda flags: flags[1:], True),
+        ("flags", "run", lambda flags: [x for x in flags if x != "-m"], True),
     ],
 )
 def test_planted_changes_are_judged_rightly(current, part, name, change, is_break):
@@ -90,8 +93,21 @@ def test_pickled_networks_and_their_inputs_run_and_train(path):
     saved = load(path)
     model = saved["model"]
     assert_runs_as_recorded(model, saved)
-    model(*saved["arguments"]).features.sum().backward()
+    stored.features_of(model(*saved["arguments"])).sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@each("model_*.pt")
+def test_pickled_models_and_tensors_run(path):
+    saved = load(path)
+    assert_runs_as_recorded(saved["model"], saved)
+
+
+@each("references.json")
+def test_pickled_functions_and_classes_are_todays(path):
+    current = stored.public_objects()
+    for name, text in json.loads(path.read_text()).items():
+        assert pickle.loads(text.encode()) is current[name], name
 
 
 @each("patched_*.pt")
@@ -113,7 +129,7 @@ def test_onnx_graphs_run(path):
 
 
 @needs_torch("2.10", "it cannot open the programs that later versions save")
-@each("exported.pt2")
+@each("*.pt2")
 def test_exported_programs_run(path):
-    call = load(path.with_name("exported_call.pt"))
+    call = load(path.with_name(f"{path.stem}_call.pt"))
     assert_runs_as_recorded(torch.export.load(path).module(), call)
