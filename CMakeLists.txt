@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(gatherops VERSION 0.1.0 LANGUAGES CXX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/gatherops/version.h)
+file(READ include/gatherops/version.h version_header)
+string(REGEX MATCH "GATHEROPS_VERSION \"([0-9.]+)\"" version_line "${version_header}")
+project(gatherops VERSION ${CMAKE_MATCH_1} LANGUAGES CXX)
 
 option(GATHEROPS_PYTHON "Build the Python module" OFF)
 option(GATHEROPS_ONNXRUNTIME "Build the operators for ONNX Runtime" ${PROJECT_IS_TOP_LEVEL})

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image, ImageDraw, ImageOps
@@ -94,9 +95,15 @@ def load_photograph(path: Path | None) -> Image.Image:
 
         return Image.fromarray(skimage.data.coffee())
     try:
-        return ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+        image = ImageOps.exif_transpose(Image.open(path))
     except OSError as error:
         raise SystemExit(f"Could not read the photograph {path}: {error}") from None
+    # Pillow's conversion would clip wider numbers at 255.
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise SystemExit(f"The photograph {path} does not say what is white; save it in 8 bits.")
+    return image.convert("RGB")
 
 
 def draw_boxes(detector: Detector, output: Any, image: Image.Image, threshold: float) -> int:

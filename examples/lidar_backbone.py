@@ -86,11 +86,16 @@ def main() -> None:
         type=Path,
         help="a KITTI or nuScenes .bin, .npy, .pcd or .ply (default: simulated)",
     )
+    lidar.add_columns_option(parser)
     parser.add_argument("--runs", type=int, default=5)
     devices.add_option(parser)
     options = parser.parse_args()
     try:
-        points = lidar.read_scan(options.scan) if options.scan else lidar.simulated_scan()
+        points = (
+            lidar.read_scan(options.scan, options.columns)
+            if options.scan
+            else lidar.simulated_scan()
+        )
     except (OSError, ValueError) as error:
         sys.exit(f"Could not read the scan {options.scan}: {error}")
 

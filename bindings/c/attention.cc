@@ -17,10 +17,22 @@ void forbid_tables(const Call& call, const gatherops_attention_args& args, Keys 
   }
 }
 
+/// Zero cannot say whether a flag is false or was forgotten, which would leak the future in
+/// prefill.
+bool is_causal(const Call& call, const gatherops_attention_args& args, Keys keys) {
+  if (args.causal != 0 && args.non_causal != 0)
+    call.fail("args.causal and non_causal", "must not both be set");
+  const bool may_see_future =
+      args.cu_seqlens_q != nullptr || args.q_offset != nullptr || args.q_offsets != nullptr;
+  if (keys == Keys::kPaged && may_see_future && args.causal == 0 && args.non_causal == 0)
+    call.fail("args.causal or non_causal", "must be set with cu_seqlens_q or a q_offset");
+  return args.causal != 0;
+}
+
 AttentionOptions options_of(const Call& call, const gatherops_attention_args& args, Keys keys) {
   forbid_tables(call, args, keys);
   AttentionOptions options{
-      .causal = args.causal != 0,
+      .causal = is_causal(call, args, keys),
       .mask = GATHEROPS_OPTIONAL(args.mask),
       .window = {value_at(args.window_left), value_at(args.window_right)},
       .scale = value_at(args.scale),
@@ -29,20 +41,23 @@ AttentionOptions options_of(const Call& call, const gatherops_attention_args& ar
       .sinks = GATHEROPS_OPTIONAL(args.sinks),
       .lse = GATHEROPS_OPTIONAL(args.lse),
       .dropout_p = args.dropout_p,
-      .dropout_seed = args.dropout_seed,
       .precision = args.fast_precision != 0 ? Precision::kFast : Precision::kStrict};
   if (args.q_offset != nullptr) {
     call.forbid("args.q_offsets", args.q_offsets);
     options.q_offset = *args.q_offset;
   }
   if (args.q_offsets != nullptr) options.q_offset = TensorView(GATHEROPS_TENSOR(args.q_offsets));
+  if (args.dropout_seed != 0) {
+    call.forbid("args.dropout_seed_tensor", args.dropout_seed_tensor);
+    options.dropout_seed = args.dropout_seed;
+  }
   if (args.dropout_seed_tensor != nullptr)
     options.dropout_seed = TensorView(GATHEROPS_TENSOR(args.dropout_seed_tensor));
   return options;
 }
 
 CacheScale scale_of(const Call& call, std::string_view name, const gatherops_cache_scale& scale) {
-  if (scale.each == nullptr) return value_at(scale.all).value_or(1);
+  if (scale.each == nullptr) return scale.all != nullptr ? CacheScale(*scale.all) : CacheScale();
   if (scale.all != nullptr) call.fail(name, "must be a number or a tensor, got both");
   return TensorView(call.tensor(name, scale.each));
 }

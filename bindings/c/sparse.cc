@@ -37,7 +37,8 @@ gatherops_status gatherops_kernel_map_create(const gatherops_context* context,
         .submanifold = args.submanifold != 0,
         .transposed = args.transposed != 0,
         .out_coords = GATHEROPS_OPTIONAL(args.out_coords),
-        .offsets = GATHEROPS_OPTIONAL(args.offsets)};
+        .offsets = GATHEROPS_OPTIONAL(args.offsets),
+        .keep_repeats = args.keep_repeats != 0};
     const Dims shape = call.dims("args.spatial_shape", args.spatial_shape);
     hand_over(call,
               sparse::kernel_map(call.context(), GATHEROPS_TENSOR(args.coords), shape, options),
@@ -107,6 +108,9 @@ gatherops_status gatherops_sparse_conv_backward(
   return guarded(__func__, context, [&](const Call& call) {
     const auto args = call.read("args", given);
     const auto gradients = call.read("gradients", given_gradients);
+    if (args.relu != 0) {
+      call.fail("args.relu", "must be 0 in this call; zero gradients.output where the output is 0");
+    }
     sparse::conv_backward(
         call.context(), GATHEROPS_TENSOR(args.features), GATHEROPS_TENSOR(args.weight),
         call.required("args.map", args.map).map, GATHEROPS_TENSOR(gradients.output),

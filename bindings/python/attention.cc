@@ -46,7 +46,7 @@ std::array<CacheScale, 2> read_scales(const Borrower& borrow, const nb::tuple& i
                                       std::size_t first) {
   const auto read = [&](std::string_view name, std::size_t at) -> CacheScale {
     if (in.size() > at && !in[at].is_none()) return TensorView(borrow(name, in[at]));
-    return in.size() > at + 2 ? nb::cast<double>(in[at + 2]) : 1;
+    return in.size() > at + 2 ? nb::cast<double>(in[at + 2]) : 1.0;
   };
   return {read("k_scale", first), read("v_scale", first + 1)};
 }

@@ -3,6 +3,7 @@
 #include "bindings.h"
 #include "cuda/runtime.h"
 #include "gatherops/error.h"
+#include "gatherops/version.h"
 #include "tensors.h"
 #include "torch_context.h"
 
@@ -30,7 +31,9 @@ NB_MODULE(_C, module) {
   python::connect_tensors(torch);
   python::connect_threads(torch);
   nanobind::register_exception_translator(python::translate);
+  module.attr("version") = GATHEROPS_VERSION;
   module.def("all_plain", python::all_plain);
+  module.def("same_bytes", python::same_bytes);
   python::bind_deform_attn(module);
   python::bind_attention(module);
   python::bind_rope(module);

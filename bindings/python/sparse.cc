@@ -38,7 +38,7 @@ Dims dims_of(std::string_view op, std::string_view name, const Ints& values) {
 nb::tuple kernel_map(nb::handle coords, const Ints& spatial_shape, const Ints& kernel_size,
                      const Ints& stride, const Ints& padding, const Ints& dilation,
                      const Ints& output_padding, bool submanifold, bool transposed,
-                     nb::handle out_coords, nb::handle offsets) {
+                     bool keep_repeats, nb::handle out_coords, nb::handle offsets) {
   constexpr std::string_view kOp = "kernel_map";
   const Borrower borrow(kOp);
   const TensorView view = borrow("coords", coords);
@@ -51,7 +51,8 @@ nb::tuple kernel_map(nb::handle coords, const Ints& spatial_shape, const Ints& k
                                          submanifold,
                                          transposed,
                                          borrow.unless_none("out_coords", out_coords),
-                                         borrow.unless_none("offsets", offsets)};
+                                         borrow.unless_none("offsets", offsets),
+                                         keep_repeats};
   MapData map = MapData::of(borrow.run(
       [&](const Context& context) { return sparse::kernel_map(context, view, shape, options); }));
   if (submanifold) {  // An op cannot return one tensor twice.
@@ -183,8 +184,8 @@ void bind_sparse(nb::module_& module) {
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
   const auto left_out = nb::arg().none() = nb::none();
-  module.def("sparse_kernel_map", kernel_map, any, any, any, any, any, any, any, any, any, left_out,
-             left_out);
+  module.def("sparse_kernel_map", kernel_map, any, any, any, any, any, any, any, any, any,
+             nb::arg() = false, left_out, left_out);
   module.def("sparse_map_from_pairs", map_from_pairs);
   module.def("sparse_conv", conv, any, any, optional, optional, any, any, optional, any);
   module.def("sparse_tiles", tiles);

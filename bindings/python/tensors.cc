@@ -1,5 +1,7 @@
 #include "tensors.h"
 
+#include <cstring>
+
 #include <string>
 
 #include "exchange.h"
@@ -39,6 +41,15 @@ bool all_plain(const nb::tuple& inputs, bool gradients_matter) {
     }
   }
   return true;
+}
+
+bool same_bytes(nb::handle first, nb::handle second) {
+  const auto address = [](nb::handle tensor) {
+    return PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
+  };
+  const auto bytes = nb::cast<std::size_t>(first.attr("nbytes"));
+  return bytes == nb::cast<std::size_t>(second.attr("nbytes")) &&
+         (bytes == 0 || std::memcmp(address(first), address(second), bytes) == 0);
 }
 
 MutableTensorView Borrower::operator()(std::string_view name, nb::handle tensor) const {

@@ -16,6 +16,9 @@ void connect_tensors(const nb::module_& torch);
 /// need of a gradient if `gradients_matter`.
 bool all_plain(const nb::tuple& inputs, bool gradients_matter);
 
+/// Whether two contiguous CPU tensors of one shape and dtype hold the same bytes.
+bool same_bytes(nb::handle first, nb::handle second);
+
 /// torch's threads and memory, and its current stream on `gpu`.
 Context context_on(std::optional<int> gpu);
 

@@ -50,8 +50,9 @@ struct AttentionOptions {
   /// The chance, from 0 to 1, that a weight is set to zero after the softmax. The others are
   /// divided by 1 - dropout_p. The LSE does not change.
   double dropout_p = 0;
-  /// A number, or one index on q's device. The same seed drops the same weights on any device.
-  std::variant<std::int64_t, TensorView> dropout_seed{};
+  /// A number, or one index on q's device. Dropout needs it, and the same seed drops the same
+  /// weights on any device, so give each forward call a new one.
+  std::variant<std::monostate, std::int64_t, TensorView> dropout_seed{};
   Precision precision = Precision::kStrict;
 };
 
@@ -103,8 +104,8 @@ void varlen_attention_backward(const Context& context, const TensorView& q, cons
                                const std::optional<AttentionResults>& results = {});
 
 /// A value in a cache, times its scale, is the real value. A scale is positive: one number, or a
-/// float32 tensor [Hkv] on the cache's device.
-using CacheScale = std::variant<double, TensorView>;
+/// float32 tensor [Hkv] on the cache's device. An int8 cache needs one, and for others none is 1.
+using CacheScale = std::variant<std::monostate, double, TensorView>;
 
 /// Keys and values in pages. Slots past kv_lens, unused table entries and pages wholly before the
 /// window are never read. Both caches have q's dtype, or 8 bits, or 16 bits beside float32 queries.
@@ -113,8 +114,8 @@ struct PagedKv {
   TensorView v_cache;      ///< [blocks, page, Hkv, Dv]
   TensorView block_table;  ///< [B, pages]: key j lies in block block_table[b][j / page]
   TensorView kv_lens;      ///< [B], the new tokens included
-  CacheScale k_scale = 1.0;
-  CacheScale v_scale = 1.0;
+  CacheScale k_scale{};
+  CacheScale v_scale{};
 };
 
 /// q [T, H, D] has one token a sequence, or those that `cu_seqlens_q` [B + 1] gives.
@@ -124,11 +125,12 @@ void paged_attention(const Context& context, const TensorView& q, const PagedKv&
 
 /// Copies token t of k [T, Hkv, D] and v [T, Hkv, Dv] to slot slots[t] = block * page + offset.
 /// A negative slot is skipped, and a repeated one is an error. With a scale, or into a narrower
-/// cache, values are divided by the scale and rounded to nearest even, and they saturate.
+/// cache, values are divided by the scale and rounded to nearest even. In 8 bits, finite values
+/// saturate; for an infinity or a NaN, float8 stores NaN and int8 is an error.
 void write_kv_cache(const Context& context, const TensorView& k, const TensorView& v,
                     const MutableTensorView& k_cache, const MutableTensorView& v_cache,
-                    const TensorView& slots, const CacheScale& k_scale = 1.0,
-                    const CacheScale& v_scale = 1.0);
+                    const TensorView& slots, const CacheScale& k_scale = {},
+                    const CacheScale& v_scale = {});
 
 /// Joins attention over two disjoint sets of keys. Outputs are [..., Dv] and LSEs [...]. A part
 /// whose LSE is -inf, or +inf as FlashAttention gives for no keys, is left out.

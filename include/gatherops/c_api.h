@@ -20,7 +20,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /// Counts the releases that have added to this header.
-#define GATHEROPS_C_API_VERSION 1
+#define GATHEROPS_C_API_VERSION 2
 int32_t gatherops_c_api_version(void);
 
 typedef int32_t gatherops_status;
@@ -145,7 +145,8 @@ gatherops_status gatherops_fused_deform_attn_backward(
 
 // ---- Attention.
 
-/// One number, or a float32 tensor with one for each KV head. Neither is a scale of 1.
+/// One number, or a float32 tensor with one for each KV head. An int8 cache needs one of them,
+/// and for any other, neither is a scale of 1.
 typedef struct gatherops_cache_scale {
   const double* all;
   const gatherops_tensor* each;
@@ -175,10 +176,12 @@ typedef struct gatherops_attention_args {
   const double* scale;
   const double* softcap;
   double dropout_p;
-  int64_t dropout_seed;
+  int64_t dropout_seed;  ///< Dropout needs one that is not 0, and a new one for each forward call.
   const gatherops_tensor* dropout_seed_tensor;  ///< In place of `dropout_seed`.
   int32_t causal;
   int32_t fast_precision;
+  /// A paged call must set this or `causal`, unless each sequence's one query is its last token.
+  int64_t non_causal;
 } gatherops_attention_args;
 
 typedef struct gatherops_attention_gradients {
@@ -286,6 +289,7 @@ typedef struct gatherops_kernel_map_args {
   const gatherops_tensor* offsets;
   int32_t submanifold;
   int32_t transposed;
+  int64_t keep_repeats;
 } gatherops_kernel_map_args;
 
 typedef struct gatherops_pairs_args {
@@ -334,7 +338,7 @@ typedef struct gatherops_sparse_conv_args {
   const gatherops_tensor* bias;
   const gatherops_tensor* residual;
   int64_t groups;  ///< 0 counts as 1.
-  int64_t relu;
+  int64_t relu;    ///< The backward call refuses it, as it takes the gradient of the sum.
 } gatherops_sparse_conv_args;
 
 typedef struct gatherops_sparse_conv_gradients {

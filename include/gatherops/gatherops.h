@@ -11,3 +11,4 @@
 #include "gatherops/sparse.h"
 #include "gatherops/tensor.h"
 #include "gatherops/thread_pool.h"
+#include "gatherops/version.h"

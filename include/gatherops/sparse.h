@@ -36,6 +36,9 @@ struct KernelMapOptions {
   /// output at c reads the input at c * stride + offsets[k]; if transposed, the two change places.
   /// It needs out_coords, and the map's kernel size is {K}.
   std::optional<TensorView> offsets{};
+  /// Every row of a repeated coordinate has pairs, as in spconv. In a submanifold map, each tap
+  /// before the centre then has the opposite tap's pairs, turned around. Not with out_coords.
+  bool keep_repeats = false;
 };
 
 struct PairOptions {

@@ -42,18 +42,17 @@ DType dtype_of(ONNXTensorElementDataType type) {
   }
 }
 
-Device device_of(const OrtValue* value) {
+Device gpu_of(const OrtValue* value) {
   const OrtMemoryInfo* memory = nullptr;
   check(api->GetTensorMemoryInfo(value, &memory));
-  OrtMemoryInfoDeviceType type{};
-  api->MemoryInfoGetDeviceType(memory, &type);
-  if (type != OrtMemoryInfoDeviceType_GPU) return {};
   Device device{.type = DeviceType::kCuda};
   check(api->MemoryInfoGetId(memory, &device.index));
   return device;
 }
 
-MutableTensorView view_of(const OrtValue* value) {
+/// The node's provider says where a tensor lies. Its own label would not: from version 1.23 on,
+/// ONNX Runtime labels pinned host memory as a GPU's.
+MutableTensorView view_of(const OrtValue* value, bool on_gpu) {
   OrtTensorTypeAndShapeInfo* info = nullptr;
   check(api->GetTensorTypeAndShape(value, &info));
   const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(api->ReleaseTensorTypeAndShapeInfo)>
@@ -67,7 +66,8 @@ MutableTensorView view_of(const OrtValue* value) {
   void* data = nullptr;
   check(api->GetTensorMutableData(const_cast<OrtValue*>(value), &data));
   const Dims shape(sizes);
-  return {data, dtype_of(type), shape, contiguous_strides(shape), device_of(value)};
+  return {data, dtype_of(type), shape, contiguous_strides(shape),
+          on_gpu ? gpu_of(value) : Device{}};
 }
 
 void copy_on_gpu([[maybe_unused]] void* to, [[maybe_unused]] const void* from,
@@ -102,7 +102,8 @@ std::optional<std::vector<std::int64_t>> Attributes::integers(const char* name) 
   return values;
 }
 
-Run::Run(OrtKernelContext* run, bool on_gpu) : run_(run), context_{.executor = this} {
+Run::Run(OrtKernelContext* run, std::string_view inputs, bool on_gpu)
+    : run_(run), inputs_(inputs), on_gpu_(on_gpu), context_{.executor = this} {
   if (on_gpu) check(api->KernelContext_GetGPUComputeStream(run, &context_.stream));
 }
 
@@ -111,7 +112,8 @@ std::optional<TensorView> Run::optional_input(std::size_t index) const {
   const OrtValue* value = nullptr;
   check(api->KernelContext_GetInputCount(run_, &count));
   if (index < count) check(api->KernelContext_GetInput(run_, index, &value));
-  return value != nullptr ? std::optional<TensorView>(view_of(value)) : std::nullopt;
+  if (value == nullptr) return std::nullopt;
+  return view_of(value, on_gpu_ && inputs_[index] != 'h');
 }
 
 TensorView Run::input(std::size_t index) const {
@@ -136,7 +138,7 @@ TensorView Run::host_input(std::size_t index, DType dtype,
 MutableTensorView Run::output(std::size_t index, const Dims& shape) const {
   OrtValue* value = nullptr;
   check(api->KernelContext_GetOutput(run_, index, shape.begin(), shape.size(), &value));
-  if (value != nullptr) return view_of(value);
+  if (value != nullptr) return view_of(value, on_gpu_);
   throw Error(Error::Kind::kValue, "gatherops: output " + std::to_string(index) + " must be named");
 }
 

@@ -8,6 +8,7 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "gatherops/gatherops.h"
@@ -37,7 +38,8 @@ class Attributes {
 
 class Run final : Executor {
  public:
-  Run(OrtKernelContext* run, bool on_gpu);
+  /// `inputs` has the letters of Operator::inputs.
+  Run(OrtKernelContext* run, std::string_view inputs, bool on_gpu);
 
   /// ONNX Runtime's threads and stream.
   [[nodiscard]] const Context& context() const { return context_; }
@@ -66,6 +68,8 @@ class Run final : Executor {
   void run(int count, Job job, void* state) override;
 
   OrtKernelContext* run_;
+  std::string_view inputs_;
+  bool on_gpu_;
   Context context_;
 };
 

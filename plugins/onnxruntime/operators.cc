@@ -63,6 +63,7 @@ Kernel kernel_map_node(const Attributes& attributes) {
   window.output_padding = dims_of(attributes, "output_padding", window.output_padding);
   window.submanifold = attributes.flag("submanifold");
   window.transposed = attributes.flag("transposed");
+  window.keep_repeats = attributes.flag("keep_repeats");
   return [window](const Run& run) {
     sparse::KernelMapOptions options = window;
     options.out_coords = run.optional_input(2);

@@ -23,6 +23,7 @@ OrtStatus* as_status(const Body& body) noexcept {
 
 struct Node {
   Kernel kernel;
+  std::string_view inputs;
   bool on_gpu;
 };
 
@@ -38,12 +39,14 @@ class Registration : public OrtCustomOp {
       return of(self).on_gpu_ ? "CUDAExecutionProvider" : "CPUExecutionProvider";
     };
     CreateKernelV2 = [](Self self, const OrtApi*, const OrtKernelInfo* info, void** node) {
-      return as_status(
-          [&] { *node = new Node{of(self).op_.create(Attributes(info)), of(self).on_gpu_}; });
+      return as_status([&] {
+        *node =
+            new Node{of(self).op_.create(Attributes(info)), of(self).op_.inputs, of(self).on_gpu_};
+      });
     };
     KernelComputeV2 = [](void* opaque, OrtKernelContext* run) {
       const Node& node = *static_cast<Node*>(opaque);
-      return as_status([&] { node.kernel(Run(run, node.on_gpu)); });
+      return as_status([&] { node.kernel(Run(run, node.inputs, node.on_gpu)); });
     };
     KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
   }

@@ -5,6 +5,7 @@ from torch import Tensor
 
 _Map: TypeAlias = tuple[Tensor, ...]
 
+version: str
 compiler: str
 cuda_architectures: str
 
@@ -84,6 +85,7 @@ def sparse_kernel_map(
     output_padding: Sequence[int],
     submanifold: bool,
     transposed: bool,
+    keep_repeats: bool = False,
     out_coords: Tensor | None = None,
     offsets: Tensor | None = None,
     /,
@@ -131,6 +133,7 @@ def voxelize(
     /,
 ) -> tuple[Tensor, ...]: ...
 def all_plain(inputs: tuple[Any, ...], gradients_matter: bool, /) -> bool: ...
+def same_bytes(first: Tensor, second: Tensor, /) -> bool: ...
 def cuda_refusal(device: int = 0) -> str | None: ...
 def available_backends() -> list[str]: ...
 def current_backend() -> str: ...

@@ -1,6 +1,6 @@
 """Fast gather-bound operators for PyTorch."""
 
-from gatherops import _flops, compat, onnx, sparse
+from gatherops import _C, _flops, compat, onnx, sparse
 from gatherops._attention import attention, paged_attention, varlen_attention
 from gatherops._deform_attn import deform_attn
 from gatherops._fused_deform_attn import fused_deform_attn
@@ -10,7 +10,7 @@ from gatherops._patch import Patch, patch
 from gatherops._rope import apply_rope, rope, rope_
 from gatherops._rope_table import rope_table
 
-__version__ = "0.1.0"
+__version__ = _C.version
 __all__ = [
     "Patch",
     "apply_rope",

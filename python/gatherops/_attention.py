@@ -4,10 +4,12 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from gatherops import _C, _library
-from gatherops._attention_ops import attend_into, forward_op
+from gatherops._attention_ops import NO_EXTRAS, forward_op, out_op
 from gatherops._kv_cache import CacheScale, scale_inputs
+from gatherops._torch_versions import is_exporting
 
 Window = tuple[int | None, int | None]
 Precision = Literal["strict", "fast"]
@@ -140,6 +142,7 @@ def paged_attention(
 
     The caches have q's dtype, or are `float8_e4m3fn` or `int8`, or have 16 bits beside a float32 q.
     A stored value times `k_scale` or `v_scale`, a number or a float32 `[Hkv]`, is the real value.
+    An int8 cache needs both.
 
     `causal` has no default: a wrong one would pass every decode test and leak the future in
     prefill. The other options are as in `varlen_attention`, but there is no dropout, and a backward
@@ -158,7 +161,7 @@ def paged_attention(
         _library.require_tensors(name, cu_seqlens_q=cu_seqlens_q)
     options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
     tensors = (q, k_cache, v_cache, cu_seqlens_q, None, block_table, kv_lens)
-    scales = scale_inputs(name, k_scale, v_scale)
+    scales = scale_inputs(name, k_cache, v_cache, k_scale, v_scale)
     return attend(name, tensors, *options, 0.0, None, precision, scales)
 
 
@@ -204,7 +207,15 @@ def _sides(op_name: str, window: Any) -> list[int | None]:
 
 def new_seed(device: torch.device) -> Tensor:
     """Drawn on the device, so that compiled graphs and CUDA graphs get a new one at each run."""
-    return torch.randint(2**62, (1,), device=device)
+    if not (torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()) or is_exporting():
+        return torch.randint(2**62, (1,), device=device)
+    # Under a memory budget, the backward pass may draw again. Only in a checkpoint does the
+    # compiler then restore the generator.
+    return checkpoint(_draw_seed, torch.empty(0, device=device), use_reentrant=False)
+
+
+def _draw_seed(like: Tensor) -> Tensor:
+    return torch.randint(2**62, (1,), device=like.device)
 
 
 def attend(
@@ -261,5 +272,6 @@ def attend(
         out, lse = _library.call(forward_op, *inputs)
     else:
         _library.require_writable(name, {"out": out}, *tensors, mask, slopes, sinks)
-        lse = attend_into(out, *inputs)
+        extras = inputs[len(tensors) + 4 + len(settings) :]
+        lse = _library.call(out_op, out, *inputs, *NO_EXTRAS[len(extras) :])
     return (out, lse) if return_lse else out

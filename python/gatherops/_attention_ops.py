@@ -14,6 +14,8 @@ _INPUTS = (
     "Tensor? sinks, bool causal, SymInt? left, SymInt? right, SymInt? q_offset, float? scale, "
     "float? softcap, bool return_lse"
 )
+# The dropout, the precision and the cache's scales, when they ask for nothing.
+NO_EXTRAS = (0.0, None, False, None, None, 1.0, 1.0)
 _TENSORS, _RETURN_LSE = 11, 17
 # Where q, k, v and the sinks are among the inputs.
 _DIFFERENTIABLE = (0, 1, 2, 10)
@@ -52,11 +54,12 @@ def _fake(*inputs: Any) -> tuple[Tensor, Tensor]:
 
 def _out_fake(*arguments: Any) -> Tensor:
     _library.require_one_device(out_op, arguments)
-    return _new_lse(arguments[1], arguments[-1])
+    return _new_lse(arguments[1], arguments[1 + _RETURN_LSE])
 
 
 def _out_with_torch_writes(out: Tensor, *inputs: Any) -> Tensor:
-    result, lse = forward_op(*inputs)
+    with torch._C._DisableAutocast():  # `out` fixes the dtype.
+        result, lse = forward_op(*inputs)
     if result.shape != out.shape or result.dtype != out.dtype:
         error = ValueError if result.dtype == out.dtype else TypeError
         raise error(
@@ -65,15 +68,6 @@ def _out_with_torch_writes(out: Tensor, *inputs: Any) -> Tensor:
         )
     out.copy_(result)
     return lse  # type: ignore[no-any-return]
-
-
-def attend_into(out: Tensor, *inputs: Any) -> Any:
-    """Write to `out`, and return the LSE. Stored programs fix `out_op`'s arguments as they are."""
-    if len(inputs) == _RETURN_LSE + 1:
-        return _library.call(out_op, out, *inputs)
-    if _library.is_plain((out, *inputs)) and not torch._C._is_any_autocast_enabled():
-        return _out_kernel(out, *inputs)
-    return _out_with_torch_writes(out, *inputs)
 
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Any, ...]:
@@ -142,9 +136,17 @@ backward_op = _library.define(
     _new_gradients,
 )
 out_op = _library.define(
+    f"attention_out(Tensor(a!) out, {_INPUTS}, float dropout_p, Tensor? seed, bool fast, "
+    "Tensor? k_scales, Tensor? v_scales, float k_scale, float v_scale) -> Tensor",
+    _out_kernel,
+    _out_fake,
+)
+# Stored programs call this one, and fix the arguments of its twin.
+_stored_out_op = _library.define(
     f"attention_into(Tensor(a!) out, {_INPUTS}) -> Tensor", _out_kernel, _out_fake
 )
-_library.define_writes(out_op, _out_fake, _out_with_torch_writes)
+for _op in (out_op, _stored_out_op):
+    _library.define_writes(_op, _out_fake, _out_with_torch_writes)
 _library.define_autocast(forward_op, _autocast)
 _library.define_gradient(forward_op, _differentiate, _save)
 _library.forbid_double_backward(backward_op, "attention")

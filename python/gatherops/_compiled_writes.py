@@ -131,13 +131,25 @@ def guard_offsets(targets: Sequence[Tensor]) -> None:
 
     Inputs that may overlap are rebuilt from their base at the offsets of the first call.
     """
-    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
-    if (frame := getattr(getattr(tracer, "tls", None), "current_tx", None)) is not None:
+    if (frame := _traced_frame()) is not None:
         if torch.__version__ < "2.10":  # Dynamo then breaks the graph, and the call runs eagerly.
             raise NotImplementedError("gatherops compiles writes in place only from torch 2.10 on")
         for storage in {target.untyped_storage()._cdata for target in targets}:
             # At the end, as inputs are found when they are first used.
             frame.output.add_graph_finalizer(partial(_finalize, frame.output, storage))
+
+
+def _traced_frame() -> Any:
+    """Asked through Dynamo's own accessor, so that a rename in torch raises."""
+    if "torch._dynamo" not in sys.modules:
+        return None
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    current = InstructionTranslator.current_tx
+    try:
+        return current()
+    except AttributeError:  # Dynamo has traced nothing on this thread.
+        return None
 
 
 def _finalize(graph: Any, storage: int, module: torch.fx.GraphModule) -> None:

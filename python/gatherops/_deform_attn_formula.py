@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gatherops import _onnx_target
+
 
 def formula(
     value: Tensor,
@@ -26,8 +28,11 @@ def formula(
     if start_list is not None:
         starts = torch.tensor(start_list, device=device)
     heights, widths = shapes.to(device, torch.int64).unbind(1)
-    if starts is None:
-        starts = (heights * widths).cumsum(0) - heights * widths
+    areas, must_fill = heights * widths, starts is None
+    starts = areas.cumsum(0) - areas if starts is None else starts.to(device)
+    fits = ((heights >= 0) & (widths >= 0) & (starts >= 0) & (starts + areas <= pixels)).all()
+    fits = fits & (areas.sum() == pixels) if must_fill else fits
+    starts = _onnx_target.checked(starts, fits, "deform_attn: the levels must fit the value")
     if points_per_level is None:
         points_per_level = [locations.shape[4]] * locations.shape[3]
         locations, weights = locations.flatten(3, 4), weights.flatten(3, 4)

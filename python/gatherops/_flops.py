@@ -84,6 +84,7 @@ def _apply_rope(q: Tensor, k: Tensor | None, cos: Tensor, *rest: Any) -> Any:
 _FORMULAS: dict[str, Any] = {
     "attention": _attention,
     "attention_into": lambda _, *inputs: _attention(*inputs),
+    "attention_out": lambda _, *inputs: _attention(*inputs),
     "merge_attention": lambda out, *_: 3 * out.numel(),
     "attention_backward": _attention_backward,
     "merge_attention_backward": lambda grad_out, *_: 5 * grad_out.numel(),

@@ -23,7 +23,8 @@ def write_kv_cache(
     """Copy new keys and values into a paged cache. On an error nothing is written.
 
     With a scale, or into a narrower cache, values are divided by the scale and rounded to nearest
-    even, and they saturate. An int8 cache takes NaN as 0.
+    even. Finite values saturate in 8 bits. A float8 cache stores an infinity as NaN, and an int8
+    cache refuses both.
 
     Args:
         k: `[T, Hkv, D]`.
@@ -33,17 +34,25 @@ def write_kv_cache(
         v_cache: `[blocks, page, Hkv, Dv]`.
         slots: `[T]`: `block * page + offset`. A negative slot is skipped; a repeated one raises.
         k_scale: A stored key times this is the real one: a positive number, or a float32 `[Hkv]`.
+            An int8 cache needs it.
         v_scale: Likewise for the values.
     """
     name = "write_kv_cache"
     _library.require_tensors(name, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
     _library.require_writable(name, {"k_cache": k_cache, "v_cache": v_cache}, k, v)
-    scales = scale_inputs(name, k_scale, v_scale)
+    scales = scale_inputs(name, k_cache, v_cache, k_scale, v_scale)
     _library.call(_scaled_write_op if scales else _write_op, k, v, k_cache, v_cache, slots, *scales)
 
 
-def scale_inputs(op_name: str, k_scale: CacheScale, v_scale: CacheScale) -> tuple[Any, ...]:
+def scale_inputs(
+    op_name: str, k_cache: Tensor, v_cache: Tensor, k_scale: CacheScale, v_scale: CacheScale
+) -> tuple[Any, ...]:
     """The scales as an op takes them: two tensors or None, and two numbers. Empty without any."""
+    if (k_scale is None or v_scale is None) and k_cache.dtype == v_cache.dtype == torch.int8:
+        raise ValueError(
+            f"{op_name}: an int8 cache needs k_scale and v_scale, such as the largest magnitude "
+            "that you expect over 127"
+        )
     if k_scale is None and v_scale is None:
         return ()
     tensors, numbers = [], []
@@ -119,6 +128,8 @@ def _write_with_torch_writes(
 ) -> None:
     slots = _slots_op(k, v, k_cache, v_cache, slots)
     if scales or (k.dtype, v.dtype) != (k_cache.dtype, v_cache.dtype):
+        # A skipped token may hold anything, and int8 refuses what is not finite.
+        k, v = (tokens.where(slots[:, None, None] >= 0, 0) for tokens in (k, v))
         k, v = _rows_op(k, v, k_cache.dtype, v_cache.dtype, *(scales or (None, None, 1.0, 1.0)))
     if slots.numel() == 0 or 0 in k_cache.shape[:2]:
         return

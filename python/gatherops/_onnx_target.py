@@ -50,3 +50,14 @@ def takes_deform_attn(value: Tensor, counts: Sequence[int] | None, discrete: boo
             stacklevel=1,
         )
     return not missing
+
+
+def checked(tensor: Tensor, holds: Tensor, message: str) -> Tensor:
+    """`tensor`, in a graph that fails unless `holds`.
+
+    ONNX has no assertions. There the tensor depends on a Gather, whose index is then out of range.
+    """
+    if current() is None:
+        torch._assert_async(holds, message)
+        return tensor
+    return tensor + tensor.new_zeros(1).index_select(0, (~holds).long().reshape(1))

@@ -8,6 +8,7 @@ from torch import nn
 
 from gatherops._integrations import (
     fallback,
+    transformers_batching,
     transformers_fused_deform,
     transformers_layers,
     transformers_rope,
@@ -56,7 +57,8 @@ def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
 
     It changes speed, and nothing else beyond rounding. The patched model can be trained, compiled,
     saved, copied and pickled. A layer that cannot be shown to be served rightly stays stock, and so
-    does any on a device that gatherops has no kernels for. A warning says which and why.
+    does any on a device that gatherops has no kernels for, and attention on a GPU. A warning says
+    which and why.
 
     Args:
         model: The model, or any module that contains one.
@@ -76,6 +78,8 @@ def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
         undos = _SWITCHES[name](model, record.left)
         record._undos += undos
         record.replaced += Counter({name: len(undos)})
+    if "attention" in names and any(map(transformers_layers.looks_up_attention, model.modules())):
+        transformers_batching.register()
     # In a detector, the backbone's attention is beside the point.
     is_detector = any("Deform" in type(module).__name__ for module in model.modules())
     if "attention" in names and not is_detector:

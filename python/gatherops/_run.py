@@ -1,14 +1,24 @@
 """`python -m gatherops run`: starts a program whose every Python process has the drop-ins."""
 
 import argparse
-import importlib.metadata
+import json
 import os
 import shutil
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from gatherops.compat._install import NAMES
+import torch
+
+from gatherops import _C
+from gatherops.compat import _install
+
+# The first and the last release whose calls mean what the drop-in's do.
+_SAME_INTERFACE = {
+    "MinkowskiEngine": ((0, 5), (0, 5)),
+    "flash_attn": ((2, 7), (2, 8)),
+    "spconv": ((2, 2), (2, 3)),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +27,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--without",
         action="append",
         default=[],
-        choices=NAMES,
+        choices=_install.NAMES,
         metavar="NAME",
         help="leave this extension as it is installed; may be repeated",
+    )
+    parser.add_argument(
+        "--torchsparse",
+        choices=_install.TORCHSPARSE_VERSIONS,
+        metavar="VERSION",
+        help="the TorchSparse that the program is written for: %(choices)s; "
+        "by default, the installed one",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     parser.add_argument(
@@ -30,9 +47,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=lambda options: _run(parser, options))
 
 
-def _has_newer_torchsparse() -> bool:
-    installed = importlib.metadata.distributions(name="torchsparse")
-    return any(x.version.split(".")[:2] >= ["2", "1"] for x in installed)
+def _reasons_to_yield(names: list[str]) -> dict[str, str]:
+    """Why an installed library that imports must stay in place, for each that must."""
+    if torch.cuda.is_available() and (refusal := _C.cuda_refusal()):
+        return dict.fromkeys(names, f"gatherops cannot use this GPU ({refusal})")
+    reasons = {}
+    for name, (first, last) in _SAME_INTERFACE.items():
+        if (version := _install.installed_version(name)) and not first <= version <= last:
+            reasons[name] = f"its version {'.'.join(map(str, version))} has another interface"
+    return reasons
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> NoReturn:
@@ -48,17 +71,15 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> NoRetu
     else:
         parser.error(f"there is no script or command {program[0]!r}")
 
-    names = [name for name in NAMES if name not in options.without]
-    if "torchsparse" in names and _has_newer_torchsparse():
-        names.remove("torchsparse")
-        print(
-            "gatherops: leaving torchsparse, as 2.1 is installed and ours is 1.4",
-            file=sys.stderr,
-            flush=True,
-        )
+    names = [name for name in _install.NAMES if name not in options.without]
     paths = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
+    torchsparse = _install.torchsparse_version(options.torchsparse)
     settings = {
         "_GATHEROPS_DROP_INS": " ".join(names),
+        "_GATHEROPS_YIELDS": json.dumps(_reasons_to_yield(names)),
+        _install.TORCHSPARSE_SETTING: (
+            torchsparse if torchsparse in _install.TORCHSPARSE_VERSIONS else ""
+        ),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
     # The program takes this process's place, and with it its signals and its exit status.

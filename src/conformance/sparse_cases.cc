@@ -53,6 +53,7 @@ MakeMap add_coordinates(Operands& draft, Index rows, bool long_kernel = false) {
   }
   const std::size_t at = draft.add_indices("coords", {rows, axes + 1}, coords);
   const bool inverse = random.chance(0.2);
+  options.keep_repeats = random.chance(0.5);
   return [=](const Context& context, Views views) {
     const KernelMap map = sparse::kernel_map(context, views[at], shape, options);
     return inverse ? map.inverse() : map;
@@ -93,8 +94,9 @@ MakeMap add_unbounded(Operands& draft, Index rows) {
   } else {
     window.kernel_size = each_axis(1, 3);
     window.padding = each_axis(0, random.pick({0, 2}));
-    window.dilation = each_axis(1, 2);
+    window.dilation = each_axis(1, random.pick({1, 2}));
   }
+  window.keep_repeats = !outputs && random.chance(0.5);
   return [=](const Context& context, Views views) {
     sparse::KernelMapOptions options = window;
     if (outputs) options.out_coords = views[*outputs];

@@ -67,20 +67,14 @@ constexpr DType sum_dtype(DType dtype) { return size_of(dtype) < 4 ? DType::kFlo
 // Inner loops read an index that is not int32 as int64.
 static_assert(std::ranges::count_if(kAllDTypes, is_index) == 2);
 
-/// The finite numbers of a floating or quantized dtype.
+/// The finite numbers of a quantized dtype.
 struct Bounds {
   double lowest;
   double highest;
 };
 
 constexpr Bounds bounds_of(DType dtype) {
-  if (dtype == DType::kInt8) return {-128, 127};
-  const double highest = dtype == DType::kFloat8E4M3 ? 448
-                         : dtype == DType::kFloat16  ? 65504
-                         : dtype == DType::kBFloat16 ? 0x1.FEp127
-                         : dtype == DType::kFloat32  ? std::numeric_limits<float>::max()
-                                                     : std::numeric_limits<double>::max();
-  return {-highest, highest};
+  return dtype == DType::kInt8 ? Bounds{-128, 127} : Bounds{-448, 448};
 }
 
 /// For a dtype that a front end or a chooser should have kept away.

@@ -72,11 +72,12 @@ void write(std::byte* address, T value) {
   std::memcpy(address, &value, sizeof(T));
 }
 
-}  // namespace
-
+/// NaN stays NaN.
 double saturated(DType dtype, double value) {
   return std::clamp(value, bounds_of(dtype).lowest, bounds_of(dtype).highest);
 }
+
+}  // namespace
 
 double load_element(DType dtype, const std::byte* address) {
   switch (dtype) {

@@ -15,9 +15,6 @@ namespace gatherops {
 
 double load_element(DType dtype, const std::byte* address);
 
-/// The nearest number within the dtype's bounds. NaN stays NaN.
-double saturated(DType dtype, double value);
-
 /// Floating and quantized dtypes round once, to nearest even. The quantized ones saturate, and int8
 /// takes NaN as 0.
 void store_element(DType dtype, std::byte* address, double value);

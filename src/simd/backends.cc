@@ -7,6 +7,9 @@
 #include "core/text.h"
 #include "gatherops/error.h"
 #include "simd/chooser.h"
+#include "simd/dispatch.h"
+
+#include <hwy/detect_targets.h>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -49,7 +52,10 @@ bool has_avx512() {
 }
 
 simd::BFloat16 bfloat16_of(CpuBackend backend) {
-  if (backend != CpuBackend::kAvx512) return simd::BFloat16::kSlow;
+  // Under a flag such as -march=skylake-avx512, the baseline's copy is AVX-512 code too.
+  constexpr bool kBaselineIsAvx512 = HWY_STATIC_TARGET == HWY_AVX3;
+  if (backend != CpuBackend::kAvx512 && !(backend == CpuBackend::kBaseline && kBaselineIsAvx512))
+    return simd::BFloat16::kSlow;
   if (!__builtin_cpu_supports("avx512bf16")) return simd::BFloat16::kAbsent;
   // Intel's cores issue vdpbf16ps at no more than half the rate of a multiply-add.
   return __builtin_cpu_is("amd") ? simd::BFloat16::kFast : simd::BFloat16::kSlow;

@@ -196,6 +196,64 @@ TEST_F(CApi, PackedAndPagedAttention) {
                });
 }
 
+TEST_F(CApi, APagedCallThatCouldSeeTheFutureMustSayWhetherItDoes) {
+  const Both &q = floats({2, 1, 4}), &cache = floats({1, 2, 1, 4}), &output = floats(q.shape());
+  const Both &table = indices({1, 1}, {0}), &length = indices({1}, {2});
+  const Both& ends = indices({2}, {0, 2});
+  gatherops_attention_args args{.struct_size = sizeof args,
+                                .q = q,
+                                .k = cache,
+                                .v = cache,
+                                .output = output,
+                                .cu_seqlens_q = ends,
+                                .block_table = table,
+                                .kv_lens = length};
+  const auto in_c = [&] { return gatherops_paged_attention(nullptr, &args); };
+  EXPECT_TRUE(refused(in_c(), "causal or non_causal must be set"));
+  args.non_causal = 1;
+  expect_alike(in_c, [&] {
+    paged_attention({}, q, {cache, cache, table, length}, ends, output, {.causal = false});
+  });
+  args.causal = 1;
+  EXPECT_TRUE(refused(in_c(), "must not both be set"));
+
+  // In decode the flag changes nothing, until an offset puts the query before some keys.
+  args.causal = args.non_causal = 0;
+  args.cu_seqlens_q = nullptr;
+  args.block_table = indices({2, 1}, {0, 0});
+  args.kv_lens = indices({2}, {1, 2});
+  EXPECT_EQ(in_c(), GATHEROPS_OK);
+  const std::int64_t first = 0;
+  args.q_offset = &first;
+  EXPECT_TRUE(refused(in_c(), "causal or non_causal must be set"));
+}
+
+TEST_F(CApi, DropoutNeedsOneSeed) {
+  const Both &x = floats({1, 2, 1, 4}), &output = floats(x.shape());
+  gatherops_attention_args args{sizeof args, x, x, x, output};
+  args.dropout_p = 0.5;
+  EXPECT_TRUE(refused(gatherops_attention(nullptr, &args), "dropout_seed must be given"));
+  args.dropout_seed_tensor = indices({1}, {0});
+  EXPECT_EQ(gatherops_attention(nullptr, &args), GATHEROPS_OK);
+  args.dropout_seed = 3;
+  EXPECT_TRUE(refused(gatherops_attention(nullptr, &args), "dropout_seed_tensor must be null"));
+}
+
+TEST_F(CApi, AnInt8CacheNeedsItsScalesAndFiniteTokens) {
+  std::array<std::int8_t, 2> bytes{};
+  const gatherops_tensor k_cache{bytes.data(), GATHEROPS_INT8, 4, {1, 1, 1, 1}};
+  const gatherops_tensor v_cache{&bytes[1], GATHEROPS_INT8, 4, {1, 1, 1, 1}};
+  const Both &k = floats({1, 1, 1}), &v = floats(k.shape());
+  const double scale = 0.01;
+  gatherops_write_kv_cache_args args{sizeof args, k, v, &k_cache, &v_cache, indices({1}, {0})};
+  args.k_scale.all = &scale;
+  EXPECT_TRUE(refused(gatherops_write_kv_cache(nullptr, &args), "v_scale must be given"));
+  args.v_scale.all = &scale;
+  *static_cast<float*>(v.data()) = INFINITY;
+  EXPECT_TRUE(refused(gatherops_write_kv_cache(nullptr, &args), "v must be finite"));
+  EXPECT_EQ(bytes[0], 0);
+}
+
 TEST_F(CApi, MergingAttention) {
   const Dims rows{3, 4};
   const Both &a = floats(rows), &lse_a = floats({3}), &b = floats(rows), &lse_b = floats({3});
@@ -256,14 +314,15 @@ TEST_F(CApi, SparseConvolutionAndPooling) {
   const Both &x = floats({4, 4}), &weight = floats({3, 2, 4}), &bias = floats({4});
   const Both &output = floats({3, 4}), &residual = floats({3, 4}), &d_x = floats(x.shape());
   const Both &d_weight = floats(weight.shape()), &d_bias = floats({4});
-  const gatherops_sparse_conv_args conv{sizeof conv, x,        weight, maps[2], output,
-                                        bias,        residual, 2,      1};
+  gatherops_sparse_conv_args conv{sizeof conv, x, weight, maps[2], output, bias, residual, 2, 1};
   expect_alike([&] { return gatherops_sparse_conv(nullptr, &conv); },
                [&] {
                  sparse::conv({}, x, weight, map, output,
                               {bias, residual, sparse::Activation::kRelu, 2});
                });
   const gatherops_sparse_conv_gradients to{sizeof to, output, d_x, d_weight, d_bias};
+  EXPECT_TRUE(refused(gatherops_sparse_conv_backward(nullptr, &conv, &to), "relu must be 0"));
+  conv.relu = 0;
   expect_alike(
       [&] { return gatherops_sparse_conv_backward(nullptr, &conv, &to); },
       [&] { sparse::conv_backward({}, x, weight, map, output, {d_x, d_weight, d_bias, 2}); });

@@ -85,8 +85,8 @@ TEST(Sparse, AMapsScratchGrowsAsRowsTimesTaps) {
     (void)kernel_map({.allocator = &meter}, rows, {1000, 1000, 1000}, options);
     EXPECT_LE(meter.peak, Index{40} * 2 * kSide * kSide * kSide);
   }
-  EXPECT_TRUE(fails_with("at most 2^16 taps", [&] {
-    (void)kernel_map({}, rows, {1000, 1000, 1000}, {.kernel_size = {32, 32, 65}});
+  EXPECT_TRUE(fails_with("at most 2^24 taps", [&] {
+    (void)kernel_map({}, rows, {1000, 1000, 1000}, {.kernel_size = {256, 256, 257}});
   }));
 }
 

@@ -333,6 +333,13 @@ def densified(features, coords, shape, batch_size):
     return grid.movedim(-1, 1)
 
 
+def convolved_with_repeats(features, weight, coords, shape, **options):
+    """As in spconv's strided layers, the rows of a repeated coordinate add up."""
+    distinct, places = coords.unique(dim=0, return_inverse=True)
+    sums = features.new_zeros(len(distinct), features.shape[1]).index_add(0, places, features)
+    return convolved(sums, weight, distinct, shape, **options)
+
+
 def grouped(points, size, bounds, max_points, max_voxels):
     """Each voxel's first points, and its cell."""
     low, high = torch.as_tensor(bounds).double().view(2, 3)
@@ -385,22 +392,22 @@ def convolving():
 
         return EntryPoint(function, oracle, {"features": x, "kmap": kmap})
 
-    def layer(module, tensor_class, layout=weight, **options):
+    def layer(module, tensor_class, layout=weight, oracle=convolved, **options):
         module.requires_grad_(False).weight.copy_(layout)
         return EntryPoint(
             lambda features, coords, shape: (
                 module(tensor_class(features, coords, shape, 2)).features
             ),
-            lambda features, coords, shape: convolved(
+            lambda features, coords, shape: oracle(
                 features, weight.double(), coords, shape, **options
             ),
             {"features": x} | sites,
         )
 
-    def to_dense(tensor_class):
+    def to_dense(tensor_class, oracle=densified):
         return EntryPoint(
             lambda **given: tensor_class(*given.values()).dense(),
-            densified,
+            oracle,
             {"features": x} | sites | {"batch_size": 2},
         )
 
@@ -450,11 +457,15 @@ def convolving():
         "nn.Conv3d": layer(
             sparse.nn.Conv3d(2, 4, **window, bias=False), sparse.SparseTensor, **window
         ),
-        "SparseConvTensor.dense": to_dense(spconv.SparseConvTensor),
+        "SparseConvTensor.dense": to_dense(
+            spconv.SparseConvTensor,
+            lambda features, coords, **grid: densified(features.flip(0), coords.flip(0), **grid),
+        ),
         "spconv.SparseConv3d": layer(
             spconv.SparseConv3d(2, 4, **window, bias=False),
             spconv.SparseConvTensor,
             weight.movedim(-1, 0),
+            convolved_with_repeats,
             **window,
         ),
         "PointToVoxel": EntryPoint(as_spconv, grouped, cloud),

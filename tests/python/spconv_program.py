@@ -84,10 +84,18 @@ MODELS = {
 }
 
 
-def run(model, shape):
+# These also get repeated coordinates, as mixing two scenes leaves them.
+MIXED = ("careless submanifold", "inverse", "transposed", "dilated transposed", "dilated", "pooled")
+MODELS |= {f"mixed {name}": MODELS[name] for name in MIXED}
+
+
+def run(model, shape, repeats):
     torch.manual_seed(1)
     sizes = torch.Size((2, *shape))
     cells = torch.randperm(sizes.numel())[:500]
+    if repeats:
+        cells = cells[torch.randint(300, (500,))]
+    model.zero_grad()
     indices = torch.stack(torch.unravel_index(cells, sizes), 1).int()
     for module in model.modules():  # Batch statistics of a few rows would magnify rounding.
         module.training = not isinstance(module, nn.BatchNorm1d)
@@ -126,7 +134,7 @@ if len(sys.argv) > 3:
 torch.save(
     {
         "states": {name: model.state_dict() for name, (model, _) in MODELS.items()},
-        "results": {name: run(*model) for name, model in MODELS.items()},
+        "results": {name: run(*model, name.startswith("mixed")) for name, model in MODELS.items()},
         "voxels": voxelize(),
     },
     sys.argv[2],

@@ -200,3 +200,12 @@ def test_dropout_at_its_limits():
     for bad in (-0.1, 1.5, float("nan")):
         with pytest.raises(ValueError, match="dropout_p must be from 0 to 1"):
             gatherops.varlen_attention(q[0], k[0], v[0], ends, ends, dropout_p=bad)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_small_gradient_of_the_lse_survives_a_large_one_of_the_output(backend, queries):
+    q, k = torch.randn(1, queries, 2, 16).requires_grad_(), torch.randn(1, 1, 2, 16)
+    out, lse = gatherops.attention(q, k, 100 * torch.randn_like(k), scale=1.0, return_lse=True)
+    # With one key, the output does not depend on q.
+    (gradient,) = torch.autograd.grad(100 * out.sum() + 1e-3 * lse.sum(), q)
+    torch.testing.assert_close(gradient, 1e-3 * k.expand_as(q), rtol=1e-5, atol=0)

@@ -1,5 +1,6 @@
 """Attention as a citizen of PyTorch."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gatherops
 from attention_oracle import make_batch
-from support import assert_same_bits, counted_ops
+from support import assert_same_bits, counted_ops, needs_torch, sweep
 
 OPS = torch.ops.gatherops
 
@@ -159,3 +160,38 @@ def test_calls_from_several_threads():
             pool.map(lambda b: b.packed(), batches * 10), expected * 10, strict=True
         ):
             assert_same_bits(results, wanted)
+
+
+@pytest.mark.parametrize("precision", ["strict", "fast"])
+@pytest.mark.parametrize(
+    "context",
+    [contextlib.nullcontext, torch.autograd.profiler.profile, lambda: torch.autocast("cpu")],
+    ids=["plain", "profiled", "autocast"],
+)
+def test_out_follows_the_same_rules_in_every_mode(context, precision):
+    q, k, v = (torch.randn(1, 4, 2, 8) for _ in "qkv")
+    expected = gatherops.attention(q, k, v, precision=precision)
+    with context():
+        assert gatherops.attention(q, k, v, out=q * 0, precision=precision).equal(expected)
+        with pytest.raises(ValueError, match="overlap"):
+            gatherops.attention(q, k, v, out=k, precision=precision)
+        with pytest.raises(TypeError, match="dtype"):
+            gatherops.attention(q, k, v.bfloat16(), out=v.bfloat16(), precision=precision)
+
+
+@needs_torch("2.10", "its compiler does not keep the generator's state for a checkpoint")
+@pytest.mark.parametrize("budget", [0, 0.5, 1])
+@pytest.mark.parametrize("compiler", sweep(["aot_eager", "inductor"], quick=["aot_eager"]))
+def test_a_memory_budget_does_not_change_what_the_backward_pass_drops(compiler, budget):
+    def twice(q, k, v):
+        return torch.stack([gatherops.attention(q, k, v, dropout_p=0.5) for _ in range(2)])
+
+    q, k, upstream = torch.randn(3, 1, 16, 1, 16)
+    # With one-hot values, the output is the kept weights.
+    v = torch.eye(16).view(1, 16, 1, 16).requires_grad_()
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        weights = torch.compile(twice, backend=compiler, fullgraph=True)(q, k, v)
+        weights.sum(0).backward(upstream)
+    assert not weights[0].equal(weights[1])
+    torch.testing.assert_close(v.grad[0, :, 0], weights.sum(0)[0, :, 0].T @ upstream[0, :, 0])

@@ -1,15 +1,18 @@
 import contextlib
+import importlib.metadata
 import json
+import re
 import sys
 
 import pytest
 import torch
 
+import gatherops
 from gatherops import _C
 from gatherops.__main__ import main
 from gatherops._bench import command, measure
 from gatherops._bench.case import Case, Contender, Work
-from support import assert_same_bits, counted_ops, run_python
+from support import ROOT, assert_same_bits, counted_ops, run_python
 
 
 def test_import_brings_no_optional_package():
@@ -177,3 +180,12 @@ def test_bench_says_when_nothing_matches(capsys):
 
 def test_the_read_probe_reads_everything(backend):
     assert _C.probe_read(torch.ones(100_003)) == 100_003
+
+
+def test_cmake_pip_info_and_the_changelog_share_one_version(capsys):
+    version = gatherops.__version__
+    assert main(["info"]) == 0
+    assert f"gatherops  {version}\n" in capsys.readouterr().out
+    assert importlib.metadata.version("gatherops") == version
+    assert f'"{version}"' in (ROOT / "include" / "gatherops" / "version.h").read_text()
+    assert re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version

@@ -141,3 +141,27 @@ def test_the_users_groundingdino_package_stays_theirs(tmp_path, monkeypatch, imp
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(ValueError, match=r"one of .*mx_driving.* got 'mmcv'"):
         compat.install("mmcv")
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "message"),
+    [
+        ("torchsparse", None, 'name the one .*version="1.4"'),
+        ("torchsparse", "2.1", "must be one of"),
+        ("spconv", "2.3", "only torchsparse"),
+    ],
+)
+def test_a_version_is_never_guessed(name, version, message):
+    with pytest.raises(ValueError, match=message):
+        compat.install(name, version=version)
+
+
+def test_mx_driving_and_mmcv_cast_the_points_to_suit_the_value():
+    value, shapes, starts, *points = five_arguments(make_problem())
+    narrow = [x.half() for x in points]
+    expected = compat.multi_scale_deformable_attn_pytorch(
+        value, shapes, *(x.float() for x in narrow)
+    )
+    assert compat.multi_scale_deformable_attn_pytorch(value, shapes, *narrow).equal(expected)
+    sample = imported("mx_driving").multi_scale_deformable_attn
+    assert sample(value, shapes, starts, *narrow).equal(expected)

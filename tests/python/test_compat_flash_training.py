@@ -1,5 +1,6 @@
 """What training code imports from flash_attn."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,7 +8,7 @@ from torch.testing import assert_close
 import gatherops
 from attention_oracle import make_batch, offsets, rope_formula
 from gatherops.compat import _flash_attn as flash_attn
-from gatherops.compat._flash_attn import bert_padding, interface, rotary_layer
+from gatherops.compat._flash_attn import bert_padding, interface, rotary, rotary_layer
 
 
 def with_gradients(function, *inputs):
@@ -199,3 +200,26 @@ def test_the_rotary_module_turns_q_and_k(scale_base):
         module(q.clone(), qkv[:, :, 1:].clone(), 3), (expected[:, :, 0], expected[:, :, 1:])
     )
     assert not module.state_dict()
+
+
+@pytest.mark.parametrize("parts", [lambda x: [x[:, :, i] for i in range(2)], lambda x: x.unbind(2)])
+def test_rotating_in_place_gives_the_right_gradient_or_raises(parts):
+    x, (cos, sin) = torch.randn(1, 6, 2, 2, 8, requires_grad=True), torch.randn(2, 6, 4)
+
+    def gradient(before, inplace):
+        q, k = (rotary.apply_rotary(y, cos, sin, inplace=inplace) for y in parts(before(x)))
+        return torch.autograd.grad((q * k).sin().sum(), x)[0]
+
+    torch.testing.assert_close(gradient(torch.clone, True), gradient(torch.clone, False))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(torch.tanh, True)  # It saves its result.
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.float32])
+def test_numbers_may_be_tensors_or_numpys(kind):
+    q = torch.randn(1, 5, 2, 8)
+    for softcap in (0.0, 2.0):
+        expected = flash_attn.flash_attn_func(q, q, q, softmax_scale=0.25, softcap=softcap)
+        for function in (flash_attn.flash_attn_func, flash_attn.flash_attn_with_kvcache):
+            actual = function(q, q, q, softmax_scale=kind(0.25), softcap=kind(softcap))
+            torch.testing.assert_close(actual, expected)

@@ -238,3 +238,24 @@ def test_mx_driving_draws_as_the_sdk_and_casts_its_weight(mode, fan):
         atol=5e-3,
         rtol=0,
     )
+
+
+def test_a_sum_checks_the_indices():
+    x = make_tensor()
+    assert_close((x + rebuilt(x)).features, 2 * x.features)
+    with pytest.raises(ValueError, match="same indices"):
+        x + make_tensor()
+
+
+@pytest.mark.parametrize("mode", ["mmcv", "spconv"])
+def test_mx_driving_draws_the_bias_by_the_taps_and_inputs(mode):
+    largest = mx.SubMConv3d(4, 256, 3, mode=mode).bias.abs().max()
+    assert 0.9 < largest * (27 * 4) ** 0.5 <= 1
+
+
+@pytest.mark.parametrize("kind", [mx.SubMConv3d, mx.SparseConv3d])
+def test_mx_driving_applies_a_dilation_to_the_grid_alone(kind):
+    x, plain, dilated = make_tensor(), kind(4, 3, 3, 2, 1), kind(4, 3, 3, 2, 1, dilation=2)
+    dilated.load_state_dict(plain.state_dict())
+    side = 8 if plain.subm else 3
+    assert_close(dilated(x).dense(), plain(x).dense()[..., :side, :side, :side])

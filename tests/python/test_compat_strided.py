@@ -232,7 +232,7 @@ def test_torchsparse_loaders_put_the_batch_last():
     cells, index = ts_utils.sparse_quantize(
         np.array([[1.2, 0, 0], [-0.3, 0, 0], [1.4, 0, 0]]), 0.5, return_index=True
     )
-    assert (cells.tolist(), index.tolist()) == ([[-1, 0, 0], [2, 0, 0]], [1, 0])
+    assert (cells.tolist(), index.tolist()) == ([[0, 0, 0], [3, 0, 0]], [1, 0])
     batch = ts_utils.sparse_collate_fn(
         [{"x": ts.SparseTensor(np.ones((2, 1)), cells), "name": "a"}] * 2
     )
@@ -242,8 +242,6 @@ def test_torchsparse_loaders_put_the_batch_last():
 @pytest.mark.parametrize(
     "for_2_1",
     [
-        lambda: spnn.Conv3d(3, 3)(ts.SparseTensor(*draw(shift=3))),
-        lambda: spnn.Conv3d(3, 3)(ts.SparseTensor(*draw())),
         lambda: spnn.Conv3d(3, 3, padding=1),
         lambda: spnn.Conv3d(3, 3, 2, 2, 0),
         lambda: spnn.Conv3d(3, 3, generative=True),
@@ -262,6 +260,63 @@ def test_torchsparse_notices_coordinates_that_were_edited():
     layer(x)
     x.C[:, 0] *= 2
     assert_close(layer(x).F, layer(ts.SparseTensor(features, x.C.clone())).F)
+
+
+def test_torchsparse_takes_many_small_samples_in_any_order():
+    coords = random_coords(900, (3, 3, 3), batch=64).roll(-1, 1)
+    features, layer = torch.randn(900, 3), spnn.Conv3d(3, 3)
+    own = coords[:, 3] == 7
+    whole = layer(ts.SparseTensor(features, coords)).F
+    assert_close(whole[own], layer(ts.SparseTensor(features[own], coords[own])).F)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(2, 2), (3, 2), (3, 3), (5, 5), (2, (2, 1, 2))])
+def test_torchsparse_sorts_new_rows_by_batch_x_y_and_z(size, stride):
+    features, coords = draw(200)
+    rows = spnn.Conv3d(3, 3, size, stride)(ts.SparseTensor(features, coords.roll(-1, 1))).C
+    assert rows.roll(1, 1).tolist() == sorted(rows.roll(1, 1).tolist())
+
+
+@pytest.mark.parametrize("join", [lambda a, b: a + b, lambda a, b: ts.cat([a, b])])
+def test_torchsparse_joins_only_the_same_rows(join):
+    features, coords = draw()
+    x = ts.SparseTensor(features, coords)
+    assert join(x, ts.SparseTensor(features, coords.clone())).C.equal(coords)
+    with pytest.raises(ValueError, match="same coordinates"):
+        join(x, ts.SparseTensor(features, coords.flip(0)))
+
+
+def test_an_edit_of_minkowski_coordinates_reaches_nothing_else():
+    features, coords = draw()
+    points, layer = coords.float(), ME.MinkowskiConvolution(3, 3, 3, dimension=3)
+    field = ME.TensorField(features, points)
+    points.zero_()
+    x = field.sparse()
+    expected = layer(x).F
+    manager, key = x.coordinate_manager, x.coordinate_map_key
+    for held in (x.C, field.C, manager.get_coordinates(key), field.inverse_mapping(key)):
+        held.zero_()
+    assert not x.C.any()
+    assert layer(x).C.equal(coords)
+    assert_close(layer(x).F, expected)
+    assert_close(x.slice(field).F, features)
+
+
+def test_minkowski_detaches_in_place_and_keeps_the_zeros_of_a_dense_tensor():
+    x = ME.MinkowskiLinear(3, 3)(ME.SparseTensor(*draw()))
+    assert x.detach() is x
+    assert not x.F.requires_grad
+    assert len(ME.MinkowskiToSparseTensor()(torch.eye(4).expand(1, 2, 4, 4))) == 16
+
+
+@pytest.mark.parametrize(
+    "unsupported",
+    [{"axis_types": [ME.RegionType.HYPER_CROSS] * 3}, {"region_offsets": torch.ones(2, 3).int()}],
+    ids=str,
+)
+def test_minkowski_refuses_kernel_shapes_that_it_lacks(unsupported):
+    with pytest.raises(NotImplementedError, match=next(iter(unsupported))):
+        ME.KernelGenerator(3, dimension=3, **unsupported)
 
 
 def networks():
@@ -307,6 +362,8 @@ def test_a_network_shares_its_maps_and_works_in_each_mode(library):
         torch.compile(model, backend="eager"),
     ):
         assert_close(other(make(*inputs)).F, expected)
+    with_its_tensor = torch.compile(lambda *given: model(make(*given)).F, backend="eager")
+    assert_close(with_its_tensor(*inputs), expected)
     with torch.inference_mode():
         assert_close(model(make(*inputs)).F, expected)
     assert model(make(*(x[:0] for x in inputs))).F.shape == (0, 4)

@@ -1,5 +1,7 @@
+import importlib
 import re
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -47,7 +49,7 @@ def test_generate_compares_tokens_with_a_checkpoint(tmp_path):
 def test_lidar_backbone_agrees_with_pytorch_on_a_scan_from_a_file(tmp_path):
     (torch.randn(3000, 4) * 0.5).numpy().tofile(tmp_path / "scan.bin")
     example = ROOT / "examples" / "lidar_backbone.py"
-    output = run_python(example, tmp_path / "scan.bin", "--runs", "1").stdout
+    output = run_python(example, tmp_path / "scan.bin", "--columns", "4", "--runs", "1").stdout
     assert float(re.search(r"Largest difference: (\S+)", output)[1]) < 1e-4
     if _C.cuda_refusal() is None:
         assert "Running on cuda" in output
@@ -56,7 +58,7 @@ def test_lidar_backbone_agrees_with_pytorch_on_a_scan_from_a_file(tmp_path):
         assert f"Running on the CPU: {_C.current_backend()}" in output
         assert "Cannot run on cuda: " in run_python(example, "--device", "cuda", status=1).stderr
     (tmp_path / "scan.bin").write_bytes(b"short")
-    assert "records of four float32" in run_python(example, tmp_path / "scan.bin", status=1).stderr
+    assert "records of float32" in run_python(example, tmp_path / "scan.bin", status=1).stderr
 
 
 @pytest.mark.slow
@@ -66,3 +68,14 @@ def test_segment_learns_and_draws(tmp_path):
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 70
     colours = Image.open(tmp_path / "segmentation.png").getcolors(10_000)
     assert sum(pixels > 500 for pixels, _ in colours) == 5  # White, and the four classes.
+
+
+def test_a_photograph_of_16_bits_keeps_its_greys(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    ramp = np.tile(np.arange(256, dtype=np.uint16), (8, 1))
+    Image.fromarray(ramp * 257).save(tmp_path / "ramp.png")
+    Image.fromarray(ramp.astype(np.float32)).save(tmp_path / "ramp.tiff")
+    load = importlib.import_module("detect").load_photograph
+    assert (np.asarray(load(tmp_path / "ramp.png"))[..., 0] == ramp).all()
+    with pytest.raises(SystemExit, match="what is white"):
+        load(tmp_path / "ramp.tiff")

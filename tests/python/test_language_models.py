@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import gatherops
 from gatherops._integrations import (
-    attention_training,
+    attention_speed,
     transformers_attention,
     transformers_batching,
 )
@@ -103,8 +103,8 @@ def test_generation_matches_eager(family, cache, padding, length):
 
 @pytest.fixture
 def _short_prompts_train_on_ours(monkeypatch):
-    monkeypatch.setattr(attention_training, "_LEAST_QUERIES", 1)
-    monkeypatch.setattr(attention_training, "_LEAST_SCORES", 1)
+    monkeypatch.setattr(attention_speed, "_LEAST_QUERIES", 1)
+    monkeypatch.setattr(attention_speed, "_LEAST_SCORES", 1)
 
 
 def loss_of(model, padding):

@@ -23,16 +23,21 @@ def per_head(scale):
     return torch.as_tensor(1.0 if scale is None else scale, dtype=torch.float32).reshape(-1, 1)
 
 
+def said(scale, dtype):
+    return 1.0 if scale is None and dtype == torch.int8 else scale
+
+
 def quantized(x, dtype, scale=None):
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    bounded = (x.float() / per_head(scale)).clamp(info.min, info.max)
+    bounded = x.float() / per_head(scale)
+    bounded = bounded.clamp(info.min, info.max) if dtype in EIGHT_BITS else bounded
     return (bounded if dtype.is_floating_point else bounded.nan_to_num(0).round()).to(dtype)
 
 
 def written(x, dtype, scale=None):
     """The tokens of `[T, Hkv, D]` as a cache holds them."""
     k_cache, v_cache = (torch.zeros(len(x), 1, *x.shape[1:], dtype=dtype) for _ in "kv")
-    slots = torch.arange(len(x))
+    slots, scale = torch.arange(len(x)), said(scale, dtype)
     gatherops.write_kv_cache(x, x, k_cache, v_cache, slots, k_scale=scale, v_scale=scale)
     assert_same_bits([k_cache], [v_cache])
     return k_cache[:, 0]
@@ -69,18 +74,44 @@ def test_ties_go_to_even_and_their_neighbours_to_the_nearest(backend, stored):
 
 
 @pytest.mark.parametrize(
-    ("stored", "lowest", "highest", "nan"),
-    [
-        (FLOAT8, -448, 448, math.nan),
-        (torch.int8, -128, 127, 0),
-        (torch.float16, -65504, 65504, math.nan),
-    ],
+    ("stored", "lowest", "highest"), [(FLOAT8, -448, 448), (torch.int8, -128, 127)]
 )
-def test_writing_saturates(backend, stored, lowest, highest, nan):
-    beyond = torch.tensor([1.04 * highest, 1.1 * highest, 1e6, 3e38, math.inf])
-    x = torch.cat([-beyond, beyond, torch.tensor([math.nan, -math.nan, 1e-40])])
-    expected = torch.tensor([lowest] * 5 + [highest] * 5 + [nan, nan, 0])
+def test_finite_values_saturate_in_8_bits(backend, stored, lowest, highest):
+    beyond = torch.tensor([1.04 * highest, 1.1 * highest, 1e6, 3e38])
+    x = torch.cat([-beyond, beyond, torch.tensor([1e-40])])
+    expected = torch.tensor([lowest] * 4 + [highest] * 4 + [0])
     assert_same_numbers(written(x[None, None], stored)[0, 0], expected)
+
+
+@pytest.mark.parametrize("scale", [None, 0.5])
+@pytest.mark.parametrize("width", [1, 19])
+def test_what_is_not_finite_stays_visible(backend, scale, width):
+    x = torch.tensor([math.inf, -math.inf, math.nan, 7e4, -1e30]).repeat(width)[None, None]
+    for stored in (torch.float16, torch.bfloat16):
+        assert_same_numbers(written(x, stored, scale), (x / (scale or 1)).to(stored))
+    assert written(x, FLOAT8, scale).float().isnan().equal(~x.isfinite())
+
+
+@pytest.mark.parametrize("spoilt", [math.inf, -math.inf, math.nan])
+def test_int8_refuses_what_is_not_finite_unless_the_token_is_skipped(spoilt):
+    _, k, v, *caches = small_step(torch.int8)
+    v[2, 1, 5] = spoilt
+    write = partial(gatherops.write_kv_cache, k, v, *caches, k_scale=0.1, v_scale=0.1)
+    with pytest.raises(ValueError, match="finite"):
+        write(torch.arange(3))
+    assert all((cache == 1).all() for cache in caches)
+    write(torch.tensor([0, 1, -1]))
+    assert_same_bits([caches[1][0, :2]], [quantized(v[:2], torch.int8, 0.1)])
+
+
+@pytest.mark.parametrize("scales", [{}, {"k_scale": 0.1}, {"v_scale": 0.1}])
+def test_int8_needs_both_scales(scales):
+    q, k, v, *caches = small_step(torch.int8)
+    tables = torch.tensor([[1]]), torch.tensor([3])
+    with pytest.raises(ValueError, match="int8 cache needs k_scale and v_scale"):
+        gatherops.write_kv_cache(k, v, *caches, torch.arange(3), **scales)
+    with pytest.raises(ValueError, match="int8 cache needs k_scale and v_scale"):
+        gatherops.paged_attention(q, *caches, *tables, causal=True, **scales)
 
 
 @pytest.mark.parametrize(("data", "stored"), MIXTURES)
@@ -102,6 +133,7 @@ def test_all_256_values_are_read_as_they_are(backend, data, stored, queries, cha
     q = torch.ones(256 * queries, 1, channels, dtype=data)
     tables = torch.arange(256)[:, None], torch.ones(256, dtype=torch.int64)
     options = {"causal": False, "cu_seqlens_q": torch.arange(257) * queries, "scale": 1.0}
+    options |= dict.fromkeys(("k_scale", "v_scale"), said(None, stored))
     attend = partial(gatherops.paged_attention, q, return_lse=True, **options)
     zeros, cache = torch.zeros_like(cache, dtype=stored), cache.to(stored)
     assert_same_numbers(attend(cache, zeros, *tables)[1][::queries, 0], values)
@@ -113,7 +145,7 @@ def attend_to_stored(batch, stored, k_scale, v_scale, page=16):
     k_cache, v_cache, *tables = batch.pages(page)
     caches = quantized(k_cache, stored, k_scale), quantized(v_cache, stored, v_scale)
     options = {"causal": False, "cu_seqlens_q": offsets(batch.q), "return_lse": True}
-    options |= batch.options | {"k_scale": k_scale, "v_scale": v_scale}
+    options |= batch.options | {"k_scale": said(k_scale, stored), "v_scale": said(v_scale, stored)}
     real = (
         [quantized(x, stored, scale).double() * per_head(scale) for x in sequences]
         for sequences, scale in ((batch.k, k_scale), (batch.v, v_scale))
@@ -213,15 +245,22 @@ def test_other_mixtures_are_refused(data, stored):
 def test_only_caches_may_have_8_bits(stored):
     q = torch.ones(1, 4, 2, 8)
     narrow, tables = q.to(stored), (torch.tensor([[0]]), torch.tensor([3]))
+    scaled = {"causal": True, "k_scale": 1, "v_scale": 1}
     for call in (
         lambda: gatherops.attention(q, narrow, narrow),
         lambda: gatherops.attention(narrow, narrow, narrow),
         lambda: gatherops.attention(q, q, q, mask=narrow[0, 0, 0, 0]),
-        lambda: gatherops.paged_attention(narrow[0, :1], narrow, narrow, *tables, causal=True),
+        lambda: gatherops.paged_attention(narrow[0, :1], narrow, narrow, *tables, **scaled),
         lambda: gatherops.paged_attention(q[0, :1], narrow, q, *tables, causal=True),
         lambda: gatherops.paged_attention(q[0, :1], q, narrow, *tables, causal=True),
         lambda: gatherops.write_kv_cache(
-            narrow[0], narrow[0], narrow.clone(), narrow.clone(), torch.arange(4)
+            narrow[0],
+            narrow[0],
+            narrow.clone(),
+            narrow.clone(),
+            torch.arange(4),
+            k_scale=1,
+            v_scale=1,
         ),
         lambda: gatherops.rope(narrow[0], None, torch.arange(4), gatherops.rope_table(4, 8)),
     ):
@@ -265,5 +304,5 @@ def test_an_exported_step_keeps_its_scales():
 def test_autocast_leaves_queries_and_caches_as_they_are(stored):
     inputs = small_step(stored)
     with torch.autocast("cpu", torch.bfloat16):
-        result = step(*inputs, k_scale=0.05)
-    assert_same_bits([result], [step(*inputs, k_scale=0.05)])
+        result = step(*inputs, k_scale=0.05, v_scale=0.05)
+    assert_same_bits([result], [step(*inputs, k_scale=0.05, v_scale=0.05)])

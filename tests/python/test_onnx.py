@@ -97,7 +97,7 @@ def test_deform_attn_runs_our_kernel_or_else_its_formula(dtype, sizes, options, 
         assert_close(session_of(path, library=False)(*other), expected)
 
 
-def test_each_form_of_fused_node_gets_its_own_formula():
+def test_one_function_serves_every_form_of_fused_node():
     def both(value, offsets, logits, boxes, shapes, starts):
         with_boxes = gatherops.fused_deform_attn(
             value, shapes, boxes, offsets, logits, level_start_index=starts, box_scale=0.3
@@ -114,7 +114,7 @@ def test_each_form_of_fused_node_gets_its_own_formula():
         return value, offsets, logits, torch.rand(*offsets.shape[:2], 1, 4), *tables
 
     model = export(both, inputs(LEVELS, [0, 42]), [*BY_SAMPLE_AND_QUERY, (0, 1), (), ()])
-    assert (our_nodes(model), len(model.functions)) == ({"FusedDeformAttn": 3}, 2)
+    assert (our_nodes(model), len(model.functions)) == ({"FusedDeformAttn": 3}, 1)
     other = inputs([[5, 2], [4, 9]], [40, 1], batch=3, queries=11)
     run = session_of(model)
     assert_same_bits(run(*other), both(*other))
@@ -273,7 +273,7 @@ class MultiscaleDeformableAttnPlugin_TRT(OpRun):
     op_domain = "trt.plugins"
 
     def _run(self, value, shapes, starts, locations, weights, plugin_version, plugin_namespace):
-        assert (plugin_version, plugin_namespace) == ("1", "")
+        assert (plugin_version, plugin_namespace) == ("2", "")
         assert value.dtype == locations.dtype == weights.dtype in (np.float32, np.float16)
         assert shapes.dtype == starts.dtype == np.int32
         (batch, _, heads, channels), (_, queries, _, levels, points) = value.shape, weights.shape
@@ -331,3 +331,77 @@ def test_a_patched_detector_gets_the_tensorrt_plugin():
     model = gatherops.onnx.export(patched, (images,), target="tensorrt")
     assert our_nodes(model) == {PLUGIN: layers}
     assert_same_answer(on_the_contract(model, images), patched(images))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_one_function_serves_every_form_of_plain_node(dtype):
+    def forms(value, locations, weights, starts):
+        def call(counts, **options):
+            return gatherops.deform_attn(
+                value, LEVELS, locations, weights, points_per_level=counts, **options
+            )
+
+        by_level = (x.unflatten(3, (2, 4)).float() for x in (locations, weights))
+        narrow = gatherops.deform_attn(value[..., :3].float(), LEVELS, *by_level)
+        return [
+            call([6, 2]),
+            call([2, 6], mode="discrete"),
+            call([4, 4], level_start_index=starts),
+            narrow,
+        ]
+
+    inputs = [x.to(dtype) for x in sampling_inputs(points=(4, 4))] + [torch.tensor([12, 0])]
+    model = export(forms, inputs, [()] * 4)
+    onnx.checker.check_model(model, full_check=True)
+    assert [(f.name, f.overload) for f in model.functions] == [("DeformAttn", "")]
+    inputs[1][0, 0, 0, :3, 0] = torch.tensor([torch.nan, torch.inf, -9.0])
+    assert_same_bits(session_of(model)(*inputs), forms(*inputs))
+    assert_close(session_of(model, library=False)(*inputs), forms(*inputs))
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["function", "torch.onnx.export"])
+def test_a_formula_refuses_levels_that_do_not_fit_the_value(ours):
+    value, *points = sampling_inputs()
+    inputs = [value, torch.tensor(LEVELS), *points]
+    if ours:
+        model = export(gatherops.deform_attn, inputs, [()] * 4)
+    else:
+        module = Calling(gatherops.deform_attn).eval()
+        model = torch.onnx.export(module, (inputs,), dynamo=True, verbose=False).model_proto
+    run = session_of(model, library=False)
+    assert_close(run(*inputs)[0], gatherops.deform_attn(*inputs))
+    for height in (5, 7):
+        with pytest.raises(Exception, match="out of data bounds"):
+            run(value, torch.tensor([[height, 7], [3, 4]]), *points)
+
+
+def test_a_graph_keeps_the_checks_on_rows():
+    down = spconv.SparseConv3d(2, 2, 3, 2, 1, indice_key="a")
+    up = spconv.SparseInverseConv3d(2, 2, 3, "a")
+
+    def network(features, indices, shift, rows):
+        y = down(spconv.SparseConvTensor(features, indices, GRID, 2))
+        y.indices = y.indices + shift
+        return sparse.gather(up(y).features, rows)
+
+    inputs = [torch.randn(40, 2), random_coords(40, GRID), torch.zeros(4).int(), torch.arange(5)]
+    run = session_of(export(network, inputs, [()] * 4, down, up))
+    assert_close(run(*inputs)[0], network(*inputs))
+    for spoilt in ((inputs[2] + 1, inputs[3]), (inputs[2], inputs[3] + 38)):
+        with pytest.raises(Exception, match="out of data bounds"):
+            run(*inputs[:2], *spoilt)
+
+
+@pytest.mark.parametrize("sizes", [(7, 30), (30, 7), (9, 9)])
+def test_a_sum_on_other_sites_has_the_eager_order_of_rows(sizes):
+    def add(*parts):
+        tensors = (spconv.SparseConvTensor(*parts[i : i + 2], GRID, 2) for i in (0, 2))
+        return spconv.functional.sparse_add_hash_based(*tensors).features
+
+    def parts(sizes):
+        return [x for n in sizes for x in (torch.randn(n, 2), random_coords(n, (3, 3, 3)))]
+
+    shapes = ([{0: FREE}] * 4,)
+    program = torch.export.export(Calling(add), (parts((5, 12)),), dynamic_shapes=shapes)
+    inputs = parts(sizes)
+    assert_close(program.module()(inputs), add(*inputs))

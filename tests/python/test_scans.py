@@ -35,19 +35,19 @@ def ply(form, kind="float", dtype="<f4", points=POINTS, fields=("x", "y", "z", "
 
 def read(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
-    return lidar.read_scan(tmp_path / name).numpy()
+    return lidar.read_scan(tmp_path / name, COLUMNS.get(name)).numpy()
 
 
+COLUMNS = dict.fromkeys(("kitti.bin", "few.bin", "one.bin", "dark.bin", "cut.bin", "said.npy"), 4)
+COLUMNS |= {"two.bin": 2, "xyz.bin": 3, "nuscenes.pcd.bin": 5, "six.f32": 6}
 READABLE = {
     "kitti.bin": (POINTS.tobytes(), POINTS),
     "few.bin": (POINTS[:5].tobytes(), POINTS[:5]),
     "one.bin": (POINTS[:1].tobytes(), POINTS[:1]),
     "dark.bin": (DARK.tobytes(), DARK),
-    "kitti.f32": (POINTS.tobytes(), POINTS),
-    "kitti_misnamed.pcd.bin": (POINTS.tobytes(), POINTS),
+    "xyz.bin": (POINTS[:, :3].tobytes(), DARK),
+    "six.f32": (np.c_[RINGS, POINTS[:, 3]].tobytes(), POINTS),
     "nuscenes.pcd.bin": (RINGS.tobytes(), POINTS),
-    "nuscenes_renamed.bin": (RINGS.tobytes(), POINTS),
-    "nuscenes_few.bin": (RINGS[:4].tobytes(), POINTS[:4]),
     "float64.npy": (npy(POINTS.astype("f8")), POINTS),
     "fortran.npy": (npy(np.asfortranarray(RINGS)), POINTS),
     "big_endian.npy": (npy(POINTS.astype(">f4")), POINTS),
@@ -56,6 +56,8 @@ READABLE = {
     "npy_misnamed.bin": (npy(POINTS), POINTS),
     **{f"{encoding.value}.pcd": (pcd(encoding), POINTS) for encoding in Encoding},
     "windows.PCD": (b"\xef\xbb\xbf" + pcd(Encoding.ASCII).replace(b"\n", b"\r\n"), POINTS),
+    "older.pcd": (pcd(Encoding.BINARY).replace(b"VERSION 0.7", b"VERSION .5"), POINTS),
+    "padded.pcd": (pcd(Encoding.ASCII).replace(b" ", b"   ").replace(b"\n", b" \n"), POINTS),
     "xyz.pcd": (pcd(Encoding.BINARY, POINTS[:, :3], "xyz"), DARK),
     "reordered.pcd": (pcd(Encoding.BINARY, POINTS[:, ::-1], ("intensity", *"zyx")), POINTS),
     "ascii.ply": (ply("ascii"), POINTS),
@@ -67,9 +69,10 @@ READABLE = {
 REFUSED = {
     "empty.bin": (b"", "empty"),
     "cut.bin": (POINTS.tobytes()[:-8], "end inside a record"),
-    "cut_nuscenes.bin": (RINGS.tobytes()[:-16], "end inside a record"),
-    "xyz.bin": (POINTS[:, :3].tobytes(), "repeat every 3"),
-    "six.bin": (np.c_[RINGS, POINTS[:, 3]].tobytes(), "repeat every 6"),
+    "unsaid.bin": (POINTS.tobytes(), "--columns: 4 for KITTI"),
+    "unsaid.pcd.bin": (RINGS.tobytes(), "--columns"),
+    "two.bin": (POINTS.tobytes(), "--columns must be from 3"),
+    "said.npy": (npy(POINTS), "leave --columns out"),
     "widened.bin": (POINTS.astype("f8").tobytes(), "float64"),
     "float64.bin": ((POINTS.astype("f8") / 3).tobytes(), "float64"),
     "millimetres.bin": ((POINTS * 1000).astype("i4").tobytes(), "integers"),
@@ -104,13 +107,6 @@ def test_anything_else_gets_its_cause(name, tmp_path):
     data, cause = REFUSED[name]
     with pytest.raises(ValueError, match=cause):
         read(tmp_path, name, data)
-
-
-def test_a_scan_in_beam_order_is_told_from_one_with_rings(tmp_path):
-    scan = lidar.simulated_scan().numpy()[:100_000]
-    with_rings = np.c_[scan, np.arange(len(scan)) // 2400].astype("f4")
-    for records in (scan, with_rings):
-        np.testing.assert_array_equal(read(tmp_path, "scan.bin", records.tobytes()), scan)
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch):

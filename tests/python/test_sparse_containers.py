@@ -199,7 +199,7 @@ def test_a_sum_with_two_ways_back_is_refused_unless_they_agree():
     ],
 )
 def test_too_many_taps_are_refused_before_anything_is_allocated(call):
-    call(39)
-    for size in (41, 4001):
-        with pytest.raises(ValueError, match=r"at most 2\^16 taps"):
+    call(41)
+    for size in (257, 4001):
+        with pytest.raises(ValueError, match=r"at most 2\^24 taps"):
             call(size)

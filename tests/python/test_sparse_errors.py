@@ -33,7 +33,7 @@ def edited(row, column, value):
         ({"kernel_size": (5, 3)}, ValueError, "spatial axis 0 .* got no output from size 4"),
         ({"kernel_size": (3, 3, 3)}, ValueError, "kernel_size must be one integer or 2"),
         ({"kernel_size": 0}, ValueError, "kernel_size must be from 1"),
-        ({"kernel_size": 2**20}, ValueError, "at most 2.16 taps"),
+        ({"kernel_size": 2**20}, ValueError, "at most 2.24 taps"),
         ({"stride": 0}, ValueError, "stride must be from 1"),
         ({"padding": -1}, ValueError, "padding must be from 0"),
         ({"dilation": 1.5}, TypeError, "dilation must hold integers"),

@@ -177,3 +177,27 @@ def test_changed_indices_are_still_noticed(edit, mode, strided):
         edit(x.indices)
         fresh = spconv.SparseConvTensor(x.features, x.indices.clone(), x.spatial_shape, 2)
         assert torch.equal(layer(x).features, layer(fresh).features)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda stages, x: [(x := stage(x)).features for stage in stages],
+        lambda stages, x: stages[:2](x).features,
+        lambda stages, x: stages[1:](x).features,
+        lambda stages, x: stages[2](stages[0](x)).features,
+        lambda stages, x: stages[0][2](x).features,
+    ],
+    ids=["walked", "head", "tail", "skipped", "one layer"],
+)
+def test_part_of_a_fold_raises_and_stages_fused_apart_are_right(use):
+    def stage():
+        layers = torch.nn.BatchNorm1d(4), torch.nn.ReLU(), sparse.nn.SubMConv3d(4, 4, 3)
+        return sparse.nn.Sequential(*layers)
+
+    stages = sparse.nn.Sequential(stage(), stage(), stage())
+    x = sparse.SparseTensor(torch.randn(80, 4), random_coords(80, (6, 6, 6)), (6, 6, 6))
+    stages(x)
+    with pytest.raises(RuntimeError, match="fuse each stage"):
+        use(sparse.fuse(stages.eval()), x)
+    assert_close(use(sparse.nn.Sequential(*map(sparse.fuse, stages)), x), use(stages, x))

@@ -121,20 +121,24 @@ def _op_extends(old, new):
     return new.is_backward_compatible_with(old)
 
 
+def _declarations(header):
+    text = re.sub(r"^#.*", "", header.read_text(), flags=re.MULTILINE)
+    return cxxheaderparser.simple.parse_string(text).namespace
+
+
 def _cpp():
     """Each declaration's parts, in order: parameters, fields or enumerators."""
     found = {}
     for header in sorted((ROOT / "include").rglob("*.h")):
         found[f"#include <{header.relative_to(ROOT / 'include')}>"] = []
         if header != C_HEADER:
-            _namespace(found, "", cxxheaderparser.simple.parse_file(header).namespace)
+            _namespace(found, "", _declarations(header))
     return found
 
 
 def _c():
     """The binary interface: compiled programs keep their structs' layouts and their calls."""
-    text = re.sub(r"^#.*", "", C_HEADER.read_text(), flags=re.MULTILINE)
-    scope = cxxheaderparser.simple.parse_string(text).namespace
+    scope = _declarations(C_HEADER)
     found = {typedef.name: [typedef.type.format()] for typedef in scope.typedefs}
     for function in scope.functions:
         _function(found, "", function)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import interface
 import stored
-from support import needs_torch
+from support import ROOT, needs_torch
 from test_onnx import session_of
 
 HERE = Path(__file__).parent
@@ -42,8 +42,15 @@ def current():
 
 
 @each("interface.json")
-def test_the_interface_has_only_grown(path, current):
-    assert interface.breaks(json.loads(path.read_text()), current) == []
+def test_the_interface_has_only_grown_but_for_what_the_changelog_names(path, current):
+    declared = json.loads((HERE / "declared_breaks.json").read_text())
+    released = json.loads(path.read_text())
+    for part, changes in declared.items():
+        for name, change in changes.items():
+            assert change["changelog"] in (ROOT / "CHANGELOG.md").read_text()
+            if released.get(part, {}).get(name) == change["was"]:
+                released[part][name] = change["is"]
+    assert interface.breaks(released, current) == []
 
 
 ROPE, OP = "gatherops.rope", "gatherops::sparse_pool"

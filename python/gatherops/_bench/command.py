@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gatherops import _C, _info, _kernels
 from gatherops._bench import (
@@ -34,7 +35,7 @@ from gatherops._bench import (
 from gatherops._bench.case import Case
 
 
-def all_cases(scan: Path | None = None) -> list[Case]:
+def all_cases(scan: Tensor | None = None) -> list[Case]:
     """Every operator's cases, and whole models."""
     deformable = (*deform_attn.cases(), *fused_deform_attn.cases())
     attending = (*attention.cases(), *attention_training.cases())
@@ -61,14 +62,20 @@ def _chart(text: str) -> Path:
     return _writable(text)
 
 
-def _scan(text: str) -> Path:
+def _scan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Tensor | None:
+    if options.scan is None:
+        if options.columns is not None:
+            parser.error("argument --columns: must come with --scan")
+        return None
     try:
-        voxels, _ = lidar.voxels_of(lidar.read_scan(Path(text)))
+        points = lidar.read_scan(options.scan, options.columns)
     except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    if len(voxels) < 2:
-        raise argparse.ArgumentTypeError(f"must have points within 54 m, got too few in {text!r}")
-    return Path(text)
+        parser.error(f"argument --scan: {error}")
+    if len(lidar.voxels_of(points)[0]) < 2:
+        parser.error(
+            f"argument --scan: must have points within 54 m, got too few in {options.scan}"
+        )
+    return points
 
 
 def _kernel_names(text: str) -> list[str]:
@@ -101,12 +108,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_positive, default=7, help="turns for each contender (default 7)")
     add("--threads", type=_positive, help="threads for every contender (default: torch's)")
     add("--memory", action="store_true", help="also measure peak extra memory")
-    add(
-        "--scan", type=_scan, metavar="FILE", help="a .bin, .npy, .pcd or .ply (default: simulated)"
-    )
+    add("--scan", type=Path, metavar="FILE", help="a .bin, .npy, .pcd or .ply (default: simulated)")
+    lidar.add_columns_option(parser)
     add("--json", type=_writable, metavar="FILE", help="also write the figures to this file")
     add("--chart", type=_chart, metavar="FILE", help="also draw the speed-ups, as an SVG")
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=lambda options: _run(options, _scan(parser, options)))
 
 
 def _progress(prefix: str, step: str) -> None:
@@ -139,10 +145,10 @@ def _record(
         _write_whole(path, json.dumps(figures, indent=2) + "\n")
 
 
-def _run(options: argparse.Namespace) -> int:
+def _run(options: argparse.Namespace, scan: Tensor | None) -> int:
     patterns = options.patterns or [""]
     on_gpu = options.device == "cuda"
-    offered = gpu_cases.cases(options.scan) if on_gpu else all_cases(options.scan)
+    offered = gpu_cases.cases(scan) if on_gpu else all_cases(scan)
     cases = [case for case in offered if any(part in case.name for part in patterns)]
     if not (options.list or options.all):
         cases = [case for case in cases if case.by_default or case.name in patterns]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -124,12 +123,12 @@ def _without_graphs(build: Callable[[], Work], *names: str) -> Work:
     return replace(work, contenders=_only(work, *names), capturable=False)
 
 
-def cases(scan_file: Path | None) -> list[Case]:
+def cases(scan: torch.Tensor | None) -> list[Case]:
     """The most telling first. They must be built with the GPU as torch's default device."""
-    return sorted(_cases(scan_file), key=lambda case: not any(x in case.name for x in _HEADLINES))
+    return sorted(_cases(scan), key=lambda case: not any(x in case.name for x in _HEADLINES))
 
 
-def _cases(scan_file: Path | None) -> Iterator[Case]:
+def _cases(scan: torch.Tensor | None) -> Iterator[Case]:
     for backward, passes in ((False, "forward"), (True, "training")):
         for workload in _DEFORM:
             yield Case(
@@ -143,7 +142,7 @@ def _cases(scan_file: Path | None) -> Iterator[Case]:
         yield Case(case.name, partial(_attention_training, case))
     for tokens, dtype in ((16384, "bfloat16"), (16384, "float32"), (1, "bfloat16")):
         yield Case(f"rope/{tokens}-tokens/{dtype}", partial(_rope, tokens, dtype))
-    for case in sparse.cases(scan_file, "float16"):
+    for case in sparse.cases(scan, "float16"):
         if not case.name.startswith("sparse_conv"):
             case = Case(case.name, partial(_without_graphs, case.build, "searchsorted"))
         yield case

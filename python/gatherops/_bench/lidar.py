@@ -1,5 +1,6 @@
 """LiDAR scans for the sparse benchmarks: read from a file, or simulated."""
 
+import argparse
 import math
 from pathlib import Path
 
@@ -24,11 +25,21 @@ _OBJECTS = (
 )
 
 
-def read_scan(path: Path) -> Tensor:
+def add_columns_option(parser: argparse.ArgumentParser) -> None:
+    """Add the option that `read_scan` names in its messages."""
+    parser.add_argument(
+        "--columns",
+        type=int,
+        metavar="N",
+        help="the numbers for each point in a scan without a header: 4 for KITTI, 5 for nuScenes",
+    )
+
+
+def read_scan(path: Path, columns: int | None = None) -> Tensor:
     """`[N, 4]`: x, y, z and the intensity. Raises `ValueError` with the cause if it is no scan."""
     from gatherops._bench import scans  # It needs NumPy, which torch does not.
 
-    return torch.from_numpy(scans.read(path))
+    return torch.from_numpy(scans.read(path, columns))
 
 
 def simulated_scan() -> Tensor:

@@ -27,7 +27,7 @@ _OTHER_FORMATS = {
 _WIDEST_ROW = 32
 
 
-def read(path: Path) -> Array:
+def read(path: Path, columns: int | None) -> Array:
     """`[N, 4]` float32: x, y, z and the intensity, which is 0 if the file has none."""
     data = path.read_bytes()
     if not data:
@@ -35,7 +35,7 @@ def read(path: Path) -> Array:
     for start, kind in _OTHER_FORMATS.items():
         if data.startswith(start):
             raise ValueError(f"the file is {kind}; a scan must be {FORMATS}")
-    text = data.removeprefix(b"\xef\xbb\xbf")
+    text, has_header = data.removeprefix(b"\xef\xbb\xbf"), True
     if data.startswith(b"\x93NUMPY"):
         points = _parsed("NumPy", _npy, data)
     elif re.match(rb"ply\s", text):
@@ -45,7 +45,9 @@ def read(path: Path) -> Array:
     elif path.suffix.lower() in (".npy", ".ply", ".pcd"):
         raise ValueError(f"the file does not start as a {path.suffix} file does")
     else:
-        points = _records(data, path.name.lower().endswith(".pcd.bin"))
+        points, has_header = _records(data, columns), False
+    if has_header and columns is not None:
+        raise ValueError("the file has a header that gives its columns, so leave --columns out")
     if not len(points):
         raise ValueError("the file holds no points")
     missing = max(4 - points.shape[1], 0)
@@ -97,16 +99,21 @@ def _ply(file: io.BytesIO) -> Array:
     return _from_fields(elements["vertex"]["data"], elements["vertex"]["length"])
 
 
-def _pcd(file: Any) -> Array:
+def _pcd(file: io.BytesIO) -> Array:
     from pypcd4 import PointCloud
 
-    cloud = PointCloud.from_fileobj(file)
+    # pypcd4 takes only version 0.7, to which the older ones add nothing, and single spaces.
+    data = re.sub(rb"(?m)^VERSION\s+0?\.[56]\b", b"VERSION 0.7", file.read(), count=1)
+    if rows := re.search(rb"(?m)^DATA\s+ascii\s*\n", data):
+        lines = (b" ".join(line.split()) for line in data[rows.end() :].splitlines())
+        data = data[: rows.end()] + b"\n".join(lines)
+    cloud = PointCloud.from_fileobj(io.BytesIO(data))
     return _from_fields(cloud.pc_data, cloud.metadata.points)
 
 
-def _records(data: bytes, named_as_nuscenes: bool) -> Array:
-    """Bare float32 records: KITTI's have four numbers, and nuScenes's five."""
-    rule = "a scan without a header must hold records of four float32 (KITTI) or five (nuScenes)"
+def _records(data: bytes, columns: int | None) -> Array:
+    """Bare float32 records. The same bytes are valid for several lengths of record."""
+    rule = "a scan without a header must hold records of float32"
     if len(data) >= 16 and re.fullmatch(rb"[\t\r\n -~]*", data[3:4096].replace(b"\0", b"")):
         raise ValueError(f"the file holds text; a scan must be {FORMATS}")
     if len(data) % 4:
@@ -116,36 +123,18 @@ def _records(data: bytes, named_as_nuscenes: bool) -> Array:
         sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])
     if not len(sizes) or np.mean((sizes < 1e-20) | (sizes > 1e8)) > 0.02 or _is_widened(numbers):
         raise ValueError(f"{rule}, but its bytes are not such numbers; is it float64 or integers?")
-    width = _evident_width(numbers) or (5 if named_as_nuscenes or _has_rings(numbers) else 4)
-    if width not in (4, 5):
-        raise ValueError(f"{rule}, but its numbers repeat every {width}; save it as .npy")
-    if len(numbers) % width:
-        raise ValueError(f"{rule}, got {len(data)} bytes, which end inside a record")
-    return numbers.reshape(-1, width)
+    if columns is None:
+        raise ValueError(
+            "the file has no header, so give the numbers for each point with --columns: "
+            "4 for KITTI, and 5 for nuScenes"
+        )
+    if not 3 <= columns <= _WIDEST_ROW:
+        raise ValueError(f"--columns must be from 3 to {_WIDEST_ROW}, got {columns}")
+    if len(numbers) % columns:
+        raise ValueError(f"its {len(data)} bytes end inside a record of {columns} float32")
+    return numbers.reshape(-1, columns)
 
 
 def _is_widened(numbers: Array) -> bool:
     """A float32 that was saved as float64 leaves 29 bits of zeros in every other word."""
     return len(numbers) % 2 == 0 and not np.any(numbers.view("<u4")[::2] << 3)
-
-
-def _has_rings(numbers: Array) -> bool:
-    """Every fifth number of a nuScenes scan is a beam's index."""
-    whole = numbers == np.round(numbers)
-    return len(numbers) % 5 == 0 and bool(whole[4::5].all() and not whole.all())
-
-
-def _evident_width(numbers: Array) -> int | None:
-    """The record length whose columns differ most in magnitude, if chance cannot explain it."""
-    sizes = np.nan_to_num(np.abs(numbers[:840_000]))
-    ranks = np.searchsorted(np.sort(sizes), sizes).astype(np.float64)
-
-    def explained(width: int) -> float:
-        columns = ranks[: len(ranks) // width * width].reshape(-1, width)
-        return float(columns.mean(0).var() / max(columns.var(), 1)) if len(columns) else 0.0
-
-    shares = {width: explained(width) for width in range(3, 9)}
-    best = max(shares.values())
-    # A multiple of the true length explains as much.
-    enough = (width for width, share in shares.items() if share >= best / 1.5)
-    return next(enough) if best > 0.02 + 30 / len(ranks) else None

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -248,15 +247,15 @@ def _build_network(
     return Work(call(drop_in), contenders, flops * (3 if training else 1), 0)
 
 
-def _load_scan(path: Path | None) -> Tensor:
+def _load_scan(points: Tensor | None) -> Tensor:
     with torch.device("cpu"):
-        scan = lidar.read_scan(path) if path else lidar.simulated_scan()
+        scan = lidar.simulated_scan() if points is None else points
     return scan.to(torch.get_default_device())
 
 
-def cases(scan_file: Path | None, dtype_name: str = "float32") -> Iterator[Case]:
-    """Submanifold layers, their map and whole networks. With no file the scan is simulated."""
-    scan = cache(partial(_load_scan, scan_file))
+def cases(points: Tensor | None, dtype_name: str = "float32") -> Iterator[Case]:
+    """Submanifold layers, their map and whole networks. With no points, the scan is simulated."""
+    scan = cache(partial(_load_scan, points))
     for direction in ("forward", "backward"):
         for channels in (16, 32, 64, 128):
             build = partial(_build_layer, scan, channels, direction == "backward", dtype_name)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.random import fork_rng
 
 from gatherops._attention import attend_heads_first
-from gatherops._integrations import attention_training, fallback, reading
+from gatherops._integrations import attention_speed, attention_training, fallback, reading
 
 Function = Callable[..., tuple[Tensor, Tensor | None]]
 
@@ -90,7 +90,7 @@ def _attend(
     if convention.sinks_of_module:
         sinks = module.sinks
     trains = needs_gradient(query, key, value, mask, bias, sinks)
-    if trains and not attention_training.is_faster(query, key, mask, bias):
+    if trains and not attention_speed.trains_faster(query, key, mask, bias):
         return None
     if keywords.get("dropout") and (module.training or not convention.drops_only_in_training):
         return None
@@ -160,6 +160,7 @@ def stand_in(stock: Function, convention: Convention) -> Function:
     ) -> tuple[Tensor, Tensor | None]:
         if (
             not (more or keywords.get("output_attentions"))
+            and attention_speed.infers_faster(query)
             and fallback.runs_on(query)
             and (not convention.eager or _weights_are_unseen(module, keywords))
         ):

@@ -1,4 +1,4 @@
-"""When a patched layer trains on our attention, and how it keeps its stock second derivatives."""
+"""How a patched layer trains on our attention, and keeps its stock second derivatives."""
 
 import itertools
 from collections.abc import Callable
@@ -10,36 +10,6 @@ from torch import Tensor
 from gatherops import _library
 from gatherops._attention import attend_heads_first
 from gatherops._attention_ops import backward_op, forward_op
-
-# With fewer, SDPA is as fast, or our autograd's fixed costs outweigh the gain.
-_LEAST_QUERIES = 128
-_LEAST_SCORES = 1 << 19
-
-
-@_library.constant_when_compiled
-def _beats_sdpa_in(dtype: torch.dtype) -> bool:
-    """SDPA's 16-bit products may run on AMX. Those who turn its flash kernel off want another."""
-    has_amx = torch.cpu._is_amx_tile_supported()
-    suits = dtype == torch.float32 or (dtype in (torch.float16, torch.bfloat16) and not has_amx)
-    return suits and torch.backends.cuda.flash_sdp_enabled()
-
-
-def is_faster(query: Tensor, key: Tensor, *constants: Tensor | None) -> bool:
-    """For `[B, H, S, D]`. No GPU has timed our backward pass, and `constants` get no gradient."""
-    if not query.is_cpu or query.dim() != 4 or key.dim() != 4:
-        return False
-    batch, heads, queries, _ = query.shape
-    narrowed = torch.is_autocast_enabled("cpu") and query.dtype != torch.float64
-    sizes = queries >= _LEAST_QUERIES, batch * heads * queries * key.shape[2] >= _LEAST_SCORES
-    if torch.compiler.is_compiling():  # A graph for every length must not ask.
-        from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-        sizes = statically_known_true(sizes[0]), statically_known_true(sizes[1])
-    return (
-        all(sizes)
-        and _beats_sdpa_in(torch.get_autocast_dtype("cpu") if narrowed else query.dtype)
-        and not any(x is not None and x.requires_grad for x in constants)
-    )
 
 
 class _Trained(torch.autograd.Function):

@@ -3,11 +3,20 @@
 import ast
 import functools
 import inspect
+import operator
+import re
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
 _POSITIONAL = 5  # The module, query, key, value and mask.
+_UNKNOWN = object()
+_RELATIONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
 
 
 @functools.cache
@@ -16,7 +25,15 @@ def _tree(function: Callable[..., Any]) -> ast.FunctionDef | None:
         (node,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     except (OSError, TypeError, SyntaxError):
         return None
-    return node if isinstance(node, ast.FunctionDef) else None
+    return node if isinstance(node, ast.FunctionDef) and _fits(node, function) else None
+
+
+def _fits(tree: ast.FunctionDef, function: Callable[..., Any]) -> bool:
+    """Whether the text has the loaded code's names: its file may have changed since the import."""
+    code, words = inspect.unwrap(function).__code__, set(re.findall(r"\w+", ast.unparse(tree)))
+    names = (*code.co_names, *code.co_varnames)
+    # Python makes up other names, and adds the class's to private ones.
+    return all(name in words for name in names if name.isidentifier() and "__" not in name)
 
 
 def _names(node: ast.AST, name: str) -> list[ast.Name]:
@@ -59,6 +76,48 @@ def passes_on(function: Callable[..., Any], keyword: str, callee: str) -> bool:
 def _calls(function: Callable[..., Any], callee: str) -> list[ast.Call]:
     nodes = ast.walk(tree) if (tree := _tree(function)) else ()
     return [x for x in nodes if isinstance(x, ast.Call) and ast.unparse(x.func) == callee]
+
+
+def calls_made_by(layer: Any, forward: Callable[..., Any], callee: str) -> list[ast.Call] | None:
+    """The calls of `callee`, but for those that the layer's settings rule out. None if unknown."""
+
+    def reachable(node: ast.AST) -> Iterator[ast.AST]:
+        yield node
+        children: Any = ast.iter_child_nodes(node)
+        if isinstance(node, ast.If) and (holds := _setting(layer, node.test)) is not _UNKNOWN:
+            children = node.body if holds else node.orelse
+        for child in children:
+            yield from reachable(child)
+
+    if (tree := _tree(forward)) is None:
+        return None
+    calls = _calls(forward, callee)
+    return [x for x in reachable(tree) if isinstance(x, ast.Call) and x in calls]
+
+
+def _setting(layer: Any, test: ast.expr) -> Any:
+    """The value of a test that only looks at the layer's attributes and at constants."""
+    match test:
+        case ast.Constant(value):
+            return value
+        case ast.Name("self"):
+            return layer
+        case ast.Attribute(owner, name):
+            return getattr(_setting(layer, owner), name, _UNKNOWN)
+        case ast.UnaryOp(ast.Not(), operand):
+            value = _setting(layer, operand)
+            return value if value is _UNKNOWN else not value
+        case ast.Compare(left, [relation], [right]) if type(relation) in _RELATIONS:
+            sides = _setting(layer, left), _setting(layer, right)
+            known = all(side is not _UNKNOWN for side in sides)
+            return _RELATIONS[type(relation)](*sides) if known else _UNKNOWN
+        case ast.BoolOp(junction, operands):
+            values = [_setting(layer, operand) for operand in operands]
+            decisive = isinstance(junction, ast.Or)
+            if any(value is not _UNKNOWN and bool(value) == decisive for value in values):
+                return decisive
+            return _UNKNOWN if any(value is _UNKNOWN for value in values) else not decisive
+    return _UNKNOWN
 
 
 def attends_to_what_it_caches(forward: Callable[..., Any], callee: str) -> bool:

@@ -41,12 +41,23 @@ def _subclass(stock: Any, *recipes: Recipe) -> Any:
 
 
 @functools.cache
-def _make_subclass(stock: type, recipes: tuple[Recipe, ...], _functions: object) -> type:
+def _make_subclass(stock: Any, recipes: tuple[Recipe, ...], _functions: object) -> type:
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
         return restore, (stock, *recipes), self.__getstate__()
 
-    forward = recipes[-1](_subclass(stock, *recipes[:-1]))
-    members = {"forward": forward, "__reduce_ex__": reduce, "_gatherops": (stock, *recipes)}
+    seen, ours = stock.forward, recipes[-1](_subclass(stock, *recipes[:-1]))
+
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        # A program may give the stock class another `forward` later.
+        return (ours if stock.forward is seen else stock.forward)(self, *arguments, **keywords)
+
+    forward.__code__ = forward.__code__.replace()  # torch.compile caches by code object.
+    members = {
+        "forward": functools.wraps(ours)(forward),
+        "__reduce_ex__": reduce,
+        "_gatherops": (stock, *recipes),
+        "_gatherops_saw": staticmethod(seen),
+    }
     # The name stays, as transformers finds layers by it.
     return type(stock.__name__, (stock,), {"__module__": __name__, **members})
 
@@ -64,6 +75,11 @@ def stock_class(module: nn.Module) -> Any:
 def recipes_of(module: nn.Module) -> tuple[Recipe, ...]:
     """The recipes that made a module's `forward`."""
     return getattr(type(module), "_gatherops", ())[1:]
+
+
+def runs_its_recipes(module: Any) -> bool:
+    """For a switched module: not once its stock class has been given another `forward`."""
+    return module._gatherops[0].forward is module._gatherops_saw
 
 
 def _set_recipes(module: nn.Module, recipes: Sequence[Recipe]) -> None:

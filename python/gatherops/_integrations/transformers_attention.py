@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gatherops import _library
 from gatherops._attention import attend_heads_first
 from gatherops._import_hooks import when_imported
-from gatherops._integrations import attention_training, reading
+from gatherops._integrations import attention_speed, attention_training, reading
 from gatherops._integrations import transformers_batching as batching
 from gatherops._integrations.attention_functions import as_sdpa_takes, needs_gradient, with_bias
 from gatherops._integrations.fallback import runs_on
@@ -31,7 +31,6 @@ def register() -> None:
     """Make the name known to transformers, without importing it."""
     when_imported("transformers.modeling_utils", _register_function)
     when_imported("transformers.masking_utils", _register_mask)
-    batching.register()
 
 
 def _register_function(module: Any) -> None:
@@ -149,7 +148,7 @@ def attention_forward(
     if wants_weights is None:
         wants_weights = getattr(getattr(module, "config", None), "output_attentions", False)
     trains = needs_gradient(query, key, value, mask, s_aux)
-    is_slower = trains and not attention_training.is_faster(query, key, mask)
+    is_slower = trains and not attention_speed.trains_faster(query, key, mask)
     if dropout or is_slower or wants_weights or not runs_on(query):
         return _stock(query, key, value, mask, dropout, bool(wants_weights), **options)
 

@@ -1,11 +1,12 @@
 """Continuous batching in transformers, reading its pool of keys and values in place.
 
 The stock cache copies every sequence's whole context in each layer at each step. transformers has
-no hook to stop that, and newer versions refuse attention of any name but their own. So two of its
-methods are wrapped; for any other model they behave as before. A patched model takes our name while
-the manager runs, as a stock one takes that of FlashAttention.
+no hook to stop that, and newer versions refuse attention of any name but their own. So once a
+model is patched, three of its methods are wrapped; for any other model they behave as before. A
+patched model takes our name while the manager runs, as a stock one takes that of FlashAttention.
 """
 
+import copy
 import functools
 import inspect
 from dataclasses import dataclass
@@ -16,7 +17,13 @@ from torch import Tensor, nn
 
 from gatherops._attention import paged_attention, varlen_attention
 from gatherops._import_hooks import when_imported
-from gatherops._integrations import fallback, reading, rewire, transformers_layers
+from gatherops._integrations import (
+    attention_speed,
+    fallback,
+    reading,
+    rewire,
+    transformers_layers,
+)
 from gatherops._kv_cache import merge_attention
 
 NAME = "gatherops"
@@ -45,10 +52,12 @@ class Layer:
     window: int | None
 
 
+@functools.cache
 def register() -> None:
-    """Wrap the two methods when their modules are imported."""
+    """Wrap the methods when their modules are imported."""
     when_imported(f"{_PACKAGE}.cache", _defer_updates)
     when_imported(f"{_PACKAGE}.continuous_api", _accept_our_name)
+    when_imported(f"{_PACKAGE}.continuous_api", _default_to_no_cuda_graphs)
 
 
 def _layers_update_the_cache(cache_class: Any) -> bool:
@@ -59,6 +68,8 @@ def _layers_update_the_cache(cache_class: Any) -> bool:
 
 def _can_read_the_pool_for(model: Any) -> bool:
     """Whether a patched model may take our name, and with it our reading of the pool."""
+    if model.device.type != "cpu" or attention_speed.torch_has_amx_for(model.dtype):
+        return False
     layers = list(filter(transformers_layers.looks_up_attention, model.modules()))
     if not (layers and all(map(transformers_layers.is_switched, layers))):
         return False
@@ -98,6 +109,23 @@ def _accept_our_name(module: Any) -> None:
             self._original_attn_impl = original  # The manager restores it when it stops.
 
     module.ContinuousBatchingManager.switch_to_cb_friendly_attn = switch
+
+
+def _default_to_no_cuda_graphs(module: Any) -> None:
+    """`attend` reads lengths on the host, which a graph cannot."""
+    stock = module.ContinuousBatchingManager.__init__
+
+    @functools.wraps(stock)
+    def initialise(*arguments: Any, **keywords: Any) -> None:
+        call = inspect.signature(stock).bind(*arguments, **keywords)
+        config = call.arguments["continuous_batching_config"]
+        is_ours = call.arguments["model"].config._attn_implementation == NAME
+        if is_ours and config.use_cuda_graph is None:
+            config = call.arguments["continuous_batching_config"] = copy.copy(config)
+            config.use_cuda_graph = False
+        stock(*call.args, **call.kwargs)
+
+    module.ContinuousBatchingManager.__init__ = initialise
 
 
 def _defer_updates(module: Any) -> None:
@@ -166,6 +194,10 @@ def attend(
     options: dict[str, Any],
 ) -> Tensor:
     """Attend and cache the new tokens. Takes `[1, H, T, D]` and returns `[1, T, H, Dv]`."""
+    if query.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise NotImplementedError(
+            "gatherops: continuous batching reads lengths on the host; set use_cuda_graph=False"
+        )
     # A compiled step is padded with tokens that belong to no sequence.
     cu_seqlens_q = kwargs["cu_seq_lens_q"]
     tokens = int(cu_seqlens_q[-1])

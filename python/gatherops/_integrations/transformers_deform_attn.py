@@ -178,8 +178,19 @@ def global_recipe(stock: type[nn.Module]) -> Callable[..., Any]:
     return rewire.with_global(stock.forward, name, stand_in_for)
 
 
-def plain_sampling_test(stock: type[nn.Module], callee: str) -> Callable[[Any], bool]:
-    """Tells whether a layer's call of `callee` would be our bilinear kernel, seen by nobody."""
+def give_stock_sampling(layer: Any) -> None:
+    """Give an empty layer what its class may sample with, in bilinear mode."""
+    scope = type(layer).forward.__globals__
+    layer.method = layer.decoder_method = "default"
+    layer.im2col_step = 64
+    setattr(layer, _CORE_ATTRIBUTE, scope.get(_V2))
+    if _CORE_CLASS in scope:
+        layer.attn = scope[_CORE_CLASS]()
+
+
+def plain_sampling_test(stock: type[nn.Module]) -> Callable[[Any], bool]:
+    """Tells whether a layer's sampling would be our bilinear kernel, seen by nobody."""
+    callee = _stock_global(stock) or ""
     scope, probed = stock.forward.__globals__, rewire.global_used_by(stock.forward, callee)
     every_module = torch.nn.modules.module
 
@@ -187,6 +198,7 @@ def plain_sampling_test(stock: type[nn.Module], callee: str) -> Callable[[Any], 
         core = layer.attn
         return core_recipe in rewire.recipes_of(core) and not (
             "forward" in core.__dict__
+            or not rewire.runs_its_recipes(core)
             or core._forward_hooks
             or core._forward_pre_hooks
             or core._backward_hooks
@@ -203,10 +215,9 @@ def plain_sampling_test(stock: type[nn.Module], callee: str) -> Callable[[Any], 
     def by_global(layer: Any) -> bool:
         return scope[callee] is probed and (callee == _V1 or layer.method == "default")
 
-    if callee in _STAND_INS:
+    if callee:
         return by_global
-    tests = {"self.attn": by_module, f"self.{_CORE_ATTRIBUTE}": by_attribute}
-    return tests.get(callee, lambda _: False)
+    return by_attribute if _CORE_ATTRIBUTE in stock.forward.__code__.co_names else by_module
 
 
 def switch(module: nn.Module) -> rewire.Undo | None:

@@ -45,6 +45,9 @@ def _rewired(forward: Callable[..., Any], eager: bool) -> Callable[..., Any]:
     registry = rewire.global_used_by(forward, REGISTRY)
     if registry is None or not reading.only_calls(forward, REGISTRY, "get_interface"):
         return forward  # A pickle from another version of transformers.
+    from gatherops._integrations import transformers_batching  # It imports this module.
+
+    transformers_batching.register()
     functions = [(registry["sdpa"], False), *((f, True) for f in eager_functions(forward) if eager)]
     stand_ins = [
         (function, stand_in(function, convention))
@@ -96,6 +99,11 @@ def _switch_layer(layer: nn.Module, owner: nn.Module | None) -> rewire.Undo | No
         raise rewire.CannotRewireError(f"it uses {name}; load the model with SDPA")
     if not reading.only_calls(forward, REGISTRY, "get_interface"):
         raise rewire.CannotRewireError("it finds its attention in a way that we do not know")
+    if any(parameter.is_cuda for parameter in layer.parameters()):
+        raise rewire.CannotRewireError(
+            "it is on a GPU, where our attention has not been timed against torch's; "
+            'attn_implementation="gatherops" asks for ours'
+        )
     reason = _why_eager_must_stay(forward, owner)
     if name != "sdpa" and reason is not None:
         raise rewire.CannotRewireError(reason)

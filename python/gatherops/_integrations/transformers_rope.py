@@ -5,6 +5,7 @@ probe finds which convention one follows; one that follows none is left alone.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gatherops import _library
-from gatherops._integrations import rewire
+from gatherops._integrations import reading, rewire
 from gatherops._integrations.fallback import runs_on
 from gatherops._rope import apply_op
 
@@ -129,6 +130,13 @@ def switch(module: nn.Module) -> rewire.Undo | None:
     stock = rewire.global_used_by(type(module).forward, _NAME)
     if not callable(stock):
         return None
-    if _convention_of(stock) is None:
+    forward = rewire.stock_class(module).forward
+    calls = reading.calls_made_by(module, forward, _NAME)
+    names = inspect.unwrap(forward).__code__.co_names
+    has_another = any(name != _NAME and name.startswith("apply_rotary") for name in names)
+    if calls == [] and not has_another:  # Its settings give it no rotation.
+        return None
+    as_usual = calls is None or any(len(x.args) == 4 and not x.keywords for x in calls)
+    if not as_usual or _convention_of(stock) is None:
         raise rewire.CannotRewireError("its rotary embedding is not one that we know")
     return rewire.replace_forward(module, recipe)

@@ -2,16 +2,15 @@
 
 import importlib
 import importlib.metadata
+import os
 import re
 import sys
-from collections.abc import Callable, Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from gatherops._import_hooks import when_imported
+from gatherops.compat._finder import DropIn
 
 _SPCONV_PYTORCH = ("", ".conv", ".core", ".identity", ".modules", ".pool", ".tables")
 _MINKOWSKI = """
@@ -44,6 +43,7 @@ _DROP_INS: dict[str, dict[str, str | None]] = {
         "flash_attn.ops": None,
         "flash_attn.ops.triton": None,
         "flash_attn.ops.triton.rotary": "_flash_attn.rotary",
+        "flash_attn_2_cuda": "_flash_attn.extension",
     },
     "groundingdino._C": {"groundingdino._C": "_ms_deform_attn"},
     "mmcv._ext": {"mmcv._ext": "_mmcv_ext"},
@@ -79,6 +79,10 @@ _DROP_INS: dict[str, dict[str, str | None]] = {
 }
 NAMES = tuple(_DROP_INS)
 _CUMM = {"cumm": None, "cumm.tensorview": "_spconv.tensorview"}
+TORCHSPARSE_VERSIONS = ("1.4",)
+# How `run` names the version to the program's processes.
+TORCHSPARSE_SETTING = "_GATHEROPS_TORCHSPARSE"
+_INSTALLED: dict[str, DropIn] = {}
 
 
 class _FlashAttnDistribution(importlib.metadata.Distribution):
@@ -95,44 +99,11 @@ class _FlashAttnDistribution(importlib.metadata.Distribution):
         return Path(__file__).parent / path
 
 
-class _Finder(MetaPathFinder, Loader):
-    """Serves names from our modules; a source of None serves an empty package."""
-
-    def __init__(self) -> None:
-        self.sources: dict[str, str | None] = {}
-        self.report: Callable[[str], None] = lambda _: None
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if fullname not in self.sources:
-            return None
-        is_package = self.sources[fullname] is None or bool(self._children(fullname))
-        return ModuleSpec(fullname, self, is_package=is_package)
-
-    def exec_module(self, module: ModuleType) -> None:
-        # Code reaches them as attributes, such as `spconv.constants`. A member of the same name
-        # wins.
-        for child in self._children(module.__name__):
-            importlib.import_module(child)
-        if source_name := self.sources[module.__name__]:
-            source = importlib.import_module(f"gatherops.compat.{source_name}")
-            module.__doc__ = source.__doc__
-            vars(module).update({name: getattr(source, name) for name in source.__all__})
-        self.report(module.__name__)
-
+class _FlashAttn(DropIn):
     def find_distributions(self, context: Any = None) -> list[importlib.metadata.Distribution]:
         name = getattr(context, "name", None)
         asked = name is None or re.sub(r"[-_.]+", "-", name).lower() == "flash-attn"
-        return [_FlashAttnDistribution()] if asked and "flash_attn" in self.sources else []
-
-    def _children(self, parent: str) -> list[str]:
-        return [name for name in self.sources if name.rpartition(".")[0] == parent]
-
-
-_AHEAD_OF_REAL_PACKAGES = _Finder()
-# `groundingdino` and `mmcv` are the user's Python code and stay theirs; this serves absent ones.
-_BEHIND_REAL_PACKAGES = _Finder()
+        return [_FlashAttnDistribution()] if asked and self.sources and not self.yields else []
 
 
 def _claim_flash_attn(import_utils: Any) -> None:
@@ -142,42 +113,92 @@ def _claim_flash_attn(import_utils: Any) -> None:
     known["flash_attn"] = ["flash-attn"]
 
 
-def install(name: str) -> None:
+def installed_version(name: str) -> tuple[int, ...] | None:
+    """The first two numbers of a library's version. Its distribution may be `spconv-cu120`."""
+    for distribution in importlib.metadata.distributions():
+        if re.fullmatch(rf"{name}(_cu\d+)?", (distribution.name or "").replace("-", "_"), re.I):
+            return tuple(map(int, re.findall(r"\d+", distribution.version)[:2]))
+    return None
+
+
+def torchsparse_version(named: str | None) -> str | None:
+    """The one that is named, or else that of an installed copy."""
+    version = named or os.environ.get(TORCHSPARSE_SETTING)
+    numbers = version.split(".")[:2] if version else installed_version("torchsparse")
+    return ".".join(map(str, numbers)) if numbers else None
+
+
+def _check_version(name: str, version: str | None) -> None:
+    if version is not None and not isinstance(version, str):
+        raise TypeError(f'compat.install: version must be a string such as "1.4", got {version!r}')
+    if name != "torchsparse":
+        if version is not None:
+            raise ValueError(f"compat.install: only torchsparse takes a version, got {name!r}")
+        return
+    if version is None and _is_installed(name):
+        return
+    if (chosen := torchsparse_version(version)) is None:
+        raise ValueError(
+            "compat.install: TorchSparse 1.4 and 2.1 read the same coordinates differently, so "
+            'name the one that the program is written for: install("torchsparse", version="1.4"), '
+            "or python -m gatherops run --torchsparse 1.4"
+        )
+    if chosen not in TORCHSPARSE_VERSIONS:
+        raise ValueError(
+            f"compat.install: the version of torchsparse must be one of {TORCHSPARSE_VERSIONS}, "
+            f"got {chosen!r}{'' if version else ' from the installed copy'}"
+        )
+
+
+def install(name: str, *, version: str | None = None) -> None:
     """From here on, make `import name` give the gatherops drop-in. A second call does nothing.
+
+    A submodule or a member that the drop-in lacks comes from the library, if that is installed.
 
     Args:
         name: "MinkowskiEngine", "MultiScaleDeformableAttention", "flash_attn",
             "groundingdino._C", "mmcv._ext", "mx_driving", "spconv" or "torchsparse".
+        version: For "torchsparse" alone: "1.4". By default it is that of an installed copy.
 
     Raises:
-        ValueError: If there is no drop-in of that name.
+        ValueError: If there is no drop-in of that name and version, or the version is unknown.
         RuntimeError: If the real module is already imported, as code may already hold parts of it.
     """
     if not isinstance(name, str) or name not in _DROP_INS:
         raise ValueError(f"compat.install: name must be one of {list(_DROP_INS)}, got {name!r}")
+    _check_version(name, version)
     loaded = sys.modules.get(name)
-    if loaded is not None and getattr(loaded, "__loader__", None) is not _AHEAD_OF_REAL_PACKAGES:
+    if loaded is not None and not isinstance(getattr(loaded, "__loader__", None), DropIn):
         raise RuntimeError(
             f"compat.install: {name} is already imported; install the drop-in before that"
         )
     if loaded is None:
         sys.modules.pop(name, None)  # A None entry blocks the import.
+    _drop_in(name).yields = False
 
-    _AHEAD_OF_REAL_PACKAGES.sources |= _DROP_INS[name]
-    if name == "spconv" and "cumm" not in sys.modules:  # The real one's tensors work too.
-        _AHEAD_OF_REAL_PACKAGES.sources |= _CUMM
+
+def install_for_run(name: str, yields: bool, report: Callable[[str, bool], None]) -> None:
+    """Install a drop-in, with the attributes of a `DropIn`."""
+    if not _is_installed(name):
+        drop_in = _drop_in(name)
+        drop_in.yields, drop_in.report = yields, report
+
+
+def _is_installed(name: str) -> bool:
+    return _INSTALLED.get(name) in sys.meta_path
+
+
+def _drop_in(name: str) -> DropIn:
+    if _is_installed(name):
+        return _INSTALLED[name]
+    drop_in = _INSTALLED[name] = (_FlashAttn if name == "flash_attn" else DropIn)(_DROP_INS[name])
+    sys.meta_path.insert(0, drop_in)
+    if name == "spconv":  # The real one's tensors work too, and programs use it for more.
+        sys.meta_path.insert(0, DropIn(_CUMM, yields=True))
     if name == "flash_attn":
         when_imported("transformers.utils.import_utils", _claim_flash_attn)
-    if _AHEAD_OF_REAL_PACKAGES not in sys.meta_path:
-        sys.meta_path.insert(0, _AHEAD_OF_REAL_PACKAGES)
-    if parent := name.rpartition(".")[0]:
-        _BEHIND_REAL_PACKAGES.sources[parent] = None
-        if _BEHIND_REAL_PACKAGES not in sys.meta_path:
-            sys.meta_path.append(_BEHIND_REAL_PACKAGES)
-
-
-def install_and_report(name: str, report: Callable[[str], None]) -> MetaPathFinder:
-    """Install a drop-in, and return its finder. `report` hears of each module that is imported."""
-    _AHEAD_OF_REAL_PACKAGES.report = report
-    install(name)
-    return _AHEAD_OF_REAL_PACKAGES
+        # Each release of xformers refuses to import beside a flash_attn that is newer than itself.
+        os.environ.setdefault("XFORMERS_IGNORE_FLASH_VERSION_CHECK", "1")
+    if parent := name.rpartition(".")[0]:  # It is the user's Python code, if they have it.
+        sys.meta_path.append(DropIn({parent: None}))
+    return drop_in

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops.compat import _same_indices
 from gatherops.compat._keyed_tensor import Record, SparseConvTensor
+from gatherops.sparse import _same_indices
+from gatherops.sparse._checkpoints import guarded
 from gatherops.sparse._conv import inputs_of_group, reset_uniform
 from gatherops.sparse._foldable import Chain, Foldable
 from gatherops.sparse._kernel_map import (
     PerAxis,
     can_be_cached,
+    if_it_leads_to,
     kernel_sizes,
+    on_grids,
     per_axis,
-    with_out_shape,
 )
 from gatherops.sparse._tensor import apply_to_rows
 
@@ -73,6 +75,8 @@ class SparseSequential(SparseModule, Chain):
 class KeyedLayer(SparseModule):
     """A layer with a window. A subclass gives `_compute`."""
 
+    _spreads_taps = True
+
     def __init__(
         self,
         ndim: int,
@@ -112,11 +116,10 @@ class KeyedLayer(SparseModule):
         output = input.shadow_copy()
         output.indice_dict = dict(input.indice_dict)
         kmap = self._partner_map(input).inverse() if self.inverse else self._own_map(output)
-        output._features = self._compute(input.features, kmap)
+        output._features = guarded(self._compute(input.features, kmap))
         if not self.subm:
-            assert kmap.out_coords is not None
             assert kmap.out_shape is not None
-            output.indices = _same_indices.copy_of(kmap.out_coords)
+            output.indices = _same_indices.copy_of(kmap._out_coords)
             output.spatial_shape = list(kmap.out_shape)
         return output
 
@@ -129,43 +132,50 @@ class KeyedLayer(SparseModule):
             window |= {"transposed": True, "output_padding": tuple(self.output_padding)}
         shape = tuple(int(size) for size in x.spatial_shape)
         settings = (shape, tuple(self.kernel_size), *window.items())
+        if not self._spreads_taps and max(self.dilation) > 1:
+            settings += (("spreads_taps", False),)
 
         keyed = x.indice_dict.get(self.indice_key)
         candidates = (keyed, x._recent_maps.get(settings))
         record = next((r for r in candidates if r and r.serves(settings, x.indices)), None)
         if record is None:
-            kmap = sparse.kernel_map(x.indices, shape, self.kernel_size, **window)
-            if self.transposed and max(self.dilation) > 1:
-                kmap = self._on_undilated_grid(kmap, x.indices, shape, window)
-            record = Record(settings, kmap, self.subm)
-            _same_indices.note_equal(record.built_from, x.indices)
-            if can_be_cached(kmap, x.indices):
+            record = Record(settings, self._new_map(x.indices, shape, window), self.subm)
+            if can_be_cached(record.kmap, x.indices):
                 x._recent_maps[settings] = record
         # A key that names a change of sites stays with it, for the inverse layer to find.
         if self.indice_key is not None and not (self.subm and keyed and not keyed.subm):
             x.indice_dict[self.indice_key] = record
         return record.kmap
 
-    def _on_undilated_grid(
-        self,
-        kmap: sparse.KernelMap,
-        indices: Tensor,
-        shape: tuple[int, ...],
-        window: dict[str, Any],
+    def _new_map(
+        self, indices: Tensor, shape: tuple[int, ...], window: dict[str, Any]
     ) -> sparse.KernelMap:
-        """As in spconv, the grid is sized without the dilation, and the rest is dropped."""
-        assert kmap.out_coords is not None
+        if not self._spreads_taps:
+            window = window | {"dilation": 1}
+        kmap = sparse.kernel_map(indices, shape, self.kernel_size, **window, keep_repeats=True)
+        if self.subm or max(self.dilation) == 1 or self.transposed != self._spreads_taps:
+            return kmap
+        # spconv sizes a transposed layer's grid without the dilation, and the SDK sizes its grid
+        # with a dilation that its taps lack. Both drop the outputs beyond it.
         assert kmap.out_shape is not None
-        axes = zip(kmap.out_shape, self.kernel_size, self.dilation, strict=True)
-        sizes = [size - (d - 1) * (k - 1) for size, k, d in axes]
+        extras = [(d - 1) * (k - 1) for k, d in zip(self.kernel_size, self.dilation, strict=True)]
+        if self.transposed:
+            sizes = [size - extra for size, extra in zip(kmap.out_shape, extras, strict=True)]
+        else:
+            axes = zip(shape, self.padding, self.kernel_size, extras, self.stride, strict=True)
+            sizes = [(n + 2 * p - k - extra) // s + 1 for n, p, k, extra, s in axes]
         if min(sizes) < 1:
             raise ValueError(
                 f"{type(self).__name__}: the window must leave outputs, got the grid {sizes}"
             )
-        kept = kmap.out_coords[(kmap.out_coords[:, 1:] < indices.new_tensor(sizes)).all(1)]
-        return with_out_shape(
-            sparse.kernel_map(indices, shape, self.kernel_size, **window, out_coords=kept), sizes
-        )
+        kept = kmap._out_coords[(kmap._out_coords[:, 1:] < indices.new_tensor(sizes)).all(1)]
+        # Built backwards, as every output of a map has pairs, also where coordinates repeat.
+        backwards: dict[str, Any] = window | {
+            "transposed": not self.transposed,
+            "output_padding": 0,
+        }
+        kmap = sparse.kernel_map(kept, None, self.kernel_size, **backwards, out_coords=indices)
+        return on_grids(kmap.inverse(), shape, sizes)
 
     def _partner_map(self, x: SparseConvTensor) -> sparse.KernelMap:
         kind = type(self).__name__
@@ -176,19 +186,17 @@ class KeyedLayer(SparseModule):
                 f"got {self.indice_key!r}"
             )
         kmap = record.kmap
-        assert kmap.out_coords is not None
         if list(kmap.kernel_size) != self.kernel_size:
             raise ValueError(
                 f"{kind}: kernel_size must be that of the layer {self.indice_key!r}, "
                 f"{list(kmap.kernel_size)}, got {self.kernel_size}"
             )
-        _same_indices.require_equal(
+        return if_it_leads_to(
+            kmap,
             x.indices,
-            kmap.out_coords,
             f"{kind}: input must have the indices that the layer {self.indice_key!r} gave, "
             "in their order",
         )
-        return kmap
 
 
 class KeyedConvolution(KeyedLayer, Foldable):

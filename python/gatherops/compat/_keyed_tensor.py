@@ -10,7 +10,8 @@ from torch import Tensor
 from typing_extensions import Self
 
 from gatherops import _library, sparse
-from gatherops.compat import _same_indices
+from gatherops.sparse import _same_indices
+from gatherops.sparse._checkpoints import guarded
 from gatherops.sparse._containers import declare_fields, register_node
 from gatherops.sparse._tensor import to_dense
 
@@ -24,16 +25,10 @@ class Record(NamedTuple):
     kmap: sparse.KernelMap
     subm: bool
 
-    @property
-    def built_from(self) -> Tensor:
-        coords = self.kmap.inverse().out_coords
-        assert coords is not None
-        return coords
-
     # What spconv's own record offers, for models that read it.
     @property
     def indices(self) -> Tensor:
-        return self.built_from
+        return _same_indices.copy_of(self.kmap._in_coords)
 
     @property
     def out_indices(self) -> Tensor | None:
@@ -85,7 +80,7 @@ class Record(NamedTuple):
         return pairs
 
     def serves(self, settings: tuple[Any, ...], indices: Tensor) -> bool:
-        built_from = self.built_from
+        built_from = self.kmap._in_coords
         return (
             settings == self.settings
             and (indices.dtype, indices.device) == (built_from.dtype, built_from.device)
@@ -136,7 +131,7 @@ class SparseConvTensor:
                 f"[N, {1 + len(self.spatial_shape)}], got {list(features.shape)} and "
                 f"{list(indices.shape)}"
             )
-        self._features = features
+        self._features = guarded(features)
         self.indices = indices
         self.batch_size = batch_size
         self.grid = torch.empty(0) if grid is None else grid
@@ -196,7 +191,7 @@ class SparseConvTensor:
     def replace_feature(self, feature: Tensor) -> Self:
         """A copy with other features."""
         other = self.shadow_copy()
-        other._features = feature
+        other._features = guarded(feature)
         return other
 
     def select_by_index(self, valid_indices: Tensor) -> Self:
@@ -232,13 +227,16 @@ class SparseConvTensor:
         if not isinstance(batch_size, torch.SymInt):
             batch_size = _library.converted("dense", "batch_size", "be an integer", int, batch_size)
         (batch_size,) = _library.int_list("dense", "batch_size", [batch_size])
-        dense = to_dense(self.features, indices, self.spatial_shape, batch_size)
+        # As in spconv, the last row of a repeated coordinate wins.
+        dense = to_dense(self.features.flip(0), indices.flip(0), self.spatial_shape, batch_size)
         return dense if channels_first else dense.movedim(1, -1).contiguous()
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> Self:
         if not isinstance(other, SparseConvTensor):
             return self.replace_feature(self.features + other)
-        return self._combined(self.features + other.features, [other])
+        message = "SparseConvTensor: a sum must be of tensors with the same indices"
+        added = _same_indices.if_equal(other.features, other.indices, self.indices, message)
+        return self._combined(self.features + added, [other])
 
     __radd__ = __add__
 
@@ -272,3 +270,4 @@ def _register(kind: type[SparseConvTensor], name: str) -> None:
 
 _register(SparseConvTensor, "gatherops.compat.SparseConvTensor")
 declare_fields(SparseConvTensor, "features", "indices", "spatial_shape", "batch_size", "_others")
+torch.serialization.add_safe_globals([Record])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gatherops import _library
 from gatherops.compat import _ms_deform_attn
-from gatherops.compat.mmcv import _cast_for_value
+from gatherops.compat.mmcv import cast_for_value
 
 __all__ = ["__getattr__", "ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -22,7 +22,7 @@ def ms_deform_attn_forward(
     im2col_step: int,
 ) -> Tensor:
     """Return the output, `[B, Q, M * D]`."""
-    locations, weights = _cast_for_value(value, sampling_locations, attention_weights)
+    locations, weights = cast_for_value(value, sampling_locations, attention_weights)
     tables = value_spatial_shapes, value_level_start_index
     return _ms_deform_attn.ms_deform_attn_forward(value, *tables, locations, weights, im2col_step)
 
@@ -47,7 +47,7 @@ def ms_deform_attn_backward(
         "grad_attn_weight": grad_attn_weight,
     }
     _library.require_tensors(name, **buffers)
-    locations, weights = _cast_for_value(value, sampling_locations, attention_weights)
+    locations, weights = cast_for_value(value, sampling_locations, attention_weights)
     tables = value_spatial_shapes, value_level_start_index
     with torch.no_grad():
         gradients = _ms_deform_attn.ms_deform_attn_backward(

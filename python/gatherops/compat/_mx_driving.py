@@ -10,6 +10,7 @@ from gatherops import sparse
 from gatherops._deform_attn import deform_attn
 from gatherops.compat._keyed_layers import KeyedConvolution, SparseModule, SparseSequential
 from gatherops.compat._keyed_tensor import SparseConvTensor
+from gatherops.compat.mmcv import cast_for_value
 from gatherops.sparse._conv import reset_uniform
 from gatherops.sparse._kernel_map import PerAxis
 
@@ -38,8 +39,7 @@ def multi_scale_deformable_attn(
     return deform_attn(
         value,
         value_spatial_shapes,
-        sampling_locations,
-        attention_weights,
+        *cast_for_value(value, sampling_locations, attention_weights),
         level_start_index=value_level_start_index,
     )
 
@@ -91,13 +91,15 @@ class SparseConvolution(KeyedConvolution):
             **kind,
         )
         self.mode = mode
+        self._spreads_taps = False  # The SDK never hands the dilation to its kernels.
         self._add_parameters((in_channels, out_channels), groups, bias)
 
     def reset_parameters(self) -> None:
-        """In its default mode, the SDK takes the fan from all the weight's axes but the first."""
-        if self.mode == "spconv":
-            return super().reset_parameters()
-        return reset_uniform(math.prod(self.weight.shape[1:]), self.weight, self.bias)
+        """In its default mode, the SDK takes the weight's fan from all axes but the first."""
+        taps_and_inputs = math.prod(self.weight.shape[:-1])
+        fan = taps_and_inputs if self.mode == "spconv" else math.prod(self.weight.shape[1:])
+        reset_uniform(fan, self.weight)
+        reset_uniform(taps_and_inputs, self.bias)
 
     def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
         """As in the SDK, the parameters take the features' dtype."""

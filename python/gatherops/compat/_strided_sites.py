@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gatherops import _torch_versions, sparse
 from gatherops.sparse._containers import register_node
+from gatherops.sparse._kernel_map import can_be_cached
 
 Ints = tuple[int, ...]
 # Up to this many cells in a coarser one, a kernel map finds the coarser sites fastest.
@@ -90,15 +91,15 @@ class StridedSites:
         return _reversed(self.coords, torch.floor_divide, unit[::-1])
 
     def floored(self, stride: Ints) -> "StridedSites":
-        """Each coordinate, rounded down to a multiple of `stride`."""
+        """Each coordinate, rounded down to a multiple of `stride`, in the cells' order."""
         factors = _divided(stride, self._unit)
         if _common(stride, self._unit) != self._unit or math.prod(factors) > _MOST_TAPS:
-            cells = self._cells_of(stride)
-            return StridedSites(cells[sparse.unique(cells)[0]], stride)
+            kmap = sparse.kernel_map(self._cells_of(stride), None, 1)
+            return StridedSites(kmap._out_coords, stride)
         kmap = sparse.kernel_map(self._cells, None, factors, stride=factors)
-        assert kmap.out_coords is not None
-        coarse = StridedSites(kmap.out_coords, stride)
-        self._maps[coarse, Window(factors[::-1], (0,) * len(stride), self._unit)] = kmap
+        coarse = StridedSites(kmap._out_coords, stride)
+        if can_be_cached(kmap, self._cells):
+            self._maps[coarse, Window(factors[::-1], (0,) * len(stride), self._unit)] = kmap
         return coarse
 
     def reached(self, window: Window, stride: Ints) -> "StridedSites":
@@ -114,15 +115,17 @@ class StridedSites:
             kmap = sparse.kernel_map(
                 cells, None, window.size[::-1], stride=factors, padding=padding, dilation=dilation
             )
-        assert kmap.out_coords is not None
-        return StridedSites(kmap.out_coords, stride)
+        return StridedSites(kmap._out_coords, stride)
 
     def map_onto(self, outputs: "StridedSites", window: Window) -> sparse.KernelMap:
         """The map in which an output reads these sites at its coordinate plus each offset."""
         key = None if outputs is self else outputs, window
-        if key not in self._maps:
-            self._maps[key] = self._build_map(outputs, window)
-        return self._maps[key]
+        if key in self._maps:
+            return self._maps[key]
+        kmap = self._build_map(outputs, window)
+        if can_be_cached(kmap, self._cells):
+            self._maps[key] = kmap
+        return kmap
 
     def _build_map(self, outputs: "StridedSites", window: Window) -> sparse.KernelMap:
         unit = _common(self._unit, outputs._unit, window.first, window.step)

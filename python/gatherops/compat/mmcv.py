@@ -8,7 +8,7 @@ from gatherops._deform_attn import deform_attn
 __all__ = ["MultiScaleDeformableAttnFunction", "multi_scale_deformable_attn_pytorch"]
 
 
-def _cast_for_value(value: Tensor, *points: Tensor) -> tuple[Tensor, ...]:
+def cast_for_value(value: Tensor, *points: Tensor) -> tuple[Tensor, ...]:
     """Casts as mmcv does, but keeps float32 beside 16 bits, which is far more accurate."""
     if not all(isinstance(x, Tensor) and x.is_floating_point() for x in (value, *points)):
         return points
@@ -33,7 +33,7 @@ class MultiScaleDeformableAttnFunction:
         return deform_attn(
             value,
             value_spatial_shapes,
-            *_cast_for_value(value, sampling_locations, attention_weights),
+            *cast_for_value(value, sampling_locations, attention_weights),
             level_start_index=value_level_start_index,
         )
 
@@ -45,4 +45,5 @@ def multi_scale_deformable_attn_pytorch(
     attention_weights: Tensor,
 ) -> Tensor:
     """Return the output, `[B, Q, M * D]`. Differentiable."""
-    return deform_attn(value, value_spatial_shapes, sampling_locations, attention_weights)
+    points = cast_for_value(value, sampling_locations, attention_weights)
+    return deform_attn(value, value_spatial_shapes, *points)

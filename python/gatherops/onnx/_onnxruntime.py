@@ -9,6 +9,9 @@ from gatherops.onnx._nodes import float64s, int64s, level_tables, node
 
 DOMAIN = "gatherops"
 _node = partial(node, DOMAIN)
+_WINDOW = (
+    "kernel_size", "stride", "padding", "dilation", "output_padding", "submanifold", "transposed",
+)  # fmt: skip
 
 
 def _deform_attn(*inputs: Any) -> Any:
@@ -24,8 +27,12 @@ def _fused_deform_attn(*inputs: Any) -> Any:
 
 
 def _kernel_map(coords: Any, shape: Any, *settings: Any) -> Any:
-    names = "kernel_size", "stride", "padding", "dilation", "output_padding"
-    window = dict(zip((*names, "submanifold", "transposed"), settings, strict=False))
+    window = dict(zip((*_WINDOW, "keep_repeats"), settings, strict=False))
+    return _node("KernelMap", (coords, int64s(shape)), 7, **window)
+
+
+def _kernel_map_onto(coords: Any, shape: Any, *settings: Any) -> Any:
+    window = dict(zip(_WINDOW, settings, strict=False))
     return _node("KernelMap", (coords, int64s(shape), *settings[len(window) :]), 7, **window)
 
 
@@ -58,7 +65,7 @@ TRANSLATIONS = {
     _OPS.deform_attn.default: _deform_attn,
     _OPS.fused_deform_attn.default: _fused_deform_attn,
     _OPS.sparse_kernel_map.default: _kernel_map,
-    _OPS.sparse_kernel_map_onto.default: _kernel_map,
+    _OPS.sparse_kernel_map_onto.default: _kernel_map_onto,
     _OPS.sparse_map_from_pairs.default: _map_from_pairs,
     _OPS.sparse_conv.default: _conv,
     _OPS.sparse_conv_fused.default: _fused_conv,

@@ -30,7 +30,7 @@ def _deform_attn(value: Any, locations: Any, weights: Any, *settings: Any) -> An
         "trt.plugins",
         PLUGIN,
         (floats[0], *levels, *floats[1:]),
-        plugin_version="1",
+        plugin_version="2",
         plugin_namespace="",
     )
     by_head.dtype = floats[0].dtype if not is_mixed else type(dtype).FLOAT

@@ -15,6 +15,8 @@ class Foldable(torch.nn.Module):
     weight: torch.nn.Parameter
     bias: Tensor | None
     _activation: str | None = None
+    # The numbers of the layers that it has taken over.
+    _folds: tuple[int, ...] = ()
 
     def _outputs_last(self, weight: Tensor) -> Tensor:
         """A view of a contiguous weight with the output channels on its last axis."""

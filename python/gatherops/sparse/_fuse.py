@@ -1,8 +1,9 @@
 """Folds BatchNorm and ReLU into the sparse convolutions before them."""
 
 import copy
+import itertools
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
@@ -11,6 +12,11 @@ from gatherops.sparse._foldable import Chain, Foldable
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _NORM_FORWARDS = (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
+_FOLD_NUMBERS = itertools.count()
+_APART = (
+    "sparse.fuse: a convolution has taken over the BatchNorm or ReLU after it, and the model runs "
+    "the two apart or reads what passes between them; fuse each stage that it runs by itself"
+)
 
 
 def fuse(model: _Model) -> _Model:
@@ -18,7 +24,8 @@ def fuse(model: _Model) -> _Model:
 
     It takes our modules and those of the drop-ins. It folds the layers that follow a convolution in
     a `Sequential`, nested ones included, and puts `Identity` in their places. Layers that a model's
-    own `forward` calls, or that have hooks, stay as they are.
+    own `forward` calls, or that have hooks, stay as they are. The copy raises `RuntimeError` if it
+    runs only part of a fold, or reads the tensor inside one.
 
     Raises:
         TypeError: If `model` is no module.
@@ -45,7 +52,7 @@ def _fuse_within(module: nn.Module) -> None:
     conv = None
     for chain, name, layer in list(_steps(module)):
         if conv is not None and _fold(layer, conv):
-            chain.add_module(name, nn.Identity().eval())
+            chain.add_module(name, _placeholder_after(conv))
         elif isinstance(layer, Foldable) and _is_unobserved(layer) and layer._can_fold():
             # A copy, as the same layer may run elsewhere with other followers.
             conv = _own_copy(layer)
@@ -53,6 +60,36 @@ def _fuse_within(module: nn.Module) -> None:
         elif type(layer) is not nn.Identity or not _is_unobserved(layer):
             conv = None
             _fuse_within(layer)
+
+
+class _Unfinished:
+    """A convolution's result on its way through the places of the layers that it has taken over."""
+
+    def __init__(self, result: Any, folds: tuple[int, ...]) -> None:
+        self.result, self.folds = result, folds
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise (AttributeError if name.startswith("__") else RuntimeError)(_APART)
+
+
+def _hold_back(conv: Any, _: Any, result: Any) -> _Unfinished:
+    return _Unfinished(result, conv._folds)
+
+
+def _pass_place(placeholder: Any, _: Any, held: Any) -> Any:
+    if not (isinstance(held, _Unfinished) and held.folds[0] == placeholder._fold):
+        raise RuntimeError(_APART)
+    return _Unfinished(held.result, held.folds[1:]) if len(held.folds) > 1 else held.result
+
+
+def _placeholder_after(conv: Any) -> nn.Module:
+    placeholder: Any = nn.Identity().eval()
+    placeholder._fold = next(_FOLD_NUMBERS)
+    placeholder.register_forward_hook(_pass_place)
+    if not conv._folds:
+        conv.register_forward_hook(_hold_back)
+    conv._folds += (placeholder._fold,)
+    return placeholder  # type: ignore[no-any-return]
 
 
 def _is_chain(module: nn.Module) -> bool:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from gatherops import _library
+from gatherops import _library, _onnx_target
 from gatherops.sparse._pool import require_rows
 
 
@@ -88,7 +88,7 @@ def _checked(
         )
     outside = (rows < -1) | (rows >= count)
     if torch.compiler.is_compiling():
-        torch._assert_async(~outside.any(), f"{name}: rows must be -1 or a row")
+        rows = _onnx_target.checked(rows, ~outside.any(), f"{name}: rows must be -1 or a row")
     elif count < 0:
         raise ValueError(f"{name}: num_rows must be at least 0, got {count}")
     elif rows.is_cpu and outside.any():

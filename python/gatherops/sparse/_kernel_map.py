@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import is_fake
 
 from gatherops import _C, _library, _torch_versions
+from gatherops.sparse import _same_indices
 from gatherops.sparse._containers import register_node, same_objects
 
 PerAxis = int | Sequence[int]
@@ -20,7 +21,7 @@ MAP_SCHEMA = (
     "Tensor out_order, Tensor out_own, Tensor out_other"
 )
 IN_ORDER, OUT_ORDER = 1, 4
-_MAX_TAPS = 2**16
+_MAX_TAPS = 2**24
 
 
 class _Side(NamedTuple):
@@ -79,8 +80,19 @@ class KernelMap:
 
     @property
     def out_coords(self) -> Tensor | None:
-        """`[num_out, 1 + ndim]`, of the input coordinates' dtype. None for a map from pairs."""
+        """A new `[num_out, 1 + ndim]`, of the input's dtype. None for a map from pairs."""
+        return None if self._outputs.coords is None else _same_indices.copy_of(self._out_coords)
+
+    @property
+    def _out_coords(self) -> Tensor:
+        """The map's own, which no program may get hold of."""
+        assert self._outputs.coords is not None
         return self._outputs.coords
+
+    @property
+    def _in_coords(self) -> Tensor:
+        assert self._inputs.coords is not None
+        return self._inputs.coords
 
     @property
     def out_shape(self) -> tuple[int, ...] | None:
@@ -156,6 +168,7 @@ def _rebuild(source: KernelMap | None, settings: Any, tensors: list[Tensor]) -> 
 
 
 register_node(KernelMap, "gatherops.sparse.KernelMap", ("_tensors",), _settings, _rebuild)
+torch.serialization.add_safe_globals([KernelMap, _Side])
 
 
 def kernel_map(
@@ -171,11 +184,12 @@ def kernel_map(
     output_padding: PerAxis = 0,
     out_coords: Tensor | None = None,
     offsets: Tensor | None = None,
+    keep_repeats: bool = False,
 ) -> KernelMap:
     """Find the output sites of a sparse convolution, and the inputs that each one reads.
 
     There is an output wherever an input lies in the window, and outputs are sorted by coordinate.
-    Where coordinates repeat, the lowest-numbered row stands for the site.
+    Where coordinates repeat, the lowest-numbered row stands for the site, unless `keep_repeats`.
 
     Args:
         coords: `[N, 1 + ndim]`, int32 or int64, batch first, in any row order.
@@ -193,6 +207,8 @@ def kernel_map(
         offsets: `[K, ndim]`, in place of `kernel_size`, `padding` and `dilation`; it needs
             `out_coords`. Through tap k, the output at c reads the input at
             `c * stride + offsets[k]`. If `transposed`, the two change places.
+        keep_repeats: Every row of a repeated coordinate has pairs, as in spconv. It excludes
+            `out_coords`.
 
     Raises:
         TypeError: For a wrong type or dtype.
@@ -214,12 +230,15 @@ def kernel_map(
         per_axis(name, "dilation", dilation, axes),
         per_axis(name, "output_padding", output_padding, axes),
     ]
+    if keep_repeats and given:
+        raise ValueError(f"{name}: keep_repeats must not come with out_coords or offsets")
     arguments = coords, shape, *window, bool(submanifold), bool(transposed)
     starts, in_order, ins, outs, in_coords, out_order, out_coords = (
         _library.call(_onto_op, *arguments, out_coords, offsets)
         if given
-        else _library.call(_map_op, *arguments)
+        else _library.call(_map_op, *arguments, bool(keep_repeats))
     )
+    _same_indices.note_equal(in_coords, coords)
     inputs = _Side(in_order, ins, outs, in_coords, tuple(shape) or None)
     if submanifold:
         outputs = _Side(in_order, outs, ins, in_coords, inputs.shape)
@@ -240,10 +259,17 @@ def spatial_axes(op_name: str, coords: Tensor) -> int:
     return int(coords.shape[1]) - 1
 
 
-def with_out_shape(kmap: KernelMap, shape: Sequence[int]) -> KernelMap:
-    """The same map on another output grid, which must hold its outputs."""
-    outputs = kmap._outputs._replace(shape=tuple(shape))
-    return KernelMap(kmap.kernel_size, kmap._tap_starts, kmap._inputs, outputs)
+def on_grids(kmap: KernelMap, in_shape: Sequence[int], out_shape: Sequence[int]) -> KernelMap:
+    """The same map on other grids, which must hold its rows."""
+    inputs = kmap._inputs._replace(shape=tuple(in_shape))
+    outputs = kmap._outputs._replace(shape=tuple(out_shape))
+    return KernelMap(kmap.kernel_size, kmap._tap_starts, inputs, outputs)
+
+
+def if_it_leads_to(kmap: KernelMap, coords: Tensor, message: str) -> KernelMap:
+    """Return the map, or raise if its outputs are not `coords`."""
+    starts = _same_indices.if_equal(kmap._tap_starts, coords, kmap._out_coords, message)
+    return KernelMap(kmap.kernel_size, starts, kmap._inputs, kmap._outputs)
 
 
 def per_axis(op_name: str, name: str, value: PerAxis, axes: int) -> tuple[int, ...]:
@@ -258,7 +284,7 @@ def kernel_sizes(op_name: str, kernel_size: PerAxis, axes: int) -> tuple[int, ..
     """`per_axis` for a layer, which must refuse too many taps before it allocates their weights."""
     sizes = per_axis(op_name, "kernel_size", kernel_size, axes)
     if math.prod(sizes) > _MAX_TAPS:
-        raise ValueError(f"{op_name}: kernel_size must have at most 2^16 taps, got {list(sizes)}")
+        raise ValueError(f"{op_name}: kernel_size must have at most 2^24 taps, got {list(sizes)}")
     return sizes
 
 
@@ -276,7 +302,7 @@ def same_pairs(a: KernelMap, b: KernelMap) -> bool:
 
 def can_be_cached(kmap: KernelMap, coords: Tensor) -> bool:
     """A map that a tracer made of real coordinates has no data."""
-    return isinstance(kmap._tap_starts, FakeTensor) == isinstance(coords, FakeTensor)
+    return torch.compiler.is_dynamo_compiling() or is_fake(kmap._tap_starts) == is_fake(coords)
 
 
 def _as_sequence(value: Any, axes: int) -> Iterable[Any]:
@@ -305,7 +331,8 @@ def _build(kernel: Callable[..., tuple[Tensor, ...]], *inputs: Any) -> tuple[Ten
 
 def _find_pairs_onto(*inputs: Any) -> tuple[Tensor, ...]:
     """An op cannot return one tensor twice."""
-    *others, in_coords, out_order, out_coords = _C.sparse_kernel_map(*inputs)
+    arguments: Any = *inputs[:-2], False, *inputs[-2:]  # It keeps no repeats.
+    *others, in_coords, out_order, out_coords = _C.sparse_kernel_map(*arguments)
     return (
         *others,
         in_coords,
@@ -333,7 +360,7 @@ def _map_fake(coords: Tensor, _: Any, kernel_size: Sequence[int], *rest: Any) ->
     """A submanifold map leaves the last two empty: an op cannot return one tensor twice."""
     context = torch.library.get_ctx()
     pairs = context.new_dynamic_size()
-    submanifold = rest[-2]
+    submanifold = rest[4]
     outputs = 0 if submanifold else context.new_dynamic_size()
     return (
         coords.new_empty(math.prod(kernel_size) + 1, dtype=torch.int64),
@@ -361,7 +388,7 @@ _WINDOW_SCHEMA = (
     "int[] dilation, int[] output_padding, bool submanifold, bool transposed"
 )
 _map_op = _library.define(
-    f"sparse_kernel_map({_WINDOW_SCHEMA}) -> {_SEVEN_TENSORS}",
+    f"sparse_kernel_map({_WINDOW_SCHEMA}, bool keep_repeats=False) -> {_SEVEN_TENSORS}",
     partial(_build, _C.sparse_kernel_map),
     _map_fake,
     tags=_torch_versions.tags("dynamic_output_shape", "cudagraph_unsafe"),

@@ -88,14 +88,14 @@ def add(*tensors: SparseTensor) -> SparseTensor:
 
 
 def add_rows(
-    name: str, features: Sequence[Tensor], coords: Sequence[Tensor]
+    name: str, features: Sequence[Tensor], coords: Sequence[Tensor], order: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The sum at each distinct coordinate, and those coordinates in first-seen order."""
+    """The sum at each distinct coordinate, and those as they first come in `order`."""
     if any(x.shape[1] != features[0].shape[1] for x in features):
         channels = [x.shape[1] for x in features]
         raise ValueError(f"{name}: the tensors must have equal numbers of channels, got {channels}")
-    every = torch.cat(list(coords))
+    rows, every = torch.cat(list(features)), torch.cat(list(coords))
+    if order is not None:
+        rows, every = rows[order], every[order]
     first_rows, inverse = unique(every)
-    return scatter(torch.cat(list(features)), inverse, num_rows=first_rows.shape[0]), every[
-        first_rows
-    ]
+    return scatter(rows, inverse, num_rows=first_rows.shape[0]), every[first_rows]

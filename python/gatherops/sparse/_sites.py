@@ -1,15 +1,25 @@
 """What tensors on the same coordinates share: their kernel maps, and where they came from."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gatherops.sparse import _same_indices
 from gatherops.sparse._containers import register_node, same_objects
-from gatherops.sparse._kernel_map import KernelMap, can_be_cached, kernel_map, same_pairs
+from gatherops.sparse._kernel_map import (
+    KernelMap,
+    can_be_cached,
+    if_it_leads_to,
+    kernel_map,
+    same_pairs,
+)
 
 # Earlier sites, and the map that led from them.
 Origin = tuple["Sites", KernelMap]
+# A state that is updated step after step would otherwise keep every map that it has been through.
+_MOST_ORIGINS = 32
 
 
 class Sites:
@@ -35,10 +45,11 @@ class Sites:
             self.origins = () if origin is None else (origin,)
 
     def map(self, **settings: Any) -> KernelMap:
-        """The kernel map for these settings, built once."""
+        """The kernel map for these settings, built once unless the coordinates are edited."""
         key = tuple(settings.items())
-        if key in self._maps:
-            return self._maps[key]
+        kmap = self._maps.get(key)
+        if kmap is not None and _same_indices.are_still_equal(self.coords, kmap._in_coords):
+            return kmap
         kmap = kernel_map(self.coords, self.shape, **settings)
         if can_be_cached(kmap, self.coords):
             self._maps[key] = kmap
@@ -46,14 +57,14 @@ class Sites:
 
     def after(self, kmap: KernelMap) -> "Sites":
         """The output sites of one of this object's maps."""
-        assert kmap.out_coords is not None
         assert kmap.out_shape is not None
-        return Sites(kmap.out_coords, kmap.out_shape, self.batch_size, ((self, kmap),))
+        coords = _same_indices.copy_of(kmap._out_coords)
+        return Sites(coords, kmap.out_shape, self.batch_size, _most_recent(((self, kmap),)))
 
     def equals(self, other: "Sites") -> bool:
         """Whether both have the same coordinates, in the same order."""
         return self.shape == other.shape and (
-            self.coords is other.coords or torch.equal(self.coords, other.coords)
+            self.coords is other.coords or _same_indices.are_equal(self.coords, other.coords)
         )
 
     def join(self, other: "Sites") -> "Sites":
@@ -63,14 +74,17 @@ class Sites:
         new = [x for x in other.origins if not any(same_objects(x, y) for y in self.origins)]
         sizes = [size for size in (self.batch_size, other.batch_size) if size is not None]
         batch_size = max(sizes) if sizes else None
-        joined = Sites(self.coords, self.shape, batch_size, (*self.origins, *new))
+        joined = Sites(self.coords, self.shape, batch_size, _most_recent((*self.origins, *new)))
         joined._maps = self._maps
         return joined
 
     def before(self, layer: str, kernel_size: tuple[int, ...]) -> Origin:
         """The origin that an inverse layer goes back to."""
         if not self.origins:
-            raise ValueError(f"{layer}: input must come from a layer that changed the sites")
+            raise ValueError(
+                f"{layer}: input must come from a layer that changed the sites, and be one of "
+                f"the last {_MOST_ORIGINS} such changes"
+            )
         fitting = [origin for origin in self.origins if origin[1].kernel_size == kernel_size]
         if not fitting:
             sizes = " or ".join(sorted({str(kmap.kernel_size) for _, kmap in self.origins}))
@@ -86,7 +100,36 @@ class Sites:
                     "from different ones; choose with a.with_features(a.features + b.features)"
                 )
             earlier = earlier.join(sites)
+        kmap = if_it_leads_to(
+            kmap,
+            self.coords,
+            f"{layer}: input must have the coordinates that the layer which it undoes gave",
+        )
+        if not _same_indices.are_still_equal(earlier.coords, kmap._in_coords):
+            coords = _same_indices.copy_of(kmap._in_coords)
+            earlier = Sites(coords, earlier.shape, earlier.batch_size, earlier.origins)
         return earlier, kmap
+
+
+def _most_recent(origins: tuple[Origin, ...]) -> tuple[Origin, ...]:
+    """As many whole steps back as `_MOST_ORIGINS` allows. Part of a step could mislead `before`."""
+    if torch.compiler.is_compiling():
+        return origins
+    kept: set[Sites] = set()  # Those whose own origins stay.
+    step = {sites for sites, _ in origins}
+    count = len(origins)
+    if count > _MOST_ORIGINS:
+        return ()
+    while step and (count := count + sum(len(sites.origins) for sites in step)) <= _MOST_ORIGINS:
+        kept |= step
+        step = {earlier for sites in step for earlier, _ in sites.origins} - kept
+    if not step:
+        return origins
+    # Other tensors may hold the same sites, and go further back from them.
+    copies = {sites: copy.copy(sites) for sites in kept | step}
+    for sites, own in copies.items():
+        own.origins = tuple((copies[x], kmap) for x, kmap in sites.origins if sites in kept)
+    return tuple((copies[sites], kmap) for sites, kmap in origins)
 
 
 def _rebuild(source: Sites | None, settings: Any, coords: Tensor, origins: Any) -> Sites:
@@ -105,3 +148,4 @@ register_node(
     lambda sites: (sites.shape, sites.batch_size),
     _rebuild,
 )
+torch.serialization.add_safe_globals([Sites])

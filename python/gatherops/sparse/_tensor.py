@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from gatherops import _library, _torch_versions
+from gatherops.sparse import _same_indices
+from gatherops.sparse._checkpoints import guarded
 from gatherops.sparse._containers import declare_fields, register_node
 from gatherops.sparse._kernel_map import kernel_map
 from gatherops.sparse._pool import avg_pool
@@ -19,7 +21,7 @@ _NAME = "SparseTensor"
 class SparseTensor:
     """Rows of features at integer coordinates: what the `sparse.nn` modules take and give.
 
-    Tensors on the same sites share their kernel maps, so never edit `coords` in place.
+    Tensors on the same sites share `coords`, and their kernel maps until those are edited.
 
     Args:
         features: `[N, C]`.
@@ -51,7 +53,7 @@ class SparseTensor:
             )
         if batch_size is not None:
             batch_size = _library.int_list(_NAME, "batch_size", [batch_size])[0]
-        self._features = features
+        self._features = guarded(features)
         # `dataclasses.replace` hands the sites back, with their maps and origins.
         if _sites is None:
             _sites = Sites(coords, shape, batch_size)
@@ -120,9 +122,11 @@ class SparseTensor:
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        if not self._sites.equals(other._sites):
-            raise ValueError(f"{_NAME}: a sum must be of tensors with the same coordinates")
-        return on_sites(self._features + other._features, self._sites.join(other._sites))
+        message = f"{_NAME}: a sum must be of tensors with the same coordinates"
+        if self.spatial_shape != other.spatial_shape:
+            raise ValueError(message)
+        added = _same_indices.if_equal(other._features, other.coords, self.coords, message)
+        return on_sites(self._features + added, self._sites.join(other._sites))
 
     def __repr__(self) -> str:
         return (
@@ -134,7 +138,7 @@ class SparseTensor:
 def on_sites(features: Tensor, sites: Sites) -> SparseTensor:
     """A tensor from parts that are known to fit."""
     tensor = SparseTensor.__new__(SparseTensor)
-    tensor._features = features
+    tensor._features = guarded(features)
     tensor._sites = sites
     return tensor
 
@@ -169,8 +173,7 @@ def to_dense(features: Tensor, coords: Tensor, shape: Sequence[int], batch_size:
     """`[B, C, *shape]`, contiguous. The lowest-numbered row stands for a repeated site."""
     # A one-tap map checks the coordinates, and pooling over it keeps one row of each site.
     kmap = kernel_map(coords, shape, 1)
-    assert kmap.out_coords is not None
-    batch, *cell = kmap.out_coords.long().unbind(1)
+    batch, *cell = kmap._out_coords.long().unbind(1)
     if not torch.compiler.is_compiling() and batch.shape[0] and batch[-1] >= batch_size:
         raise ValueError(
             f"dense: batch indices must be below batch_size, {batch_size}, got {int(batch[-1])}"

@@ -77,8 +77,10 @@ void check_dropout(Checker& check, const AttentionOptions& options, Call& call) 
     check.input({"dropout_seed", *tensor});
     check.index({"dropout_seed", *tensor});
     call.seed_tensor = check.broadcast({"dropout_seed", *tensor}, {1}, "[1]");
-  } else {
-    call.seed = std::get<Index>(options.dropout_seed);
+  } else if (const auto* number = std::get_if<Index>(&options.dropout_seed)) {
+    call.seed = *number;
+  } else if (options.dropout_p != 0) {
+    check.fail("dropout_seed must be given with dropout_p, or every call would drop alike");
   }
 }
 

@@ -91,9 +91,8 @@ void paged_attention(const Context& context, const TensorView& q, const PagedKv&
                                     {"v_cache", kv.v_cache}, output);
   if (cu_seqlens_q) attend::check_cu_seqlens_q(check, *cu_seqlens_q, call);
   attend::check_pages(check, kv, call);
-  const Index kv_heads = kv.k_cache.shape()[2];
-  call.k_scale = attend::check_scale(check, context, "k_scale", kv.k_scale, q, kv_heads);
-  call.v_scale = attend::check_scale(check, context, "v_scale", kv.v_scale, q, kv_heads);
+  call.k_scale = attend::check_scale(check, context, "k_scale", kv.k_scale, q, kv.k_cache);
+  call.v_scale = attend::check_scale(check, context, "v_scale", kv.v_scale, q, kv.v_cache);
   attend::run(check, context, call, q, options);
 }
 

@@ -19,7 +19,12 @@ void check_cache_dtype(const Checker& check, const Argument& cache, const Argume
 }
 
 Scale check_scale(Checker& check, const Context& context, std::string_view name,
-                  const CacheScale& scale, const TensorView& data, Index kv_heads) {
+                  const CacheScale& scale, const TensorView& data, const TensorView& cache) {
+  if (std::holds_alternative<std::monostate>(scale)) {
+    if (cache.dtype() == DType::kInt8)
+      check.fail(name, " must be given for an int8 cache, such as the largest magnitude over 127");
+    return {};
+  }
   const auto check_value = [&](double value) {
     if (is_valid_scale(value)) return;
     check.fail(name, " must be positive and finite, within float32's normal range, got ", value);
@@ -31,7 +36,7 @@ Scale check_scale(Checker& check, const Context& context, std::string_view name,
   const Argument tensor{name, std::get<TensorView>(scale)};
   check.input(tensor);
   if (tensor.view.dtype() != sum_dtype(data.dtype())) check.dtype(tensor, DType::kFloat32);
-  const TensorView each = check.broadcast(tensor, {kv_heads}, "[Hkv]");
+  const TensorView each = check.broadcast(tensor, {cache.shape()[2]}, "[Hkv]");
   if (check.reads_indices(context)) {
     for (const double value : load_numbers(cuda::on_host(context, tensor.view))) check_value(value);
   }

@@ -15,6 +15,6 @@ void check_cache_dtype(const Checker& check, const Argument& cache, const Argume
 
 /// A tensor's values are checked wherever indices are.
 Scale check_scale(Checker& check, const Context& context, std::string_view name,
-                  const CacheScale& scale, const TensorView& data, Index kv_heads);
+                  const CacheScale& scale, const TensorView& data, const TensorView& cache);
 
 }  // namespace gatherops::attend

@@ -64,7 +64,8 @@ void write_kv_cache_reference(const Context& context, const CacheWriteProblem& p
                                to.dtype == DType::kFloat64
                                    ? value / scale
                                    : static_cast<float>(value) / static_cast<float>(scale);
-                           set(to, 0, c, saturated(to.dtype, quotient));
+                           const bool is_lost = is_quantized(to.dtype) && !std::isfinite(value);
+                           set(to, 0, c, is_lost ? std::nan("") : quotient);
                          }
                        });
 }

@@ -59,8 +59,9 @@ class BackwardReference {
     const Rows incoming = at_query(problem_.grad_output, sequence, query, head);
     for (Index c = 0; c < value_channels; ++c) incoming_[c] = get(incoming, 0, c);
 
-    double delta =
-        problem_.grad_lse ? -get(at_query(*problem_.grad_lse, sequence, query, head), 0, 0) : 0;
+    const double grad_lse =
+        problem_.grad_lse ? get(at_query(*problem_.grad_lse, sequence, query, head), 0, 0) : 0;
+    double delta = 0;
     for (const ReferenceRow::Key& key : row_.keys()) {
       const Rows v = problem_.from_key(problem_.v, sequence, key.number, kv_head);
       double dot = 0;
@@ -72,7 +73,7 @@ class BackwardReference {
     std::fill_n(grad_q_.data(), channels, 0.0);
     for (const ReferenceRow::Key& key : row_.keys()) {
       const double weight = key.weight / row_.row_sum();
-      const double grad_dot = weight * (grad_weights_[key.number] - delta) * key.slope;
+      const double grad_dot = weight * (grad_weights_[key.number] - delta + grad_lse) * key.slope;
       const Rows k = problem_.from_key(problem_.k, sequence, key.number, kv_head);
       for (Index c = 0; c < channels; ++c) {
         grad_q_[c] += grad_dot * get(k, 0, c);
@@ -83,8 +84,9 @@ class BackwardReference {
     }
     if (problem_.grad_q)
       write(grad_q_.data(), at_query(*problem_.grad_q, sequence, query, head), 1);
-    sinks_.set_term(b, query, head,
-                    row_.row_sum() == 0 ? 0 : -row_.sink_weight() / row_.row_sum() * delta);
+    sinks_.set_term(
+        b, query, head,
+        row_.row_sum() == 0 ? 0 : row_.sink_weight() / row_.row_sum() * (grad_lse - delta));
   }
 
   const BackwardProblem& problem_;

@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
 #include <utility>
 #include <vector>
 
 #include "core/element.h"
+#include "core/head_rows.h"
 #include "core/views.h"
 #include "frontend/dispatcher.h"
 #include "gatherops/attention.h"
@@ -44,6 +48,43 @@ void check_slots(const Checker& check, const std::vector<Index>& slots, Index ca
   }
 }
 
+/// Reads bits, with no early exit, so that the compiler can use vectors.
+template <class Word>
+bool has_finite_words(const Rows& row) {
+  const DTypeInfo format = info_of(row.dtype);
+  const auto exponent =
+      static_cast<Word>(static_cast<Word>(2 * format.exponent_bias + 1) << format.fraction_bits);
+  Word special = 0;
+  for (Index c = 0; c < row.columns; ++c) {
+    Word word = 0;
+    std::memcpy(&word, row.data + c * sizeof(Word), sizeof(Word));
+    special |= static_cast<Word>((word & exponent) == exponent);
+  }
+  return special == 0;
+}
+
+/// int8 has no value that would show an infinity or a NaN to the call that reads it.
+void check_finite(const Checker& check, const Context& context, const Argument& tokens,
+                  const std::vector<Index>& slots) {
+  if (tokens.view.empty() || slots.empty()) return;
+  const Tensor on_host = cuda::on_host(context, tokens.view);
+  const HeadRows rows(as_one_sample(TensorView(on_host)));
+  const Index size = size_of(tokens.view.dtype());
+  for (Index token = 0; token < std::ssize(slots); ++token) {
+    for (Index head = 0; slots[token] >= 0 && head < tokens.view.shape()[1]; ++head) {
+      const Rows row = rows.from(0, token, head);
+      if (row.column_bytes == nullptr && size <= 4 &&
+          (size == 2 ? has_finite_words<std::uint16_t>(row) : has_finite_words<std::uint32_t>(row)))
+        continue;
+      for (Index c = 0; c < row.columns; ++c) {
+        if (std::isfinite(get(row, 0, c))) continue;
+        check.fail(tokens.name, " must be finite for an int8 cache, got ", get(row, 0, c),
+                   " for token ", token);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void write_kv_cache(const Context& context, const TensorView& k, const TensorView& v,
@@ -60,11 +101,13 @@ void write_kv_cache(const Context& context, const TensorView& k, const TensorVie
   check.shape({"v", v}, {tokens, heads, v.shape()[2]}, "[T, Hkv, Dv]");
   check.index_vector({"slots", slots}, "[T]");
   check.shape({"slots", slots}, {tokens}, "[T]");
-  const std::array scales{attend::check_scale(check, context, "k_scale", k_scale, k, heads),
-                          attend::check_scale(check, context, "v_scale", v_scale, v, heads)};
+  const std::array scales{attend::check_scale(check, context, "k_scale", k_scale, k, k_cache),
+                          attend::check_scale(check, context, "v_scale", v_scale, v, v_cache)};
   std::vector<Index> places;
   if (check.reads_indices(context)) places = load_indices(cuda::on_host(context, slots));
   check_slots(check, places, k_cache.shape()[0] * page);
+  if (k_cache.dtype() == DType::kInt8) check_finite(check, context, {"k", k}, places);
+  if (v_cache.dtype() == DType::kInt8) check_finite(check, context, {"v", v}, places);
   Dispatcher dispatcher(check, context);
 
   if (k.empty() && v.empty()) return;

@@ -117,6 +117,7 @@ void check_given_outputs(Checker& check, const TensorView& coords, const TensorV
              "[Nout, 1 + ndim]");
   check_row_count(check, "out_coords", out_coords.shape()[0]);
   if (options.submanifold) check.fail("submanifold must be false with out_coords, got true");
+  if (options.keep_repeats) check.fail("keep_repeats must be false with out_coords, got true");
 }
 
 /// Returns the map's kernel size.
@@ -201,7 +202,8 @@ KernelMap kernel_map(const Context& context, const TensorView& coords, const Dim
                            .axes = axes,
                            .kernel_size = kernel_size,
                            .submanifold = options.submanifold,
-                           .transposed = options.transposed};
+                           .transposed = options.transposed,
+                           .keep_repeats = options.keep_repeats};
   const FoundPairs found = options.out_coords
                                ? find_onto(check, context, dispatcher, problem, coords,
                                            *options.out_coords, options.offsets)

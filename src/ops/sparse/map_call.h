@@ -81,6 +81,7 @@ struct MapProblem {
   Dims kernel_size;
   bool submanifold;
   bool transposed;
+  bool keep_repeats;
   /// For fine coordinates. It covers every window that holds an input.
   KeyLayout layout{};
 

@@ -13,7 +13,7 @@
 namespace gatherops::sparse {
 namespace {
 
-constexpr Index kMaxTaps = Index{1} << 16;
+constexpr Index kMaxTaps = Index{1} << 24;
 
 void check_vector(Checker& check, const TensorView& view, DType dtype) {
   const Argument argument{"kmap", view};
@@ -94,7 +94,7 @@ void check_kernel_size(const Checker& check, const Dims& kernel_size) {
   }
   if (!fits) {
     check.fail("kernel_size must hold 1 to ", kMaxAxes,
-               " positive sizes, with at most 2^16 taps, got ", kernel_size);
+               " positive sizes, with at most 2^24 taps, got ", kernel_size);
   }
 }
 

@@ -66,6 +66,12 @@ struct Pairs {
   [[nodiscard]] Index target_row(Index pair) const { return target_rows[targets[pair]]; }
   [[nodiscard]] Index source_row(Index pair) const { return source_rows[sources[pair]]; }
 
+  /// The targets for a task that visits every tap: `usual`, or with very many taps enough that the
+  /// visits cost no more than the pairs.
+  [[nodiscard]] Index block_rows(Index usual) const {
+    return std::max(usual, std::min(num_targets, taps * num_targets / (count + num_targets + 1)));
+  }
+
   /// One tap's pairs whose targets lie at `positions`.
   [[nodiscard]] Range find(Index tap, Range positions) const {
     const Row* const end = targets + tap_starts[tap + 1];

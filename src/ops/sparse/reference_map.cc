@@ -104,12 +104,16 @@ FoundPairs map_reference(const Context& context, const MapProblem& problem,
   std::vector<Row> ins;
   std::vector<Row> outs;
   for (Index tap = 0; tap < taps; ++tap) {
-    for (const auto& [site, position] : inputs) {
+    // Whether a pair joins every input row to the lowest output row, or the other way around.
+    const bool from_every_row = problem.keep_repeats && (!problem.submanifold || tap < taps / 2);
+    for (Row position = 0; position < std::ssize(order); ++position) {
+      const Site site = site_of(problem.coords, order[position]);
       const std::optional<Site> output = output_of(problem, site, tap);
-      if (!output) continue;
+      if (!output || (!from_every_row && inputs[site] != position)) continue;
       for (const Site& found : std::ranges::equal_range(outputs, *output)) {
         outs.push_back(static_cast<Row>(&found - outputs.data()));
         ins.push_back(problem.submanifold && tap == taps / 2 ? outs.back() : position);
+        if (from_every_row) break;
       }
     }
     tap_starts.push_back(std::ssize(ins));

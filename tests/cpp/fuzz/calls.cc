@@ -89,6 +89,7 @@ struct Attending {
     if (draw.flag()) made.q_offset = draw.integer(draw.below(9) - 4);
     if (draw.flag()) made.q_offset = TensorView(draw.indices({batch}, [](Index b) { return b; }));
     if (draw.below(4) == 3) made.dropout_p = draw.real(0.25);
+    if (draw.below(8) != 7) made.dropout_seed = Index{7};
     if (draw.below(4) == 3)
       made.dropout_seed = TensorView(draw.indices({1}, [](Index) { return 7; }));
     return made;

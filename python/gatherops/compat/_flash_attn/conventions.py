@@ -61,17 +61,26 @@ class Call:
             self.name, "window_size", "hold integers", limits, self.window_size
         )
 
+    def factor(self) -> float | None:
+        """The scale of the scores."""
+        return None if self.scale is None else self._number("softmax_scale", self.scale)
+
     def cap(self) -> float | None:
         """A softcap that is not positive is off."""
-        return (
-            None if isinstance(self.softcap, (int, float)) and self.softcap <= 0 else self.softcap
-        )
+        softcap = None if self.softcap is None else self._number("softcap", self.softcap)
+        return None if softcap is None or softcap <= 0 else softcap
+
+    def _number(self, name: str, number: Any) -> Any:
+        if isinstance(number, Tensor) and number.numel() == 1:
+            _library.require_constants(self.name, name, number)
+            number = number.item()
+        return _library.real(self.name, name, number)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False) -> Any:
         """The results in our own conventions."""
         _library.require_tensors(self.name, q=q, k=k, v=v)
         tables, slopes = self.tables(q)
-        options = (self.causal, None, self.window(), None, self.scale, self.cap(), slopes, None)
+        options = (self.causal, None, self.window(), None, self.factor(), self.cap(), slopes, None)
         tensors = (q, k, v, *tables)
         return attend(
             self.name, tensors, *options, return_lse, None, self.dropout_p, self.seed, "fast"

@@ -1,4 +1,4 @@
-"""`flash_attn_gpu`, the compiled extension, which xformers and ring attention call directly.
+"""`flash_attn_2_cuda`, the compiled extension, which xformers and ring attention call directly.
 
 Its arguments are positional. It records no gradient; its callers do that themselves.
 """
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from gatherops._attention_ops import backward_op
 from gatherops.compat._flash_attn.conventions import Call, Packing
+
+__all__ = ["bwd", "fwd", "varlen_bwd", "varlen_fwd"]
 
 Tensors = tuple[Tensor, ...]
 
@@ -49,7 +51,7 @@ def _backward(
     incoming = (wide * share[..., None]).to(output.dtype), share * ((wide * output).sum(-1) - delta)
     tables, slopes = call.tables(qkv[0])
     tensors = (*qkv, *tables, None, None, slopes, None)
-    settings = (call.causal, *call.window(), None, call.scale, call.cap(), True, call.dropout_p)
+    settings = (call.causal, *call.window(), None, call.factor(), call.cap(), True, call.dropout_p)
     wanted = [True, True, True, False]
     found = backward_op(*incoming, output, lse, wanted, *tensors, *settings, call.seed)
     pairs = zip(into, found[:3], strict=True)

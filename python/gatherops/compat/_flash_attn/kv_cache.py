@@ -86,7 +86,7 @@ def flash_attn_with_kvcache(
     options: dict[str, Any] = {
         "causal": causal,
         "window": call.window(),
-        "scale": softmax_scale,
+        "scale": call.factor(),
         "softcap": call.cap(),
         "alibi_slopes": alibi_slopes,
         "precision": "fast",

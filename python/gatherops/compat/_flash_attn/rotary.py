@@ -2,6 +2,8 @@
 
 import torch
 from torch import Tensor
+from torch._C._autograd import CreationMeta as _CreationMeta
+from torch._C._autograd import _get_creation_meta as _creation_meta
 
 import gatherops
 from gatherops import _library
@@ -22,10 +24,17 @@ def _positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> T
 def _overwrite(x: Tensor, rotated: Tensor) -> Tensor:
     """Autograd forbids writing to a leaf or to some views, which FlashAttention does unseen."""
     compiling = torch.compiler.is_compiling()
-    if rotated.requires_grad and (x.is_leaf or (not compiling and x._is_view())):
-        (x.detach() if compiling else x.data).copy_(rotated.detach())
+    if not (rotated.requires_grad and (x.is_leaf or (not compiling and x._is_view()))):
+        return x.copy_(rotated)
+    if compiling or x.is_leaf or _creation_meta(x) == _CreationMeta.DEFAULT:
+        x.detach().copy_(rotated.detach())
         return rotated
-    return x.copy_(rotated)
+    # Counted now, a write to one part of an `unbind` would forbid any use of the other parts.
+    # Counted in the backward pass, it still stops each earlier operator that saved the old values.
+    x.data.copy_(rotated.detach())
+    written = x.detach()
+    rotated.register_hook(lambda _: torch.autograd.graph.increment_version(written))
+    return rotated
 
 
 def apply_rotary(

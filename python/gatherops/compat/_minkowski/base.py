@@ -106,14 +106,24 @@ def merged(
 
 
 class FeatureRows:
-    """A subclass gives `C`, `_key` and `_like`."""
+    """A subclass gives `_held`, `_key` and `_like`."""
 
     _F: Tensor
     coordinate_manager: CoordinateManager
     quantization_mode: SparseTensorQuantizationMode
 
+    _C: Tensor | None = None
+
     @property
     def C(self) -> Tensor:
+        """`[N, 1 + D]`: this tensor's own copy, so that an edit reaches no other."""
+        if self._C is None:
+            self._C = self._held.clone()
+        return self._C
+
+    @property
+    def _held(self) -> Tensor:
+        """The coordinates that the manager holds."""
         raise NotImplementedError
 
     @property
@@ -165,18 +175,15 @@ class FeatureRows:
 
     float = partialmethod(_change, "float")
     double = partialmethod(_change, "double")
+    detach = partialmethod(_change, "detach")
     requires_grad_ = partialmethod(_change, "requires_grad_")
-
-    def detach(self) -> Self:
-        """The same features, cut off from autograd."""
-        return self._like(self._F.detach())
 
     @property
     def decomposition_permutations(self) -> list[Tensor]:
         """The rows of each batch index, up to the manager's highest."""
         manager = self.coordinate_manager
-        samples = manager.get_coordinates(manager.origin())[:, 0]
-        batch = self.C[:, 0].long()
+        samples = manager._get(manager.origin()).coords[:, 0]
+        batch = self._held[:, 0].long()
         counts = batch.bincount(minlength=int(samples[-1]) + 1 if len(samples) else 0)
         return list(batch.argsort(stable=True).split(counts.tolist())) if len(counts) else []
 

@@ -86,6 +86,10 @@ class KernelGenerator:
             raise TypeError(f"{name}: region_type must be a RegionType, got {region_type!r}")
         if region_type is RegionType.CUSTOM:
             raise NotImplementedError(f"{name}: RegionType.CUSTOM is not supported")
+        if region_offsets is not None and len(region_offsets):
+            raise NotImplementedError(f"{name}: region_offsets are not supported")
+        if axis_types is not None:
+            raise NotImplementedError(f"{name}: axis_types are not supported")
         sizes = positive_per_axis(name, "kernel_size", kernel_size, dimension)
         self.kernel_size = list(kernel_sizes(name, sizes, dimension))
         self.kernel_stride = list(positive_per_axis(name, "stride", stride, dimension))

@@ -17,6 +17,9 @@ class CoordinateMapKey:
     """Names one set of a manager's sites."""
 
     def __init__(self, tensor_stride: Sequence[int], string_id: str = "") -> None:
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo would put a key of its own making in a dict before it had set its members.
+            torch._dynamo.graph_break()
         self._stride = tuple(_library.int_list("CoordinateMapKey", "tensor_stride", tensor_stride))
         self._tag = string_id
 
@@ -102,7 +105,8 @@ class CoordinateManager:
         stride = positive_per_axis(name, "tensor_stride", tensor_stride, self.D)
         key = self._insert(coords, stride, string_id, on_grid=False)
         self._note_input(self._sites[key].coords)
-        return key, self._merges[key]
+        first_rows, inverse = self._merges[key]
+        return key, (first_rows.clone(), inverse.clone())
 
     def insert_field(
         self, coordinates: Tensor, tensor_stride: PerAxis = 1, string_id: str = ""
@@ -115,8 +119,9 @@ class CoordinateManager:
         if key in self._fields:
             key = CoordinateMapKey(key._stride, f"{string_id}-{len(self._fields)}")
         points = self._checked(name, coordinates).detach()
-        self._fields[key] = points if points.dtype == torch.float64 else points.float()
-        self._note_input(points)
+        dtype = torch.float64 if points.dtype == torch.float64 else torch.float32
+        self._fields[key] = points.to(dtype, copy=True)
+        self._note_input(self._fields[key])
         return key
 
     def _note_input(self, coords: Tensor) -> None:
@@ -124,12 +129,12 @@ class CoordinateManager:
         self._origin = None
 
     def get_coordinates(self, key: CoordinateMapKey) -> Tensor:
-        """`[N, 1 + D]`, int32."""
-        return self._get(key).coords
+        """A new `[N, 1 + D]`, int32."""
+        return self._get(key).coords.clone()
 
     def get_coordinate_field(self, key: CoordinateMapKey) -> Tensor:
-        """The points, `[N, 1 + D]`."""
-        return self._fields[key]
+        """A copy of the points, `[N, 1 + D]`."""
+        return self._fields[key].clone()
 
     def size(self, coordinate_map_key: CoordinateMapKey) -> int:
         """The number of sites."""
@@ -167,7 +172,7 @@ class CoordinateManager:
 
     def _samples_of(self, coords: Tensor) -> Tensor:
         """Each row's place among the origin's sites."""
-        samples = self.get_coordinates(self.origin())[:, 0].contiguous()
+        samples = self._get(self.origin()).coords[:, 0].contiguous()
         return torch.searchsorted(samples, coords[:, 0].int().contiguous())
 
     def _map(
@@ -196,7 +201,7 @@ class CoordinateManager:
     ) -> dict[int, Tensor]:
         """For each tap that has pairs, their input and output rows as int32 `[2, pairs]`."""
         generator = KernelGenerator(
-            kernel_size, stride, dilation, region_type=region_type, dimension=self.D
+            kernel_size, stride, dilation, False, region_type, region_offset, dimension=self.D
         )
         in_rows, out_rows, taps = self._map(
             in_key, out_key, generator, is_transpose, is_pool

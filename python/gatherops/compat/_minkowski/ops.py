@@ -75,7 +75,8 @@ class MinkowskiToSparseTensor(MinkowskiModuleBase):
         """Convert it."""
         if isinstance(input, TensorField):
             return input.sparse()
-        if self.remove_zeros and self.coordinates is None:
+        # As in MinkowskiEngine, where zeros are dropped only if coordinates are given, and unused.
+        if self.remove_zeros and self.coordinates is not None:
             return to_sparse(input)
         return to_sparse_all(input, self.coordinates)
 

@@ -29,7 +29,7 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
         reduction = self._reduction if mode is None else mode.name.split("_")[1].lower()
         key = manager.origin()
         pooled = sparse.global_pool(
-            input.F, manager._samples_of(input.C), manager.size(key), reduction
+            input.F, manager._samples_of(input._held), manager.size(key), reduction
         )
         return SparseTensor(pooled, coordinate_map_key=key, coordinate_manager=manager)
 
@@ -62,10 +62,10 @@ class MinkowskiBroadcast(torch.nn.Module):
         require_sparse(self, input_glob)
         if any(input_glob.tensor_stride):
             raise ValueError(f"{type(self).__name__}: input_glob must come from a global pool")
-        samples = input_glob.C[:, 0].contiguous()
-        rows = torch.searchsorted(samples, input.C[:, 0].contiguous())
+        samples = input_glob._held[:, 0].contiguous()
+        rows = torch.searchsorted(samples, input._held[:, 0].contiguous())
         # A sample that the pool did not see names no row, and is refused.
-        seen = samples[rows.clamp(max=len(samples) - 1)] == input.C[:, 0]
+        seen = samples[rows.clamp(max=len(samples) - 1)] == input._held[:, 0]
         shared = sparse.gather(input_glob.F, rows.masked_fill(~seen, len(samples)))
         return input._on(input._key, self._combine(input.F, shared))
 
@@ -109,6 +109,6 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
         """Apply the layer."""
         require_sparse(self, input)
         manager = input.coordinate_manager
-        samples = manager._samples_of(input.C), manager.number_of_unique_batch_indices()
+        samples = manager._samples_of(input._held), manager.number_of_unique_batch_indices()
         normal = normalised(input.F, *samples, groups=self.num_features, eps=1e-8)
         return input._on(input._key, (normal * self.weight + self.bias).to(input.dtype))

@@ -12,6 +12,7 @@ from gatherops.compat._minkowski.base import FeatureRows, Operation, merged, pre
 from gatherops.compat._minkowski.kernels import SparseTensorQuantizationMode, positive_per_axis
 from gatherops.compat._minkowski.manager import CoordinateManager, CoordinateMapKey
 from gatherops.compat._strided_sites import Ints, floored_int32, register_features
+from gatherops.sparse._checkpoints import guarded
 from gatherops.sparse._containers import declare_fields
 from gatherops.sparse._kernel_map import PerAxis
 from gatherops.sparse._tensor import to_dense
@@ -47,7 +48,7 @@ def union_of(
         tensors[0]._has_rows_of(name, other)
     manager = tensors[0].coordinate_manager
     stride = tuple(map(min, zip(*(x.tensor_stride for x in tensors), strict=True)))
-    key = manager._insert(torch.cat([x.C for x in tensors]), stride, "merge", on_grid=False)
+    key = manager._insert(torch.cat([x._held for x in tensors]), stride, "merge", on_grid=False)
     return key, manager._merges.pop(key)[1].split([len(x) for x in tensors])
 
 
@@ -76,14 +77,15 @@ class SparseTensor(FeatureRows):
             features = merged(features, *merge, quantization_mode)
         assert key is not None
         require_rows("SparseTensor", features, manager.size(key))
-        self._F = features if requires_grad is None else features.requires_grad_(requires_grad)
+        self._F = guarded(
+            features if requires_grad is None else features.requires_grad_(requires_grad)
+        )
         self.coordinate_map_key, self.coordinate_manager = key, manager
         self.quantization_mode = quantization_mode
 
     @property
-    def C(self) -> Tensor:
-        """`[N, 1 + D]`, int32."""
-        return self.coordinate_manager.get_coordinates(self.coordinate_map_key)
+    def _held(self) -> Tensor:
+        return self.coordinate_manager._get(self.coordinate_map_key).coords
 
     @property
     def _key(self) -> CoordinateMapKey:
@@ -105,12 +107,12 @@ class SparseTensor(FeatureRows):
     @property
     def unique_index(self) -> Tensor:
         """The given row that stands for each site."""
-        return self._merge()[0]
+        return self._merge()[0].clone()
 
     @property
     def inverse_mapping(self) -> Tensor:
         """The site of each given row."""
-        return self._merge()[1]
+        return self._merge()[1].clone()
 
     def _on_union(self, operation: Operation, other: Any) -> "SparseTensor":
         """A row that only this tensor has stays as it is. One of the other meets zeros."""
@@ -128,7 +130,7 @@ class SparseTensor(FeatureRows):
     def _interpolate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The features at points, with their corners' rows and weights."""
         corners, weights = corners_of("features_at_coordinates", points, self._key._stride)
-        rows = sparse.find(self.C, corners).view_as(weights)
+        rows = sparse.find(self._held, corners).view_as(weights)
         return sparse.gather(self._F, rows, weights), rows, weights
 
     def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
@@ -146,7 +148,7 @@ class SparseTensor(FeatureRows):
         self._has_rows_of("slice", source)
         known = self.coordinate_manager._point_rows
         if (source._key, self._key) not in known:
-            rows = sparse.find(self.C, _cells("slice", source.C, self._key._stride))
+            rows = sparse.find(self._held, _cells("slice", source._held, self._key._stride))
             if (rows < 0).any():
                 raise ValueError("slice: every point of the field must lie in one of the sites")
             known[source._key, self._key] = rows
@@ -221,15 +223,16 @@ class TensorField(FeatureRows):
         if coordinates is not None:
             key = manager.insert_field(coordinates, tensor_stride)
         assert key is not None
-        require_rows("TensorField", features, manager.get_coordinate_field(key).shape[0])
-        self._F = features if requires_grad is None else features.requires_grad_(requires_grad)
+        require_rows("TensorField", features, manager._fields[key].shape[0])
+        self._F = guarded(
+            features if requires_grad is None else features.requires_grad_(requires_grad)
+        )
         self.coordinate_field_map_key, self.coordinate_manager = key, manager
         self.quantization_mode = quantization_mode
 
     @property
-    def C(self) -> Tensor:
-        """`[N, 1 + D]`, floating-point."""
-        return self.coordinate_manager.get_coordinate_field(self.coordinate_field_map_key)
+    def _held(self) -> Tensor:
+        return self.coordinate_manager._fields[self.coordinate_field_map_key]
 
     @property
     def _key(self) -> CoordinateMapKey:
@@ -251,7 +254,7 @@ class TensorField(FeatureRows):
             raise NotImplementedError("TensorField.sparse: coordinate_map_key is not supported")
         manager = self.coordinate_manager
         stride = positive_per_axis("sparse", "tensor_stride", tensor_stride, self.D)
-        key = manager._insert(_cells("sparse", self.C, stride), stride, "", on_grid=True)
+        key = manager._insert(_cells("sparse", self._held, stride), stride, "", on_grid=True)
         first_rows, inverse = manager._merges[key]
         manager._point_rows[self._key, key] = inverse
         features = merged(self._F, first_rows, inverse, quantization_mode or self.quantization_mode)
@@ -269,7 +272,8 @@ class TensorField(FeatureRows):
     def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> Tensor:
         """Each point's row among a key's sites."""
         blank = self._F.new_empty((self._manager.size(sparse_tensor_map_key), 0))
-        return SparseTensor(blank, None, 1, sparse_tensor_map_key, self._manager)._rows_for(self)
+        sites = SparseTensor(blank, None, 1, sparse_tensor_map_key, self._manager)
+        return sites._rows_for(self).clone()
 
 
 for _kind, _key_name in (

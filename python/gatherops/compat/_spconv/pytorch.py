@@ -7,11 +7,11 @@ import torch
 from typing_extensions import Self
 
 from gatherops import sparse
-from gatherops.compat import _same_indices
 from gatherops.compat._keyed_layers import SparseModule, SparseSequential, is_spconv_module
 from gatherops.compat._keyed_tensor import SparseConvTensor
 from gatherops.compat._spconv import ConvAlgo, functional
 from gatherops.compat._spconv.layers import LAYERS, SparseConvolution
+from gatherops.sparse import _same_indices
 from gatherops.sparse._kernel_map import PerAxis, per_axis
 
 globals().update(LAYERS)
@@ -111,9 +111,8 @@ class SparseGlobalMaxPool(SparseModule):
 
 def _aligned_features(module: SparseModule, tensors: Sequence[SparseConvTensor]) -> list[Any]:
     message = f"{type(module).__name__}: the inputs must have the same indices"
-    for tensor in tensors[1:]:
-        _same_indices.require_equal(tensor.indices, tensors[0].indices, message)
-    return [tensor.features for tensor in tensors]
+    first = tensors[0].indices
+    return [_same_indices.if_equal(x.features, x.indices, first, message) for x in tensors]
 
 
 class JoinTable(SparseModule):

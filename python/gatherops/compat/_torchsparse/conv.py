@@ -1,25 +1,29 @@
 """TorchSparse's convolution, and what it keeps in a tensor's `kmaps`."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops.compat import _same_indices
 from gatherops.compat._strided_sites import Ints, StridedSites, Window
-from gatherops.compat._torchsparse.tensor import NOT_2_1, SparseTensor, make_ntuple, require_coords
+from gatherops.compat._torchsparse.tensor import SparseTensor, make_ntuple, require_coords
+from gatherops.sparse import _same_indices
 
 
 class _Level:
     """Sites, and the coordinates that the model holds of them and may edit."""
 
-    def __init__(self, sites: StridedSites, coords: Tensor | None = None) -> None:
-        self.sites = sites
-        self._own = _same_indices.copy_of(sites.coords.roll(-1, 1) if coords is None else coords)
-        self._given = _same_indices.copy_of(self._own) if coords is None else coords
-        _same_indices.note_equal(self._own, self._given)
+    def __init__(self, coords: Tensor, stride: Ints, *, on_grid: bool = False) -> None:
+        self._own, self._given = _same_indices.copy_of(coords), coords
+        self.sites = StridedSites.of(self._own.roll(1, 1), stride, on_grid=on_grid)
+
+    @cached_property
+    def mirrored(self) -> StridedSites:
+        """The sites with their axes reversed, so that z runs fastest through taps and new rows."""
+        return StridedSites.of(self._own.flip(1), self.sites._unit[::-1], on_grid=True)
 
     def holds(self, coords: Tensor) -> bool:
         own = self._own
@@ -37,6 +41,9 @@ class _Level:
 class _Step:
     """A map, with the levels on its two sides. Not a dataclass, which FSDP would take apart."""
 
+    # Whether z runs fastest through the map's taps, and not x.
+    is_mirrored = False
+
     def __init__(self, fine: _Level, coarse: _Level, kmap: sparse.KernelMap) -> None:
         self.fine, self.coarse, self.kmap = fine, coarse, kmap
 
@@ -46,27 +53,15 @@ def window_of(size: Ints, step: Ints) -> Window:
     return Window(size, tuple(-((k - 1) // 2) * d for k, d in zip(size, step, strict=True)), step)
 
 
-def _refuse_batch_first(coords: Tensor) -> None:
-    """Version 2.1 has the same calls with the batch index first, so only the values can tell."""
-    if coords.shape[0] == 0:
-        return
-    first, last = coords[:, 0], coords[:, 3]
-    descends = (last.diff() < 0).any().to(coords.dtype)
-    low, high, last_low, last_high, unsorted = torch.stack(
-        [*first.aminmax(), *last.aminmax(), descends]
-    ).tolist()
-    if last_low < 0 or (low >= 0 and unsorted and last_high - last_low >= 2 * (high + 1)):
-        raise ValueError(
-            "conv3d: coords must have the batch index last, but the first column spans "
-            f"{low} to {high} and the last {last_low} to {last_high}; {NOT_2_1}"
-        )
+def _is_stored_mirrored(size: Ints) -> bool:
+    """In a weight, x runs fastest through an odd number of taps, and z through an even one."""
+    return math.prod(size) % 2 == 0
 
 
 def _level_of(input: SparseTensor) -> _Level:
     known: _Level | None = input.kmaps.get(input.stride)
     if known is None or not known.holds(input.coords):
-        _refuse_batch_first(input.coords)
-        known = _Level(StridedSites.of(input.coords.roll(1, 1), input.stride), input.coords)
+        known = _Level(input.coords, input.stride)
         input.kmaps[input.stride] = known
     return known
 
@@ -84,14 +79,19 @@ def _step_down(input: SparseTensor, size: Ints, stride: Ints, dilation: Ints) ->
     fine, key = _level_of(input), (input.stride, size, stride, dilation)
     step: _Step | None = input.kmaps.get(key)
     if step is None or step.fine is not fine:
-        coarse = (
-            fine
-            if max(stride) == 1
-            else _Level(downsampled(fine.sites, stride, size, input.stride))
-        )
+        coarse = fine
+        if max(stride) > 1:
+            mirrored = downsampled(fine.mirrored, stride[::-1], size[::-1], input.stride[::-1])
+            coarse = _Level(mirrored.coords.flip(1), mirrored._unit[::-1], on_grid=True)
+            coarse.mirrored = mirrored
         # TorchSparse 1.4 ignores the dilation, and checkpoints were trained so.
-        step = _Step(fine, coarse, fine.sites.map_onto(coarse.sites, window_of(size, input.stride)))
-        input.kmaps[key] = step
+        if _is_stored_mirrored(size):
+            window = window_of(size[::-1], input.stride[::-1])
+            kmap = fine.mirrored.map_onto(coarse.mirrored, window)
+        else:
+            kmap = fine.sites.map_onto(coarse.sites, window_of(size, input.stride))
+        step = input.kmaps[key] = _Step(fine, coarse, kmap)
+        step.is_mirrored = _is_stored_mirrored(size)
     return step
 
 
@@ -136,12 +136,11 @@ def conv3d(
         out_stride = tuple(map(math.prod, axes))
         step = _step_down(input, size, stride, dilation)
         level, kmap = step.coarse, step.kmap
-    # The first axis runs fastest through an odd number of taps, and the last through an even one.
-    channels = weight.shape[-2:]
-    if math.prod(size) % 2:
-        weight = weight.reshape(*size[::-1], *channels)
-    else:
-        weight = weight.reshape(*size, *channels).permute(2, 1, 0, 3, 4)
+    weight = weight.reshape(
+        *(size if _is_stored_mirrored(size) else size[::-1]), *weight.shape[-2:]
+    )
+    if step.is_mirrored != _is_stored_mirrored(size):  # A step in a pickle of format version 2.
+        weight = weight.permute(2, 1, 0, 3, 4)
     feats = sparse.conv(input.feats, weight, kmap, bias)
     coords = input.coords if step.fine is step.coarse else level.coords
     output = SparseTensor(feats, coords, out_stride, cmaps=input.cmaps, kmaps=input.kmaps)

@@ -102,10 +102,8 @@ def spdownsample(
     """The coordinates after a strided layer, sorted by batch index and then by x, y and z."""
     require_coords("spdownsample", coords)
     stride, size, unit = (make_ntuple(x, 3) for x in (stride, kernel_size, tensor_stride))
-    coarse = downsampled(StridedSites.of(coords.roll(1, 1), unit), stride, size, unit)
-    ordered = sparse.kernel_map(coarse.coords, None, 1).out_coords
-    assert ordered is not None
-    return ordered.roll(-1, 1)
+    mirrored = StridedSites.of(coords.flip(1), unit[::-1])
+    return downsampled(mirrored, stride[::-1], size[::-1], unit[::-1]).coords.flip(1)
 
 
 def spcrop(input: SparseTensor, coords_min: Any = None, coords_max: Any = None) -> SparseTensor:

@@ -8,7 +8,10 @@ from torch import Tensor
 from typing_extensions import Self
 
 from gatherops import _library
+from gatherops.compat._arrays import as_tensor
 from gatherops.compat._strided_sites import Ints, register_features
+from gatherops.sparse import _same_indices
+from gatherops.sparse._checkpoints import guarded
 from gatherops.sparse._containers import declare_fields
 from gatherops.sparse._kernel_map import per_axis
 
@@ -70,7 +73,7 @@ class SparseTensor(_Movable):
     ) -> None:
         if spatial_range is not None:
             raise TypeError(f"SparseTensor: there is no spatial_range; {NOT_2_1}")
-        self.feats, self.coords, self.stride = feats, coords, make_ntuple(stride, 3)
+        self.feats, self.coords, self.stride = guarded(feats), coords, make_ntuple(stride, 3)
         self.cmaps = {} if cmaps is None else cmaps
         self.kmaps = {} if kmaps is None else kmaps
 
@@ -93,7 +96,7 @@ class SparseTensor(_Movable):
         return SparseTensor(feats, self.coords, self.stride, cmaps=self.cmaps, kmaps=self.kmaps)
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        return self._like(self.feats + other.feats)
+        return self._like(self.feats + _feats_beside("SparseTensor", other, self))
 
 
 class PointTensor(_Movable):
@@ -108,7 +111,7 @@ class PointTensor(_Movable):
         *,
         additional_features: dict[str, Any] | None = None,
     ) -> None:
-        self.F, self.C = feats, coords
+        self.F, self.C = guarded(feats), coords
         self.idx_query = {} if idx_query is None else idx_query
         self.weights = {} if weights is None else weights
         self.additional_features = additional_features or {"idx_query": {}, "counts": {}}
@@ -124,7 +127,15 @@ class PointTensor(_Movable):
 
 def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
     """Join the channels of tensors on the same rows."""
-    return inputs[0]._like(torch.cat([x.feats for x in inputs], 1))
+    return inputs[0]._like(torch.cat([_feats_beside("cat", x, inputs[0]) for x in inputs], 1))
+
+
+def _feats_beside(name: str, tensor: SparseTensor, first: SparseTensor) -> Any:
+    if tensor.coords is first.coords:
+        return tensor.feats
+    message = f"{name}: the tensors must have the same coordinates, in the same order"
+    coords = as_tensor(tensor.coords), as_tensor(first.coords)
+    return _same_indices.if_equal(tensor.feats, *coords, message)
 
 
 def require_coords(name: str, coords: Tensor) -> None:

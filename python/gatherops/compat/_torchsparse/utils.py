@@ -15,10 +15,12 @@ __all__ = ["make_ntuple", "ravel_hash", "sparse_collate", "sparse_collate_fn", "
 def sparse_quantize(
     coords: Any, voxel_size: Any = 1, *, return_index: bool = False, return_inverse: bool = False
 ) -> Any:
-    """The distinct cells, sorted; and if asked, their first points and each point's cell."""
+    """The distinct cells, sorted and from 0; if asked, their first points and each point's cell."""
     import numpy as np
 
     cells = np.floor(np.asarray(coords) / np.broadcast_to(voxel_size, 3))
+    if np.isfinite(cells).all():
+        cells -= cells.min(0)
     if not (np.abs(cells) < 2**31).all():
         raise ValueError("sparse_quantize: coords over voxel_size must be finite and fit int32")
     _, first_rows, inverse = np.unique(ravel_hash(cells), return_index=True, return_inverse=True)

@@ -22,17 +22,19 @@ HWY_BEFORE_NAMESPACE();
 namespace gatherops::attend::HWY_NAMESPACE {
 
 /// Turns a panel of e^(score - origin) into weights P, and their gradients dP into the scores',
-/// P (dP - delta).
+/// P ((dP - delta) + dLSE). Where one key dominates, the first two cancel, and may be far larger.
 template <int kVectors>
 HWY_NOINLINE void score_gradients(const float* powers, const float* grad_weights, Index keys,
-                                  const float* factors, const float* deltas, float* weights,
-                                  float* grad_scores) {
+                                  const float* factors, const float* deltas, const float* grad_lses,
+                                  float* weights, float* grad_scores) {
   std::array<Floats, kVectors> factor;
   std::array<Floats, kVectors> delta;
+  std::array<Floats, kVectors> grad_lse;
   HWY_UNROLL(4)
   for (int v = 0; v < kVectors; ++v) {
     factor[v] = load(factors + v * kLanes);
     delta[v] = load(deltas + v * kLanes);
+    grad_lse[v] = load(grad_lses + v * kLanes);
   }
   for (Index key = 0; key < keys * kPanelWidth; key += kPanelWidth) {
     HWY_UNROLL(4)
@@ -40,7 +42,8 @@ HWY_NOINLINE void score_gradients(const float* powers, const float* grad_weights
       const Index at = key + v * kLanes;
       const Floats weight = hn::Mul(load(powers + at), factor[v]);
       store(weight, weights + at);
-      store(hn::Mul(weight, hn::Sub(load(grad_weights + at), delta[v])), grad_scores + at);
+      const Floats centred = hn::Sub(load(grad_weights + at), delta[v]);
+      store(hn::Mul(weight, hn::Add(centred, grad_lse[v])), grad_scores + at);
     }
   }
 }
@@ -67,6 +70,7 @@ class Strip {
         row_max_(context, plan.strip_rows),
         row_sum_(context, plan.strip_rows),
         deltas_(context, plan.strip_rows),
+        grad_lses_(context, plan.strip_rows, 0.0F),
         k_(context, plan.most_task_keys * stride_),
         v_(context, plan.most_task_keys * stride_),
         packed_k_(context, packed_ ? plan.most_task_keys * stride_ : 0),
@@ -245,9 +249,11 @@ class Strip {
       }
       const double sum = row_sum_[i] * share + sink;
       const double inverse = sum == 0 ? 0 : 1 / sum;
-      double delta = deltas_[i] * share * inverse;
-      if (problem_.grad_lse && sum != 0) delta -= get(row_of(*problem_.grad_lse, i), 0, 0);
-      sinks_.set_term(b_, row.query, row.head, -sink * inverse * delta);
+      const double delta = deltas_[i] * share * inverse;
+      const double grad_lse =
+          problem_.grad_lse && sum != 0 ? get(row_of(*problem_.grad_lse, i), 0, 0) : 0;
+      sinks_.set_term(b_, row.query, row.head, sink * inverse * (grad_lse - delta));
+      grad_lses_[i] = static_cast<float>(grad_lse);
       row_sum_[i] = static_cast<float>(share * inverse);
       deltas_[i] = static_cast<float>(delta);
     }
@@ -270,7 +276,8 @@ class Strip {
       float* const grad_scores = &grad_scores_[lane * kTileKeys];
       with_constant<kPanelVectors>(vectors, [&](auto count) HWY_ATTR {
         score_gradients<count()>(powers, powers + kSlotFloats, keys.size(), factors.data(),
-                                 &deltas_[panel.begin], weights, grad_scores);
+                                 &deltas_[panel.begin], &grad_lses_[panel.begin], weights,
+                                 grad_scores);
       });
       drop(panel, keys, weights);
       if (problem_.softcap) {
@@ -346,6 +353,7 @@ class Strip {
   Scratch<float> row_max_;
   Scratch<float> row_sum_;
   Scratch<float> deltas_;
+  Scratch<float> grad_lses_;
   Scratch<float> k_;  // [the task's keys, stride_]
   Scratch<float> v_;
   Scratch<float> packed_k_;

@@ -1,4 +1,4 @@
-// Writes tokens to a cache: as they are, or scaled, saturated and rounded.
+// Writes tokens to a cache: as they are, or scaled and rounded.
 
 #include "simd/dispatch.h"
 
@@ -20,14 +20,19 @@ using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
 HWY_NOINLINE void convert_row(const Rows& from, const MutableRows& to, double scale, float* row) {
   const Floats divisor = hn::Set(kFloats, static_cast<float>(scale));
-  const Floats lowest = hn::Set(kFloats, static_cast<float>(bounds_of(to.dtype).lowest));
-  const Floats highest = hn::Set(kFloats, static_cast<float>(bounds_of(to.dtype).highest));
-  const Floats to_lanes = hn::Set(kFloats, 1 / vector_unit(to.dtype));
   widen_rows(from, 1, 0, row, 0);
-  for (Index c = 0; c < from.columns; c += kLanes) {
-    const Floats value = hn::Div(load(row + c), divisor);
-    const Floats bounded = hn::Mul(hn::Clamp(value, lowest, highest), to_lanes);
-    store(hn::IfThenElse(hn::IsNaN(value), value, bounded), row + c);
+  if (is_quantized(to.dtype)) {
+    const Floats lowest = hn::Set(kFloats, static_cast<float>(bounds_of(to.dtype).lowest));
+    const Floats highest = hn::Set(kFloats, static_cast<float>(bounds_of(to.dtype).highest));
+    const Floats to_lanes = hn::Set(kFloats, 1 / vector_unit(to.dtype));
+    for (Index c = 0; c < from.columns; c += kLanes) {
+      const Floats value = load(row + c);
+      const Floats bounded = hn::Mul(hn::Clamp(hn::Div(value, divisor), lowest, highest), to_lanes);
+      store(hn::IfThenElse(hn::IsFinite(value), bounded, hn::NaN(kFloats)), row + c);
+    }
+  } else {
+    for (Index c = 0; c < from.columns; c += kLanes)
+      store(hn::Div(load(row + c), divisor), row + c);
   }
   narrow_rows(row, 0, to, 1, 0);
 }

@@ -10,12 +10,14 @@
 
 namespace gatherops::attend {
 
-/// A weight is e^(score - origin) * inverse_sum, and its score's gradient weight * (dP - delta).
+/// A weight is e^(score - origin) * inverse_sum, and its score's gradient
+/// weight * ((dP - delta) + grad_lse).
 template <class Real>
 struct RowState {
   Real origin;
   Real inverse_sum;
   Real delta;
+  Real grad_lse;
   RowSeed seed;
 };
 
@@ -25,14 +27,14 @@ struct PlainState {
   float exponent_origin;
   /// 0; or the dot product at an origin so far out that the exponent's rounding would show.
   float far_dot;
-  float delta;
+  float delta;  ///< Less the LSE's gradient: in 16 bits, the output's rounding is the larger error.
 };
 
 GATHEROPS_DEVICE PlainState plain_state(const RowState<float>& state, float inverse_scale) {
   const bool is_far = std::fabs(state.origin) > 0x1p12F;
   const float log_sum = state.inverse_sum == 0 ? 0 : -fast_log2(state.inverse_sum);
   return {(is_far ? 0 : state.origin) * std::numbers::log2e_v<float> + log_sum,
-          is_far ? state.origin * inverse_scale : 0, state.delta};
+          is_far ? state.origin * inverse_scale : 0, state.delta - state.grad_lse};
 }
 
 /// A row's largest dot product was rounded otherwise for its origin, so anything near counts as it.
@@ -147,7 +149,8 @@ GATHEROPS_DEVICE ScoreGradient<Real> score_gradient(const KernelArguments& a, co
   const Real exponent = score.value > state.origin ? 0 : score.value - state.origin;
   const Real weight = std::exp(exponent) * state.inverse_sum;
   const Real factor = dropout_factor<Real>(a, state.seed, key);
-  return {weight * factor, weight * (grad_weight * factor - state.delta) * score.slope};
+  return {weight * factor,
+          weight * (grad_weight * factor - state.delta + state.grad_lse) * score.slope};
 }
 
 /// Fills the rows' states, writes the sinks' gradient, and clears the packed keys outside every

@@ -14,6 +14,7 @@ struct Conversion {
   Bounds bounds;
   Index channels;
   bool converts;
+  bool saturates;
 };
 
 struct ConversionArguments {
@@ -29,8 +30,9 @@ template <class Real>
 GATHEROPS_DEVICE void convert(const Conversion& part, Index token, Index head, Index channel,
                               Index to) {
   Real value = part.tokens.get<Real>(token, head, channel);
-  if (part.converts) {
-    value /= part.scale.of<Real>(head);
+  if (part.saturates && !std::isfinite(value)) value = kNaN<Real>;
+  if (part.converts) value /= part.scale.of<Real>(head);
+  if (part.saturates) {
     if (value < part.bounds.lowest) value = static_cast<Real>(part.bounds.lowest);
     if (value > part.bounds.highest) value = static_cast<Real>(part.bounds.highest);
   }
@@ -69,7 +71,8 @@ void write_kv_cache_converting(Queue& queue, const CacheWriteCall& call, const C
             call.scales[i],
             bounds_of(call.caches[i].dtype()),
             call.tokens[i].shape()[2],
-            call.converts(i)};
+            call.converts(i),
+            is_quantized(call.caches[i].dtype())};
   };
   const Dims& cache = call.caches[0].shape();
   const ConversionArguments args{{part(0), part(1)}, call.slots, call.slots.shape()[0],

@@ -112,7 +112,7 @@ GATHEROPS_DEVICE void weigh(const BackwardArguments& a, const Work& work, const 
             seen ? fast_exp2(scores(i, j) * to_exponent - row.plain.exponent_origin) : 0;
         const float factor = factor_of(row, key);
         scores(i, j) = weight * factor;
-        gradients(i, j) = weight * (gradients(i, j) * factor - row.state.delta);
+        gradients(i, j) = weight * (gradients(i, j) * factor - row.plain.delta);
       });
     };
     if (!a.dropout.active())

@@ -15,9 +15,10 @@ template <class Real>
 GATHEROPS_DEVICE void write_state(const BackwardArguments& a, const Work& work, const QueryRow& row,
                                   Real origin, Real inverse_sum, Real delta) {
   if (!row.exists || thread_index() % kWarp != 0) return;
-  if (a.grad_lse.present() && inverse_sum != 0)
-    delta -= a.grad_lse.get<Real>(work.sample, row.token, row.head);
-  state_of<Real>(a, work, row) = {origin, work.broken ? kNaN<Real> : inverse_sum, delta,
+  const Real grad_lse = a.grad_lse.present() && inverse_sum != 0
+                            ? a.grad_lse.get<Real>(work.sample, row.token, row.head)
+                            : 0;
+  state_of<Real>(a, work, row) = {origin, work.broken ? kNaN<Real> : inverse_sum, delta, grad_lse,
                                   a.dropout.active() ? seed_of_row(a, work, row) : RowSeed{}};
 }
 
@@ -113,7 +114,7 @@ __global__ void sink_gradient_kernel(const __grid_constant__ SinkArguments a) {
   for (Index query = thread_index(); query < a.queries; query += kPlainThreads) {
     const auto& state =
         static_cast<const RowState<Real>*>(a.row_states)[query * a.heads + block_index()];
-    sum -= std::exp(sink - state.origin) * state.inverse_sum * state.delta;
+    sum -= std::exp(sink - state.origin) * state.inverse_sum * (state.delta - state.grad_lse);
   }
   auto* const of_warps = reinterpret_cast<double*>(shared_memory());
   sum = sum_of_lanes(sum);

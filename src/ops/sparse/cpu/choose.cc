@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/parallel.h"
+#include "core/views.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -15,6 +16,16 @@ bool suits_vectors(const Rows& matrix, Index rows) {
 
 bool has_rows(const MapProblem& problem, const Capabilities& /*cpu*/) { return problem.rows() > 0; }
 
+bool supports_list(const MapProblem& problem, const Capabilities& cpu) {
+  return has_rows(problem, cpu) && !problem.submanifold && !problem.transposed &&
+         std::ranges::all_of(problem.axes, [](const Axis& axis) { return axis.dilation == 1; });
+}
+
+/// Merging takes every tap for every site, but is several times faster for each.
+bool has_few_pairs_for_its_taps(const MapProblem& problem, const Capabilities& /*cpu*/) {
+  return element_count(problem.kernel_size) > 256 * problem.most_pairs_each();
+}
+
 bool supports_conv(const ConvProblem& problem, const Capabilities& /*cpu*/) {
   return suits_vectors(problem.sources, problem.pairs.num_sources);
 }
@@ -26,7 +37,8 @@ bool supports_bf16_conv(const ConvProblem& problem, const Capabilities& cpu) {
 
 /// Larger blocks fetch the weights less often, while the sums stay in the second-level cache.
 Index block_size(const ConvProblem& problem, int threads) {
-  const Index fitting = std::clamp<Index>(32768 / problem.targets.columns, 384, 1024);
+  const Index fitting =
+      problem.pairs.block_rows(std::clamp<Index>(32768 / problem.targets.columns, 384, 1024));
   const Index rows = problem.pairs.num_targets;
   return ceil_div(rows, round_up(ceil_div(rows, fitting), threads));
 }
@@ -57,14 +69,14 @@ Config depthwise_config(const Pairs& pairs, Index channels, int threads, Index b
   return {{"threads",
            useful_threads(threads,
                           8.0 * static_cast<double>((pairs.count + pairs.num_targets) * channels))},
-          {"block_rows", block_rows}};
+          {"block_rows", pairs.block_rows(block_rows)}};
 }
 
 Config depthwise_conv_config(const ConvProblem& problem, const Capabilities& cpu) {
   return depthwise_config(problem.pairs, problem.sources.columns, cpu.threads, task_size(512));
 }
 
-/// Here the blocks decide the order of the sums, so their size is fixed.
+/// Here the blocks decide the order of the sums, so their size follows from the map alone.
 Config depthwise_gradient_config(const WeightGradientProblem& problem, const Capabilities& cpu) {
   return depthwise_config(problem.pairs, problem.features.columns, cpu.threads, 512);
 }
@@ -84,6 +96,8 @@ bool supports_pool_gradient(const PoolGradientProblem& problem, const Capabiliti
 }  // namespace
 
 constinit const simd::Chooser<MapProblem, FoundPairs> kCpuMap{
+    {GATHEROPS_KERNEL(kCpuMap, map_list), .runs_on = simd::has_vectors, .supports = supports_list,
+     .by_default = has_few_pairs_for_its_taps},
     {GATHEROPS_KERNEL(kCpuMap, map_merge), .runs_on = simd::has_vectors, .supports = has_rows},
     {GATHEROPS_KERNEL(kCpuMap, map_reference)},
 };

@@ -214,6 +214,30 @@ class Matcher {
   Scratch<std::uint64_t> hits_;
 };
 
+/// Gives each tap before the centre the pairs of the opposite one, turned around.
+FoundPairs mirror_later_taps(const Context& context, const FoundPairs& found) {
+  const Index taps = found.tap_starts.shape()[0] - 1;
+  const auto* const starts = data_of<const Index>(found.tap_starts);
+  const Index total = 2 * starts[taps] - starts[taps / 2] - starts[taps / 2 + 1];
+  const FoundPairs mirrored{new_tensor(context, DType::kInt64, {taps + 1}), found.in_order,
+                            new_tensor(context, DType::kInt32, {total}),
+                            new_tensor(context, DType::kInt32, {total})};
+  auto* const new_starts = data_of<Index>(mirrored.tap_starts);
+  new_starts[0] = 0;
+  for (Index tap = 0; tap < taps; ++tap) {
+    const Index from = std::max(tap, taps - 1 - tap);
+    const Index count = starts[from + 1] - starts[from];
+    const auto copy = [&](const Tensor& source, const Tensor& target) {
+      std::copy_n(data_of<Row>(source) + starts[from], count,
+                  data_of<Row>(target) + new_starts[tap]);
+    };
+    copy(found.in_positions, from == tap ? mirrored.in_positions : mirrored.out_positions);
+    copy(found.out_positions, from == tap ? mirrored.out_positions : mirrored.in_positions);
+    new_starts[tap + 1] = new_starts[tap] + count;
+  }
+  return mirrored;
+}
+
 }  // namespace
 
 FoundPairs map_merge(const Context& context, const MapProblem& problem, const Config& /*config*/) {
@@ -222,17 +246,20 @@ FoundPairs map_merge(const Context& context, const MapProblem& problem, const Co
       sorted_sites(context, problem, problem.coords, problem.transposed, data_of<Row>(order));
   const std::optional<Sites> unique = without_repeats(context, rows);
   const Sites& inputs = unique ? *unique : rows;
+  const bool has_kept_repeats = unique && problem.keep_repeats;
   if (problem.submanifold) {
     const auto [starts, outs, ins] = Matcher(context, problem, rows, inputs, Towards::kFine).run();
-    return {starts, order, ins, outs};
+    const FoundPairs found{starts, order, ins, outs};
+    return has_kept_repeats ? mirror_later_taps(context, found) : found;
   }
   const Sites outputs = reached_outputs(context, problem, inputs);
   const Tensor coords = output_coords(context, problem, outputs);
   const Tensor out_order = rows_in_order(context, outputs.count);
   // The side with fewer sites seeks: there may be as many outputs as rows times taps.
-  if (inputs.count < outputs.count) {
+  if (has_kept_repeats || inputs.count < outputs.count) {
     const Towards towards = problem.transposed ? Towards::kFine : Towards::kCoarse;
-    const auto [starts, ins, outs] = Matcher(context, problem, inputs, outputs, towards).run();
+    const Sites& seekers = has_kept_repeats ? rows : inputs;
+    const auto [starts, ins, outs] = Matcher(context, problem, seekers, outputs, towards).run();
     return {starts, order, ins, outs, coords, out_order};
   }
   const Towards towards = problem.transposed ? Towards::kCoarse : Towards::kFine;

@@ -8,7 +8,6 @@
 #include <hwy/foreach_target.h>
 
 #include <algorithm>
-#include <array>
 
 #include "core/config.h"
 #include "core/parallel.h"
@@ -40,15 +39,20 @@ template <class Add, class Finish>
 void for_each_block(const Context& context, const Pairs& pairs, const Rows& sources, const Add& add,
                     const Finish& finish) {
   const Index stride = round_up(sources.columns, kLanes);
-  const Index floats = (kBlock + kBatchPairs) * stride;
-  const int threads = useful_threads(context, 4.0 * static_cast<double>(pairs.count * stride));
+  const Index block = pairs.block_rows(kBlock);
+  const Index floats = (block + kBatchPairs) * stride;
+  const int threads = static_cast<int>(
+      std::min<Index>(useful_threads(context, 4.0 * static_cast<double>(pairs.count * stride)),
+                      ceil_div(pairs.num_targets, task_size(block))));
+  const Scratch<Index> all_counts(context, threads * block);
   const Scratch<float> memory(context, threads * floats);
   parallel_ranges(
-      context, threads, pairs.num_targets, task_size(kBlock),
+      context, threads, pairs.num_targets, task_size(block),
       [&](int worker, Range positions) HWY_ATTR {
         float* const staged = &memory[worker * floats];
         float* const rows = staged + kBatchPairs * stride;
-        std::array<Index, kBlock> counts{};
+        Index* const counts = &all_counts[worker * block];
+        std::fill_n(counts, positions.size(), 0);
         std::fill_n(rows, positions.size() * stride, 0.0F);
         for (Index tap = 0; tap < pairs.taps; ++tap) {
           for (const auto [first, end] : Parts(pairs.find(tap, positions), kBatchPairs)) {

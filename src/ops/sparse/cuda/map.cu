@@ -30,6 +30,7 @@ struct Builder {
   int columns;
   bool submanifold;
   bool transposed;
+  bool keep_repeats;
   Index rows;
   Index taps;
   View<2> given;
@@ -38,16 +39,22 @@ struct Builder {
   Keyed sorted;   ///< The inputs' keys and rows.
   Index* places;  ///< [taps, rows], and the total: at first flags, then their sums.
 
+  /// Whether a tap takes the opposite one's pairs, turned around.
+  [[nodiscard]] GATHEROPS_DEVICE bool is_mirrored(Index tap) const {
+    return submanifold && keep_repeats && tap < taps / 2;
+  }
+
   /// The key on the other side of the pair of a tap and position, or kNoKey if there is no pair.
-  /// For a submanifold map the position is the output's, and otherwise the input's.
+  /// The position is the input's, but the output's in a submanifold tap that is not mirrored.
   [[nodiscard]] GATHEROPS_DEVICE Key partner(Index slot) const {
     const Index position = slot % rows;
     const Key key = sorted.keys[position];
-    if (!survey->usable || (!submanifold && position > 0 && sorted.keys[position - 1] == key))
-      return kNoKey;
+    const bool is_repeat = position > 0 && sorted.keys[position - 1] == key;
+    if (!survey->usable || (is_repeat && !submanifold && !keep_repeats)) return kNoKey;
     const KeyLayout& layout = survey->layout;
     Key other = key;
     Index tap = slot / rows;
+    if (is_mirrored(tap)) tap = taps - 1 - tap;
     for (int column = columns - 1; column > 0; --column) {
       const Axis& axis = axes[column];
       const Index offset = tap % axis.kernel * axis.dilation;
@@ -149,8 +156,10 @@ void write_pairs(const Queue& queue, const Builder& b, const Key* outputs, Index
     if (slot >= b.taps * b.rows || b.places[slot + 1] == b.places[slot]) return;
     const auto own = static_cast<Row>(slot % b.rows);
     const auto other = static_cast<Row>(first_at_least(outputs, {0, count}, b.partner(slot)));
-    ins[b.places[slot]] = b.submanifold && slot / b.rows != b.taps / 2 ? other : own;
-    outs[b.places[slot]] = b.submanifold ? own : other;
+    const Index tap = slot / b.rows;
+    const bool is_output = b.submanifold && !b.is_mirrored(tap);
+    ins[b.places[slot]] = is_output && tap != b.taps / 2 ? other : own;
+    outs[b.places[slot]] = is_output ? own : other;
   });
 }
 
@@ -175,6 +184,7 @@ FoundPairs map_cuda(Queue& queue, const MapCall& call, const Config& /*config*/)
             problem.columns,
             problem.submanifold,
             problem.transposed,
+            problem.keep_repeats,
             rows,
             taps,
             coords,

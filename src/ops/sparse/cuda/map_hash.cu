@@ -75,6 +75,8 @@ struct Search {
   std::array<SpatialAxis, kMaxAxes> axes;
   int axis_count;
   bool submanifold;
+  bool keep_repeats;
+  int mirrored_taps;  ///< The first so many take the opposite taps' pairs, turned around.
   int taps;
   int rows;
   Index cells;  ///< Of one sample's padded grid.
@@ -113,6 +115,7 @@ __global__ void insert_kernel(const __grid_constant__ Search s) {
 
 GATHEROPS_DEVICE int neighbour_of(const Search& s, int row, int tap, Index site) {
   if (tap == s.taps / 2) return row;
+  if (tap < s.mirrored_taps) tap = s.taps - 1 - tap;
   for (int i = s.axis_count - 1; i >= 0; --i) {
     const SpatialAxis& axis = s.axes[i];
     site += (axis.kernel.take_remainder(tap) * axis.dilation - axis.padding) * axis.pitch;
@@ -133,9 +136,9 @@ GATHEROPS_DEVICE Site reached_by(const Search& s, int row, int tap, Index site) 
     output += at * pitch;
     pitch *= axis.out_size;
   }
-  const auto lowest_row = static_cast<int>(s.lowest_rows[s.inputs.find(site)]);
-  const bool stands_for_site = lowest_row == row;
-  return stands_for_site ? output + s.coords.index(row, 0) * pitch : kNoSite;
+  const bool has_pairs =
+      s.keep_repeats || static_cast<int>(s.lowest_rows[s.inputs.find(site)]) == row;
+  return has_pairs ? output + s.coords.index(row, 0) * pitch : kNoSite;
 }
 
 struct BlockCounts {
@@ -180,6 +183,7 @@ struct Listing {
   const Row* order;
   const Row* positions;  ///< Of each partner.
   int taps;
+  int mirrored_taps;
   int rows;
   Divisor chunks;
   int* chunk_pairs;  ///< [taps, chunks]
@@ -232,11 +236,13 @@ __global__ void list_kernel(const __grid_constant__ Listing l) {
   const int first = chunk * kChunk + thread_index() * kItems;
   const std::array<int, kItems> partners = l.partners_from(tap, first);
   int pair = earlier + sum_before(count_present(partners), totals);
+  Row* const own = tap < l.mirrored_taps ? l.other : l.own;
+  Row* const other = tap < l.mirrored_taps ? l.own : l.other;
   GATHEROPS_UNROLL
   for (int i = 0; i < kItems; ++i) {
     if (partners[i] < 0) continue;
-    l.own[pair] = first + i;
-    l.other[pair++] = l.positions[partners[i]];
+    own[pair] = first + i;
+    other[pair++] = l.positions[partners[i]];
   }
 }
 
@@ -255,6 +261,8 @@ Search new_search(Queue& queue, const MapCall& call) {
   s.axis_count = problem.columns - 1;
   s.submanifold = problem.submanifold;
   s.taps = static_cast<int>(element_count(problem.kernel_size));
+  s.keep_repeats = problem.keep_repeats;
+  s.mirrored_taps = problem.submanifold && problem.keep_repeats ? s.taps / 2 : 0;
   s.rows = static_cast<int>(rows);
   s.cells = 1;
   for (int i = s.axis_count - 1; i >= 0; --i) {
@@ -342,6 +350,7 @@ FoundPairs map_hash(Queue& queue, const MapCall& call, const Config& config) {
       .order = data_of<Row>(found.in_order),
       .positions = place_sites(queue, s, samples, outputs, found),
       .taps = s.taps,
+      .mirrored_taps = s.mirrored_taps,
       .rows = s.rows,
       .chunks = static_cast<int>(chunks),
       .chunk_pairs = queue.scratch<int>(s.taps * chunks),
