@@ -56,3 +56,9 @@ def _fresh_torch_state():
     yield
     torch.set_num_threads(threads)
     torch.set_flush_denormal(False)  # Loading code from torch 2.5's Inductor turns it on.
+
+
+@pytest.fixture
+def _short_prompts_run_on_ours(monkeypatch):
+    """Tiny models would otherwise stay on SDPA, and test nothing."""
+    monkeypatch.setattr("gatherops._integrations.attention_speed._LEAST_KEYS", 0)

@@ -21,7 +21,9 @@ from transformers.models.auto import modeling_auto
 
 import gatherops
 from gatherops import _C
+from gatherops._integrations import attention_speed
 
+attention_speed._LEAST_KEYS = 0  # Tiny models would otherwise stay on SDPA.
 LEAST_SWITCHED = 0.6
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES

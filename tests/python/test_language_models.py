@@ -18,6 +18,8 @@ from gatherops._integrations import (
 from support import counted_ops, run_python
 from tiny_language_models import DECODERS, LAYERS, OTHER_ROTATIONS, build, prompts
 
+pytestmark = pytest.mark.usefixtures("_short_prompts_run_on_ours")
+
 ATTENTION, ROPE = "gatherops::attention", "gatherops::apply_rope"
 every_decoder = pytest.mark.parametrize("family", DECODERS)
 every_model = pytest.mark.parametrize("family", [*DECODERS, "bert"])

@@ -21,6 +21,8 @@ from model_sweep import counted_kernel_calls
 from test_patch import ENTRY_POINTS, first_layer, record_first_layer
 from tiny_language_models import LAYERS, build, prompts
 
+pytestmark = pytest.mark.usefixtures("_short_prompts_run_on_ours")
+
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 TOKENS = prompts("none")["input_ids"]
 both_attentions = pytest.mark.parametrize("implementation", ["sdpa", "eager"])

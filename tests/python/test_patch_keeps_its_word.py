@@ -14,12 +14,13 @@ from support import counted_ops, run_python
 from tiny_detectors import build
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2}
-SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "pad_token_id": 0}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "num_key_value_heads": 2}
 TOKENS = torch.arange(8)[None]
 
 
 def language_model(kind="Llama", **settings):
-    config = getattr(transformers, f"{kind}Config")(**SIZES, **settings)
+    config = getattr(transformers, f"{kind}Config")(**SIZES | settings)
     return transformers.AutoModel.from_config(config).eval()
 
 
@@ -56,8 +57,8 @@ def test_a_deformable_layer_is_fused_without_its_source(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "settings", "layers"),
     [
-        ("DeepseekV3", {"q_lora_rank": 16, "kv_lora_rank": 16, "rope_interleave": True}, 0),
-        ("DeepseekV3", {"q_lora_rank": 16, "kv_lora_rank": 16, "rope_interleave": False}, 2),
+        ("DeepseekV3", LATENT | {"rope_interleave": True}, 0),
+        ("DeepseekV3", LATENT | {"rope_interleave": False}, 2),
         ("SmolLM3", {"no_rope_layers": [1, 0]}, 1),
     ],
 )
@@ -87,6 +88,15 @@ def test_with_amx_a_prefill_in_16_bits_stays_on_sdpa(monkeypatch, has_amx, dtype
     long = TOKENS.repeat(1, 32)
     assert our_calls(patched, long) == (0 if has_amx and dtype == torch.bfloat16 else 2)
     assert our_calls(patched, TOKENS[:, :1]) == our_calls(asked, long) == 2
+
+
+@pytest.mark.parametrize(("tokens", "calls"), [(120, 0), (128, 2)])
+@torch.no_grad()
+def test_a_short_prompt_without_grouped_heads_stays_on_sdpa(tokens, calls):
+    gatherops.patch(model := language_model(num_key_value_heads=2))
+    with counted_ops() as counts:
+        model(TOKENS.repeat(1, tokens // 8))
+    assert counts["gatherops::attention"] == calls
 
 
 def test_attention_on_a_gpu_stays_stock(monkeypatch):

@@ -160,7 +160,7 @@ def stand_in(stock: Function, convention: Convention) -> Function:
     ) -> tuple[Tensor, Tensor | None]:
         if (
             not (more or keywords.get("output_attentions"))
-            and attention_speed.infers_faster(query)
+            and attention_speed.infers_faster(query, key, than_sdpa=not convention.eager)
             and fallback.runs_on(query)
             and (not convention.eager or _weights_are_unseen(module, keywords))
         ):

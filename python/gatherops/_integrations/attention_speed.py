@@ -8,6 +8,8 @@ from gatherops import _library
 # With fewer, SDPA trains as fast, or our autograd's fixed costs outweigh the gain.
 _LEAST_QUERIES = 128
 _LEAST_SCORES = 1 << 19
+# With fewer, and no groups of heads that share them, our fixed costs outweigh the gain over SDPA.
+_LEAST_KEYS = 128
 
 
 @_library.constant_when_compiled
@@ -27,8 +29,15 @@ def _working_dtype(query: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if narrowed else query.dtype
 
 
-def infers_faster(query: Tensor) -> bool:
-    """For `[B, H, S, D]`. No GPU has timed our kernels."""
+def infers_faster(query: Tensor, key: Tensor, *, than_sdpa: bool) -> bool:
+    """For `[B, H, S, D]`. No GPU has timed our kernels, and a compiled graph serves any length."""
+    if (
+        than_sdpa
+        and not torch.compiler.is_compiling()
+        and key.shape[-2] < _LEAST_KEYS
+        and key.shape[1] == query.shape[1]
+    ):
+        return False
     return query.is_cpu and not (torch_has_amx_for(_working_dtype(query)) and query.shape[-2] > 1)
 
 
