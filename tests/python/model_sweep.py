@@ -23,7 +23,6 @@ import gatherops
 from gatherops import _C
 from gatherops._integrations import attention_speed
 
-attention_speed._LEAST_KEYS = 0  # Tiny models would otherwise stay on SDPA.
 LEAST_SWITCHED = 0.6
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
@@ -250,6 +249,7 @@ def judge(family, class_name):
 
 
 def prepare():
+    attention_speed._LEAST_KEYS = 0  # Tiny models would otherwise stay on SDPA.
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()

@@ -170,7 +170,7 @@ def test_patched_models_run_our_kernels():
     detector, inputs, _ = tiny_detectors.build("deformable_detr")
     language_model = tiny_language_models.build("llama")
     for model, given, op in (
-        (detector, inputs, "deform_attn"),
+        (detector, inputs, "fused_deform_attn"),
         (language_model, {"input_ids": torch.randint(50, (2, 33))}, "attention"),
     ):
         given = {name: tensor.cuda() for name, tensor in given.items()}
