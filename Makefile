@@ -80,7 +80,7 @@ test-slow: build .venv/.group-test
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-models: build .venv/.group-test
-	$(BIN)/python tests/python/model_sweep.py $(ARGS)
+	$(BIN)/python tests/patching/model_sweep.py $(ARGS)
 
 test-large: build .venv/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)
@@ -95,7 +95,7 @@ api-reference: build
 	$(BIN)/python tools/api_reference.py
 
 record-release: build .venv/.group-test
-	PYTHONPATH=tests/python $(BIN)/python tests/released/record.py
+	PYTHONPATH=tests/support:tests/export $(BIN)/python tests/released/record.py
 
 # transformers 5.17 is a version that still takes torch 2.5.
 test-oldest: PYTHONS = $(OLDEST_PYTHON)

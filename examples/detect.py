@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import devices
 import gatherops
-from gatherops._bench import models  # Only for a model with random weights.
+from gatherops._cli.bench import models
 
 DEFAULT_MODEL = "SenseTime/deformable-detr"
 # Of the largest logit or box coordinate. Float32 rounding stays far below it.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import devices
 from gatherops import sparse
-from gatherops._bench import lidar  # Only for sample data.
+from gatherops._cli.bench import lidar
 from gatherops.sparse import nn
 
 

@@ -1,14 +1,16 @@
 """Fast gather-bound operators for PyTorch."""
 
-from gatherops import _C, _flops, compat, onnx, sparse
-from gatherops._attention import attention, paged_attention, varlen_attention
-from gatherops._deform_attn import deform_attn
-from gatherops._fused_deform_attn import fused_deform_attn
-from gatherops._integrations import transformers_attention as _transformers_attention
-from gatherops._kv_cache import merge_attention, write_kv_cache
-from gatherops._patch import Patch, patch
-from gatherops._rope import apply_rope, rope, rope_
-from gatherops._rope_table import rope_table
+from gatherops import _C, compat, onnx, sparse
+from gatherops._ops.attention.functions import attention, paged_attention, varlen_attention
+from gatherops._ops.deform_attn.fused import fused_deform_attn
+from gatherops._ops.deform_attn.plain import deform_attn
+from gatherops._ops.kv_cache import merge_attention, write_kv_cache
+from gatherops._ops.rope.rotation import apply_rope, rope, rope_
+from gatherops._ops.rope.table import rope_table
+from gatherops._patching import transformers_attention as _transformers_attention
+from gatherops._patching.patch import Patch, patch
+from gatherops._stored import module_paths
+from gatherops._torch import flops
 
 __version__ = _C.version
 __all__ = [
@@ -30,5 +32,6 @@ __all__ = [
     "write_kv_cache",
 ]
 
-_flops.register()
+module_paths.register()
+flops.register()
 _transformers_attention.register()

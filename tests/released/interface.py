@@ -12,7 +12,7 @@ import torch
 
 import gatherops
 from gatherops.compat import _install
-from support import ROOT
+from helpers import ROOT
 
 MODULES = ["", ".sparse", ".sparse.nn", ".onnx", ".compat", ".compat.mmcv", ".compat.vllm"]
 C_HEADER = ROOT / "include" / "gatherops" / "c_api.h"

@@ -13,7 +13,7 @@ import transformers
 import gatherops
 import interface
 import stored
-from support import ROOT
+from helpers import ROOT
 
 
 def git(*arguments):

@@ -21,8 +21,8 @@ from gatherops.compat._flash_attn.rotary_layer import RotaryEmbedding
 from gatherops.compat._minkowski import resnet_block
 from gatherops.compat._spconv import pytorch as spconv
 from gatherops.compat._torchsparse import nn as spnn
+from helpers import counted_ops
 from sparse_oracle import random_coords
-from support import counted_ops
 from test_patch import ENTRY_POINTS, first_layer, record_first_layer
 
 GRID = (6, 8, 8)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import interface
 import stored
-from support import ROOT, needs_torch
+from helpers import ROOT, needs_torch
 from test_onnx import session_of
 
 HERE = Path(__file__).parent

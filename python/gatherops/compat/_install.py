@@ -33,7 +33,7 @@ _DROP_INS: dict[str, dict[str, str | None]] = {
             for child in ("", ".collation", ".init", ".quantization")
         },
     },
-    "MultiScaleDeformableAttention": {"MultiScaleDeformableAttention": "_ms_deform_attn"},
+    "MultiScaleDeformableAttention": {"MultiScaleDeformableAttention": "_mmcv.ms_deform_attn"},
     "flash_attn": {
         "flash_attn": "_flash_attn",
         "flash_attn.bert_padding": "_flash_attn.bert_padding",
@@ -45,11 +45,11 @@ _DROP_INS: dict[str, dict[str, str | None]] = {
         "flash_attn.ops.triton.rotary": "_flash_attn.rotary",
         "flash_attn_2_cuda": "_flash_attn.extension",
     },
-    "groundingdino._C": {"groundingdino._C": "_ms_deform_attn"},
-    "mmcv._ext": {"mmcv._ext": "_mmcv_ext"},
+    "groundingdino._C": {"groundingdino._C": "_mmcv.ms_deform_attn"},
+    "mmcv._ext": {"mmcv._ext": "_mmcv.extension"},
     "mx_driving": {
         "mx_driving": "_mx_driving",
-        "mx_driving._C": "_mx_driving_c",
+        "mx_driving._C": "_mx_driving.extension",
         "mx_driving.fused": "_mx_driving",
         **{f"mx_driving.modules{child}": "_mx_driving" for child in _MX_MODULES},
         "mx_driving.spconv": "_mx_driving",

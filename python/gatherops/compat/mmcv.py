@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gatherops._deform_attn import deform_attn
+from gatherops._ops.deform_attn.plain import deform_attn
 
 __all__ = ["MultiScaleDeformableAttnFunction", "multi_scale_deformable_attn_pytorch"]
 

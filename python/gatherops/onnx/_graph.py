@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gatherops import _onnx_target
+from gatherops._torch import onnx_target
 from gatherops.onnx import _bodies, _onnxruntime, _tensorrt
 
 _TRANSLATIONS: dict[str, Any] = {
@@ -19,7 +19,7 @@ def export(model: torch.nn.Module, args: Any, target: str, options: dict[str, An
     """Returns the `ONNXProgram`."""
     table = _TRANSLATIONS[target] | (options.pop("custom_translation_table", None) or {})
     try:
-        with _onnx_target.exporting_for(target):
+        with onnx_target.exporting_for(target):
             program: Any = torch.onnx.export(
                 model, args, dynamo=True, custom_translation_table=table, **options
             )

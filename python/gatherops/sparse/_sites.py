@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops.sparse import _same_indices
-from gatherops.sparse._containers import register_node, same_objects
-from gatherops.sparse._kernel_map import (
+from gatherops._ops.sparse import same_indices
+from gatherops._ops.sparse.kernel_map import (
     KernelMap,
     can_be_cached,
     if_it_leads_to,
     kernel_map,
     same_pairs,
 )
+from gatherops._torch.containers import register_node, same_objects
 
 # Earlier sites, and the map that led from them.
 Origin = tuple["Sites", KernelMap]
@@ -48,7 +48,7 @@ class Sites:
         """The kernel map for these settings, built once unless the coordinates are edited."""
         key = tuple(settings.items())
         kmap = self._maps.get(key)
-        if kmap is not None and _same_indices.are_still_equal(self.coords, kmap._in_coords):
+        if kmap is not None and same_indices.are_still_equal(self.coords, kmap._in_coords):
             return kmap
         kmap = kernel_map(self.coords, self.shape, **settings)
         if can_be_cached(kmap, self.coords):
@@ -58,13 +58,13 @@ class Sites:
     def after(self, kmap: KernelMap) -> "Sites":
         """The output sites of one of this object's maps."""
         assert kmap.out_shape is not None
-        coords = _same_indices.copy_of(kmap._out_coords)
+        coords = same_indices.copy_of(kmap._out_coords)
         return Sites(coords, kmap.out_shape, self.batch_size, _most_recent(((self, kmap),)))
 
     def equals(self, other: "Sites") -> bool:
         """Whether both have the same coordinates, in the same order."""
         return self.shape == other.shape and (
-            self.coords is other.coords or _same_indices.are_equal(self.coords, other.coords)
+            self.coords is other.coords or same_indices.are_equal(self.coords, other.coords)
         )
 
     def join(self, other: "Sites") -> "Sites":
@@ -105,8 +105,8 @@ class Sites:
             self.coords,
             f"{layer}: input must have the coordinates that the layer which it undoes gave",
         )
-        if not _same_indices.are_still_equal(earlier.coords, kmap._in_coords):
-            coords = _same_indices.copy_of(kmap._in_coords)
+        if not same_indices.are_still_equal(earlier.coords, kmap._in_coords):
+            coords = same_indices.copy_of(kmap._in_coords)
             earlier = Sites(coords, earlier.shape, earlier.batch_size, earlier.origins)
         return earlier, kmap
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops import _library, _torch_versions
-from gatherops.sparse import _same_indices
-from gatherops.sparse._checkpoints import guarded
-from gatherops.sparse._containers import declare_fields, register_node
-from gatherops.sparse._kernel_map import kernel_map
-from gatherops.sparse._pool import avg_pool
+from gatherops._ops.sparse import same_indices
+from gatherops._ops.sparse.kernel_map import kernel_map
+from gatherops._ops.sparse.pool import avg_pool
+from gatherops._torch import library, versions
+from gatherops._torch.checkpoints import guarded
+from gatherops._torch.containers import declare_fields, register_node
 from gatherops.sparse._sites import Sites  # Pickles of format version 1 look for it here.
 
 _NAME = "SparseTensor"
@@ -39,9 +39,9 @@ class SparseTensor:
         *,
         _sites: Sites | None = None,
     ) -> None:
-        _library.require_tensors(_NAME, features=features, coords=coords)
-        shape = tuple(_library.int_list(_NAME, "spatial_shape", spatial_shape))
-        _library.require_indices(_NAME, coords=coords)
+        library.require_tensors(_NAME, features=features, coords=coords)
+        shape = tuple(library.int_list(_NAME, "spatial_shape", spatial_shape))
+        library.require_indices(_NAME, coords=coords)
         if coords.dim() != 2 or coords.shape[1] != 1 + len(shape):
             raise ValueError(
                 f"{_NAME}: coords must have shape [N, {1 + len(shape)}], got {list(coords.shape)}"
@@ -52,7 +52,7 @@ class SparseTensor:
                 f"coordinate, got {list(features.shape)}"
             )
         if batch_size is not None:
-            batch_size = _library.int_list(_NAME, "batch_size", [batch_size])[0]
+            batch_size = library.int_list(_NAME, "batch_size", [batch_size])[0]
         self._features = guarded(features)
         # `dataclasses.replace` hands the sites back, with their maps and origins.
         if _sites is None:
@@ -99,7 +99,7 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same sites."""
-        _library.require_tensors(_NAME, features=features)
+        library.require_tensors(_NAME, features=features)
         if features.dim() != 2 or features.shape[0] != self._features.shape[0]:
             raise ValueError(
                 f"{_NAME}: features must have shape [{self._features.shape[0]}, C], "
@@ -125,7 +125,7 @@ class SparseTensor:
         message = f"{_NAME}: a sum must be of tensors with the same coordinates"
         if self.spatial_shape != other.spatial_shape:
             raise ValueError(message)
-        added = _same_indices.if_equal(other._features, other.coords, self.coords, message)
+        added = same_indices.if_equal(other._features, other.coords, self.coords, message)
         return on_sites(self._features + added, self._sites.join(other._sites))
 
     def __repr__(self) -> str:
@@ -160,11 +160,7 @@ def apply_to_rows(module: torch.nn.Module, features: Tensor) -> Any:
     """Run a plain module on features."""
     is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
     # BatchNorm branches on having fewer than two rows, which a whole graph cannot know.
-    if (
-        is_norm
-        and torch.compiler.is_compiling()
-        and _torch_versions.may_hold(features.shape[0] > 1)
-    ):
+    if is_norm and torch.compiler.is_compiling() and versions.may_hold(features.shape[0] > 1):
         torch._check(features.shape[0] > 1)
     return module(features)
 

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gatherops.sparse._conv import conv, inputs_of_group, reset_uniform
+from gatherops._ops.sparse.conv import conv, inputs_of_group, reset_uniform
+from gatherops._ops.sparse.kernel_map import KernelMap, PerAxis, kernel_sizes, per_axis
+from gatherops._ops.sparse.pool import avg_pool, max_pool
 from gatherops.sparse._foldable import Chain, Foldable
-from gatherops.sparse._kernel_map import KernelMap, PerAxis, kernel_sizes, per_axis
-from gatherops.sparse._pool import avg_pool, max_pool
 from gatherops.sparse._sites import Sites
 from gatherops.sparse._tensor import SparseTensor, apply_to_rows, on_sites
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops import _library
-from gatherops._attention import attend, new_seed
+from gatherops._ops.attention.functions import attend, new_seed
+from gatherops._torch import library
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Call:
 
     def seeded(self, q: Tensor) -> "Call":
         """The same call, which drops the same weights each time that it runs."""
-        _library.require_tensors(self.name, q=q)
+        library.require_tensors(self.name, q=q)
         return replace(self, seed=new_seed(q.device)) if self.dropout_p != 0 else self
 
     def window(self) -> Any:
@@ -57,7 +57,7 @@ class Call:
         def limits(sides: tuple[int, int]) -> tuple[int | None, ...]:
             return tuple(None if side < 0 else side for side in sides)
 
-        return _library.converted(
+        return library.converted(
             self.name, "window_size", "hold integers", limits, self.window_size
         )
 
@@ -72,13 +72,13 @@ class Call:
 
     def _number(self, name: str, number: Any) -> Any:
         if isinstance(number, Tensor) and number.numel() == 1:
-            _library.require_constants(self.name, name, number)
+            library.require_constants(self.name, name, number)
             number = number.item()
-        return _library.real(self.name, name, number)
+        return library.real(self.name, name, number)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False) -> Any:
         """The results in our own conventions."""
-        _library.require_tensors(self.name, q=q, k=k, v=v)
+        library.require_tensors(self.name, q=q, k=k, v=v)
         tables, slopes = self.tables(q)
         options = (self.causal, None, self.window(), None, self.factor(), self.cap(), slopes, None)
         tensors = (q, k, v, *tables)
@@ -92,9 +92,9 @@ class Call:
         if packing is None:
             return (None,) * 4, slopes
         offsets = {"cu_seqlens_q": packing.cu_seqlens_q, "cu_seqlens_k": packing.cu_seqlens_k}
-        tables = offsets | _library.present(block_table=packing.block_table)
-        _library.require_tensors(self.name, q=q, **tables, **_library.present(alibi_slopes=slopes))
-        _library.require_indices(self.name, **tables)
+        tables = offsets | library.present(block_table=packing.block_table)
+        library.require_tensors(self.name, q=q, **tables, **library.present(alibi_slopes=slopes))
+        library.require_indices(self.name, **tables)
         shapes = [list(x.shape) for x in (q, *tables.values())]
         if q.dim() != 3 or len(shapes[1]) != 1 or shapes[1] != shapes[2] or shapes[1] == [0]:
             raise ValueError(

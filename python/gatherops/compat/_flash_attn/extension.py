@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops._attention_ops import backward_op
+from gatherops._ops.attention.ops import backward_op
 from gatherops.compat._flash_attn.conventions import Call, Packing
 
 __all__ = ["bwd", "fwd", "varlen_bwd", "varlen_fwd"]

@@ -6,7 +6,7 @@ from torch._C._autograd import CreationMeta as _CreationMeta
 from torch._C._autograd import _get_creation_meta as _creation_meta
 
 import gatherops
-from gatherops import _library
+from gatherops._torch import library
 
 __all__ = ["apply_rotary"]
 
@@ -49,8 +49,8 @@ def apply_rotary(
     conjugate: bool = False,
 ) -> Tensor:
     """Rotate `[B, S, H, D]`, or packed `[T, H, D]`, by tables of `[positions, rotary_dim / 2]`."""
-    _library.require_tensors("apply_rotary", x=x, cos=cos, sin=sin)
-    _library.require_constants("apply_rotary", "cos and sin", (cos, sin))
+    library.require_tensors("apply_rotary", x=x, cos=cos, sin=sin)
+    library.require_constants("apply_rotary", "cos and sin", (cos, sin))
     if x.dim() != (4 if cu_seqlens is None else 3) or cos.dim() != 2 or cos.shape != sin.shape:
         raise ValueError(
             "apply_rotary: x must have shape [B, S, H, D], or [T, H, D] with cu_seqlens, and cos "

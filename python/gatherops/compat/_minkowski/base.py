@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from gatherops import _library, sparse
+from gatherops import sparse
+from gatherops._ops.sparse.kernel_map import spatial_axes
+from gatherops._torch import library
 from gatherops.compat._minkowski.kernels import (
     SparseTensorOperationMode,
     SparseTensorQuantizationMode,
 )
 from gatherops.compat._minkowski.manager import CoordinateManager, CoordinateMapKey
-from gatherops.sparse._kernel_map import spatial_axes
 
 Operation = Callable[[Any, Any], Tensor]
 
@@ -59,7 +60,7 @@ def prepare(
     device: Any,
 ) -> tuple[Tensor, Tensor | None, CoordinateManager]:
     """Check a constructor's arguments, and move them to `device`."""
-    _library.require_tensors(name, features=features, **_library.present(coordinates=coordinates))
+    library.require_tensors(name, features=features, **library.present(coordinates=coordinates))
     if features.dim() != 2:
         raise ValueError(f"{name}: features must have shape [N, C], got {list(features.shape)}")
     features = features if device is None else features.to(device)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gatherops.compat._strided_sites import Ints, Window
-from gatherops.sparse._kernel_map import PerAxis, kernel_sizes, per_axis
+from gatherops._ops.sparse.kernel_map import PerAxis, kernel_sizes, per_axis
+from gatherops.compat._shared.strided_sites import Ints, Window
 
 
 class RegionType(enum.Enum):

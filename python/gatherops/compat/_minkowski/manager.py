@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops import _library, sparse
+from gatherops import sparse
+from gatherops._ops.sparse.kernel_map import PerAxis, spatial_axes
+from gatherops._torch import library
 from gatherops.compat._minkowski.kernels import KernelGenerator, RegionType, positive_per_axis
-from gatherops.compat._strided_sites import Ints, StridedSites, floored_int32
-from gatherops.sparse._kernel_map import PerAxis, spatial_axes
+from gatherops.compat._shared.strided_sites import Ints, StridedSites, floored_int32
 
 
 class CoordinateMapKey:
@@ -20,7 +21,7 @@ class CoordinateMapKey:
         if torch.compiler.is_dynamo_compiling():
             # Dynamo would put a key of its own making in a dict before it had set its members.
             torch._dynamo.graph_break()
-        self._stride = tuple(_library.int_list("CoordinateMapKey", "tensor_stride", tensor_stride))
+        self._stride = tuple(library.int_list("CoordinateMapKey", "tensor_stride", tensor_stride))
         self._tag = string_id
 
     def get_key(self) -> tuple[list[int], str]:
@@ -82,7 +83,7 @@ class CoordinateManager:
         return key
 
     def _checked(self, name: str, coordinates: Tensor) -> Tensor:
-        _library.require_tensors(name, coordinates=coordinates)
+        library.require_tensors(name, coordinates=coordinates)
         if spatial_axes(name, coordinates) != self.D:
             raise ValueError(
                 f"{name}: coordinates must have shape [N, {1 + self.D}], "

@@ -9,7 +9,7 @@ from gatherops import sparse
 from gatherops.compat._minkowski.base import FeatureRows
 from gatherops.compat._minkowski.tensors import SparseTensor
 from gatherops.compat._minkowski.windowed import MinkowskiModuleBase, require_sparse
-from gatherops.compat._sample_norm import normalised
+from gatherops.compat._shared.sample_norm import normalised
 
 
 class MinkowskiGlobalPooling(MinkowskiModuleBase):

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops import _library, sparse
+from gatherops import sparse
+from gatherops._ops.sparse.kernel_map import PerAxis
+from gatherops._torch import library
+from gatherops._torch.checkpoints import guarded
+from gatherops._torch.containers import declare_fields
 from gatherops.compat._minkowski.base import FeatureRows, Operation, merged, prepare, require_rows
 from gatherops.compat._minkowski.kernels import SparseTensorQuantizationMode, positive_per_axis
 from gatherops.compat._minkowski.manager import CoordinateManager, CoordinateMapKey
-from gatherops.compat._strided_sites import Ints, floored_int32, register_features
-from gatherops.sparse._checkpoints import guarded
-from gatherops.sparse._containers import declare_fields
-from gatherops.sparse._kernel_map import PerAxis
+from gatherops.compat._shared.strided_sites import Ints, floored_int32, register_features
 from gatherops.sparse._tensor import to_dense
 
 _Modes = SparseTensorQuantizationMode
@@ -28,7 +29,7 @@ def _cells(name: str, points: Tensor, stride: Ints) -> Tensor:
 
 def corners_of(name: str, points: Tensor, stride: Ints) -> tuple[Tensor, Tensor]:
     """The sites around each point, `[N * 2^D, 1 + D]`, and multilinear weights, `[N, 2^D]`."""
-    _library.require_tensors(name, coordinates=points)
+    library.require_tensors(name, coordinates=points)
     if points.shape[1:] != (1 + len(stride),):
         raise ValueError(
             f"{name}: coordinates must have shape [N, {1 + len(stride)}], got {list(points.shape)}"

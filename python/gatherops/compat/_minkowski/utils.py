@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops.compat._arrays import as_tensor
-from gatherops.compat._arrays import ravel_hash as ravel_hash_vec
-from gatherops.compat._strided_sites import floored_int32
+from gatherops.compat._shared.arrays import as_tensor
+from gatherops.compat._shared.arrays import ravel_hash as ravel_hash_vec
+from gatherops.compat._shared.strided_sites import floored_int32
 
 __all__ = [
     "SparseCollation",

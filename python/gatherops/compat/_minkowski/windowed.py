@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
+from gatherops._ops.sparse.conv import reset_uniform
+from gatherops._ops.sparse.kernel_map import PerAxis
 from gatherops.compat._minkowski.kernels import KernelGenerator
 from gatherops.compat._minkowski.manager import CoordinateMapKey
 from gatherops.compat._minkowski.tensors import SparseTensor
-from gatherops.sparse._conv import reset_uniform
-from gatherops.sparse._kernel_map import PerAxis
 
 Target = Tensor | CoordinateMapKey | SparseTensor | None
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gatherops import _torch_versions, sparse
-from gatherops.compat._keyed_tensor import SparseConvTensor
+from gatherops import sparse
+from gatherops._torch import versions
+from gatherops.compat._shared.keyed_tensor import SparseConvTensor
 from gatherops.sparse._reduce import add_rows
 
 __all__ = ["sparse_add", "sparse_add_hash_based"]
@@ -40,7 +41,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
 def sparse_add_hash_based(*tens: SparseConvTensor) -> SparseConvTensor:
     """The same, with the rows of the tensor that has the most first, in their order."""
     tensors = _largest_first(tens)
-    order = _rows_of_largest_first(tensors) if tensors and _torch_versions.is_exporting() else None
+    order = _rows_of_largest_first(tensors) if tensors and versions.is_exporting() else None
     return _with_keys(tensors, *_summed("sparse_add_hash_based", tensors, order))
 
 
@@ -62,6 +63,6 @@ def _rows_of_largest_first(tensors: Sequence[SparseConvTensor]) -> Tensor:
 
 def _largest_first(tensors: Sequence[SparseConvTensor]) -> Sequence[SparseConvTensor]:
     """An exported program cannot choose by its data, and keeps the given order."""
-    if _torch_versions.is_exporting():
+    if versions.is_exporting():
         return tensors
     return sorted(tensors, key=lambda x: -x.features.shape[0])

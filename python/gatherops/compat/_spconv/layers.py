@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops.compat._keyed_layers import KeyedConvolution, KeyedLayer
-from gatherops.compat._keyed_tensor import SparseConvTensor
-from gatherops.sparse._kernel_map import PerAxis
+from gatherops._ops.sparse.kernel_map import PerAxis
+from gatherops.compat._shared.keyed_layers import KeyedConvolution, KeyedLayer
+from gatherops.compat._shared.keyed_tensor import SparseConvTensor
 
 
 def _refuse_voxel_count(layer: object, record_voxel_count: bool) -> None:

@@ -7,12 +7,12 @@ import torch
 from typing_extensions import Self
 
 from gatherops import sparse
-from gatherops.compat._keyed_layers import SparseModule, SparseSequential, is_spconv_module
-from gatherops.compat._keyed_tensor import SparseConvTensor
+from gatherops._ops.sparse import same_indices
+from gatherops._ops.sparse.kernel_map import PerAxis, per_axis
+from gatherops.compat._shared.keyed_layers import SparseModule, SparseSequential, is_spconv_module
+from gatherops.compat._shared.keyed_tensor import SparseConvTensor
 from gatherops.compat._spconv import ConvAlgo, functional
 from gatherops.compat._spconv.layers import LAYERS, SparseConvolution
-from gatherops.sparse import _same_indices
-from gatherops.sparse._kernel_map import PerAxis, per_axis
 
 globals().update(LAYERS)
 __all__ = [
@@ -112,7 +112,7 @@ class SparseGlobalMaxPool(SparseModule):
 def _aligned_features(module: SparseModule, tensors: Sequence[SparseConvTensor]) -> list[Any]:
     message = f"{type(module).__name__}: the inputs must have the same indices"
     first = tensors[0].indices
-    return [_same_indices.if_equal(x.features, x.indices, first, message) for x in tensors]
+    return [same_indices.if_equal(x.features, x.indices, first, message) for x in tensors]
 
 
 class JoinTable(SparseModule):

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gatherops import _library, sparse
+from gatherops import sparse
+from gatherops._torch import library
 from gatherops.compat._spconv import tensorview
 
 __all__ = [
@@ -34,11 +35,11 @@ class _Generator:
         max_num_points_per_voxel: int,
     ) -> None:
         name = type(self).__name__
-        ndim = self._ndim or _library.converted(name, "vsize_xyz", "hold numbers", len, vsize_xyz)
+        ndim = self._ndim or library.converted(name, "vsize_xyz", "hold numbers", len, vsize_xyz)
         if not 1 <= ndim <= 4:
             raise ValueError(f"{name}: vsize_xyz must hold 1 to 4 numbers, got {vsize_xyz!r}")
-        self._size = _library.float_list(name, "vsize_xyz", vsize_xyz, ndim)
-        bounds = _library.float_list(name, "coors_range_xyz", coors_range_xyz, 2 * ndim)
+        self._size = library.float_list(name, "vsize_xyz", vsize_xyz, ndim)
+        bounds = library.float_list(name, "coors_range_xyz", coors_range_xyz, 2 * ndim)
         if not (all(map(math.isfinite, self._size + bounds)) and min(self._size) > 0):
             raise ValueError(
                 f"{name}: vsize_xyz must be positive, and like coors_range_xyz finite, "
@@ -57,7 +58,7 @@ class _Generator:
         ]
 
     def _voxelize(self, points: Tensor, empty_mean: bool) -> sparse.Voxels:
-        _library.require_tensors(type(self).__name__, points=points)
+        library.require_tensors(type(self).__name__, points=points)
         if points.shape[1:] != (self.num_point_features,):
             raise ValueError(
                 f"{type(self).__name__}: points must have shape [N, {self.num_point_features}], "
@@ -189,8 +190,8 @@ def gather_features_by_pc_voxel_id(
 ) -> Tensor:
     """Give each point its voxel's row, or `invalid_value` if it has no voxel."""
     name = "gather_features_by_pc_voxel_id"
-    _library.require_tensors(name, seg_res_features=seg_res_features, pc_voxel_id=pc_voxel_id)
-    _library.require_indices(name, pc_voxel_id=pc_voxel_id)
+    library.require_tensors(name, seg_res_features=seg_res_features, pc_voxel_id=pc_voxel_id)
+    library.require_indices(name, pc_voxel_id=pc_voxel_id)
     if seg_res_features.dim() == 0:
         raise ValueError(f"{name}: seg_res_features must have a row for each voxel, got shape []")
     if pc_voxel_id.is_meta:

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops.compat._strided_sites import Ints, StridedSites, Window
+from gatherops._ops.sparse import same_indices
+from gatherops.compat._shared.strided_sites import Ints, StridedSites, Window
 from gatherops.compat._torchsparse.tensor import SparseTensor, make_ntuple, require_coords
-from gatherops.sparse import _same_indices
 
 
 class _Level:
     """Sites, and the coordinates that the model holds of them and may edit."""
 
     def __init__(self, coords: Tensor, stride: Ints, *, on_grid: bool = False) -> None:
-        self._own, self._given = _same_indices.copy_of(coords), coords
+        self._own, self._given = same_indices.copy_of(coords), coords
         self.sites = StridedSites.of(self._own.roll(1, 1), stride, on_grid=on_grid)
 
     @cached_property
@@ -27,14 +27,14 @@ class _Level:
 
     def holds(self, coords: Tensor) -> bool:
         own = self._own
-        return (coords.dtype, coords.device) == (own.dtype, own.device) and _same_indices.are_equal(
+        return (coords.dtype, coords.device) == (own.dtype, own.device) and same_indices.are_equal(
             coords, own
         )
 
     @property
     def coords(self) -> Tensor:
         if not self.holds(self._given):
-            self._given = _same_indices.copy_of(self._own)
+            self._given = same_indices.copy_of(self._own)
         return self._given
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gatherops.compat._sample_norm import normalised
+from gatherops._ops.sparse.conv import reset_uniform
+from gatherops._ops.sparse.kernel_map import kernel_sizes
+from gatherops.compat._shared.sample_norm import normalised
 from gatherops.compat._torchsparse import functional
 from gatherops.compat._torchsparse.tensor import NOT_2_1, SparseTensor, make_ntuple
-from gatherops.sparse._conv import reset_uniform
-from gatherops.sparse._kernel_map import kernel_sizes
 
 __all__ = [
     "BatchNorm",

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from gatherops import _library
-from gatherops.compat._arrays import as_tensor
-from gatherops.compat._strided_sites import Ints, register_features
-from gatherops.sparse import _same_indices
-from gatherops.sparse._checkpoints import guarded
-from gatherops.sparse._containers import declare_fields
-from gatherops.sparse._kernel_map import per_axis
+from gatherops._ops.sparse import same_indices
+from gatherops._ops.sparse.kernel_map import per_axis
+from gatherops._torch import library
+from gatherops._torch.checkpoints import guarded
+from gatherops._torch.containers import declare_fields
+from gatherops.compat._shared.arrays import as_tensor
+from gatherops.compat._shared.strided_sites import Ints, register_features
 
 __all__ = ["PointTensor", "SparseTensor", "cat"]
 
@@ -135,13 +135,13 @@ def _feats_beside(name: str, tensor: SparseTensor, first: SparseTensor) -> Any:
         return tensor.feats
     message = f"{name}: the tensors must have the same coordinates, in the same order"
     coords = as_tensor(tensor.coords), as_tensor(first.coords)
-    return _same_indices.if_equal(tensor.feats, *coords, message)
+    return same_indices.if_equal(tensor.feats, *coords, message)
 
 
 def require_coords(name: str, coords: Tensor) -> None:
     """Raise unless these are whole coordinates of three axes and a batch index."""
-    _library.require_tensors(name, coords=coords)
-    _library.require_indices(name, coords=coords)
+    library.require_tensors(name, coords=coords)
+    library.require_indices(name, coords=coords)
     if coords.shape[1:] != (4,):
         raise ValueError(f"{name}: coords must have shape [N, 4], got {list(coords.shape)}")
 

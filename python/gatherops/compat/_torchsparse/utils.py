@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops.compat._arrays import as_tensor, ravel_hash
+from gatherops.compat._shared.arrays import as_tensor, ravel_hash
 from gatherops.compat._torchsparse.tensor import SparseTensor, make_ntuple
 
 __all__ = ["make_ntuple", "ravel_hash", "sparse_collate", "sparse_collate_fn", "sparse_quantize"]

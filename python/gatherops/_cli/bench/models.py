@@ -1,0 +1,122 @@
+"""Benchmark cases for whole transformers models, patched beside stock, with seeded weights."""
+
+import copy
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import gatherops
+from gatherops._cli.bench.case import DTYPES, Call, Case, Contender, Work
+
+# Rounding grows through a model's layers.
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 1e-1}
+
+
+def deformable_detr() -> Any:
+    """With a ResNet-50, at full size."""
+    import transformers
+
+    torch.manual_seed(0)
+    backbone = transformers.ResNetConfig(out_indices=[2, 3, 4])
+    config = transformers.DeformableDetrConfig(backbone_config=backbone, num_labels=91)
+    model = transformers.DeformableDetrForObjectDetection(config)
+    for name, parameter in model.named_parameters():
+        # These start at zero, which would have every query sample one fixed pattern.
+        if name.endswith(("sampling_offsets.weight", "attention_weights.weight")):
+            nn.init.normal_(parameter, std=0.05)
+    return model.eval()
+
+
+def smollm2(vocab_size: int = 49152) -> Any:
+    """The shape of SmolLM2-135M."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    config = transformers.LlamaConfig(
+        num_attention_heads=9, num_key_value_heads=3, vocab_size=vocab_size, **sizes
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def _beside_stock(stock: Any, bind: Callable[[Any], Call], dtype: str = "float32") -> Work:
+    """The two share their parameters, so that neither finds them in a warmer cache."""
+    patched = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
+    gatherops.patch(patched)
+    peer = Contender("stock", partial(bind, stock), tolerance=_TOLERANCES[dtype])
+    return Work(bind(patched), [peer], flops=0, bytes=0)
+
+
+def _step(model: Any, training: bool, **inputs: Any) -> Call:
+    def call() -> list[Tensor]:
+        with torch.inference_mode(not training):
+            logits = model(**inputs).logits
+        if training:
+            model.zero_grad()
+            logits.square().mean().backward()
+        return [logits.detach()]
+
+    return call
+
+
+def _detect(training: bool) -> Work:
+    model, image = deformable_detr(), torch.randn(1, 3, 800, 1200)
+    return _beside_stock(model, partial(_step, training=training, pixel_values=image))
+
+
+def _read(lengths: tuple[int, ...], dtype: str, training: bool = False) -> Work:
+    model = smollm2().to(DTYPES[dtype])
+    tokens = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)))
+    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+    inputs = {"input_ids": tokens, "attention_mask": mask.long(), "use_cache": not training}
+    bind = partial(_step, training=training, logits_to_keep=0 if training else 1, **inputs)
+    return _beside_stock(model, bind, dtype)
+
+
+def _decode(batch: int, context: int, dtype: str) -> Work:
+    import transformers
+
+    stock = smollm2().to(DTYPES[dtype])
+    config = stock.config
+    cache = transformers.DynamicCache()
+    for layer in range(config.num_hidden_layers):
+        past = torch.randn(2, batch, config.num_key_value_heads, context, config.head_dim)
+        cache.update(*past.to(stock.dtype), layer)
+    # Newer versions of transformers renamed the argument.
+    name = "cache" if "cache" in inspect.signature(stock.forward).parameters else "past_key_values"
+    inputs = {"input_ids": torch.randint(config.vocab_size, (batch, 1)), name: cache}
+
+    def bind(model: Any) -> Call:
+        step = _step(model, False, **inputs)
+        return lambda: (step(), cache.crop(-1))[0]
+
+    return _beside_stock(stock, bind, dtype)
+
+
+def cases() -> Iterator[Case]:
+    """A detector and a language model, in inference and training, if transformers is installed."""
+    if importlib.util.find_spec("transformers") is None:
+        return
+    builds: dict[str, Callable[[], Work]] = {
+        "deformable-detr/inference": partial(_detect, False),
+        "deformable-detr/training": partial(_detect, True),
+    }
+    for tokens in (4, 32, 512, 4096):
+        builds[f"smollm2/prompt-{tokens}/float32"] = partial(_read, (tokens,), "float32")
+    for tokens in (32, 4096):
+        builds[f"smollm2/prompt-{tokens}/bfloat16"] = partial(_read, (tokens,), "bfloat16")
+    for dtype in _TOLERANCES:
+        builds[f"smollm2/padded-prompts/{dtype}"] = partial(_read, (256, 200, 90, 17), dtype)
+        for batch, context in ((1, 4), (1, 512), (1, 4096), (1, 16384), (8, 1024)):
+            builds[f"smollm2/decode-{batch}x{context}/{dtype}"] = partial(
+                _decode, batch, context, dtype
+            )
+    for tokens in (32, 1024):
+        builds[f"smollm2/training-{tokens}/float32"] = partial(_read, (tokens,), "float32", True)
+    for name, build in builds.items():
+        yield Case(f"model/{name}", build, by_default=False)

@@ -1,0 +1,1 @@
+"""A module or a folder for each operator: its function, fake, gradient and FLOPs."""

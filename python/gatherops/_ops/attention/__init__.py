@@ -1,0 +1,1 @@
+"""Flash attention, on dense, variable-length and paged keys."""

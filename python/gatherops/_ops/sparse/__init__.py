@@ -1,0 +1,1 @@
+"""Kernel maps, and the operators that run on them."""

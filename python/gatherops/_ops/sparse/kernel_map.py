@@ -1,0 +1,410 @@
+"""Kernel maps: which input row each output row reads through each tap."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from gatherops import _C
+from gatherops._ops.sparse import same_indices
+from gatherops._torch import library, versions
+from gatherops._torch.containers import register_node, same_objects
+
+PerAxis = int | Sequence[int]
+
+# How the ops take a map. src/ops/sparse/map_data.h explains the tensors.
+MAP_SCHEMA = (
+    "Tensor tap_starts, Tensor in_order, Tensor in_own, Tensor in_other, "
+    "Tensor out_order, Tensor out_own, Tensor out_other"
+)
+IN_ORDER, OUT_ORDER = 1, 4
+_MAX_TAPS = 2**24
+
+
+class _Side(NamedTuple):
+    order: Tensor
+    own: Tensor
+    other: Tensor
+    coords: Tensor | None = None
+    shape: tuple[int, ...] | None = None
+
+    def lists(self) -> tuple[Tensor, Tensor, Tensor]:
+        # By name, because torch 2.6's compiler cannot slice a named tuple.
+        return self.order, self.own, self.other
+
+
+class KernelMap:
+    """The pairs (input row, output row) of each tap. One map serves any number of layers.
+
+    Make one with `kernel_map` or `KernelMap.from_pairs`.
+    """
+
+    def __init__(
+        self, kernel_size: tuple[int, ...], tap_starts: Tensor, inputs: _Side, outputs: _Side
+    ) -> None:
+        self._kernel_size = kernel_size
+        self._tap_starts = tap_starts
+        self._inputs = inputs
+        self._outputs = outputs
+
+    @staticmethod
+    def from_pairs(
+        in_rows: Tensor,
+        out_rows: Tensor,
+        taps: Tensor,
+        *,
+        num_in: int,
+        num_out: int,
+        kernel_size: PerAxis,
+    ) -> "KernelMap":
+        """Make a map in which `out_rows[i]` reads `in_rows[i]` through `taps[i]`.
+
+        Args:
+            in_rows: `[P]`, int32 or int64, like the next two. Pairs may come in any order, and a
+                repeated pair counts each time.
+            out_rows: `[P]`.
+            taps: `[P]`: positions in the kernel, in row-major order.
+            num_in: The number of input rows.
+            num_out: The number of output rows.
+            kernel_size: The weight's leading axes. A single number means one axis.
+        """
+        name = "KernelMap.from_pairs"
+        library.require_tensors(name, in_rows=in_rows, out_rows=out_rows, taps=taps)
+        sizes = library.int_list(name, "kernel_size", _as_sequence(kernel_size, 1))
+        num_in, num_out = library.int_list(name, "num_in and num_out", (num_in, num_out))
+        starts, *sides = library.call(_pairs_op, in_rows, out_rows, taps, num_in, num_out, sizes)
+        return KernelMap(tuple(sizes), starts, _Side(*sides[:3]), _Side(*sides[3:]))
+
+    @property
+    def out_coords(self) -> Tensor | None:
+        """A new `[num_out, 1 + ndim]`, of the input's dtype. None for a map from pairs."""
+        return None if self._outputs.coords is None else same_indices.copy_of(self._out_coords)
+
+    @property
+    def _out_coords(self) -> Tensor:
+        """The map's own, which no program may get hold of."""
+        assert self._outputs.coords is not None
+        return self._outputs.coords
+
+    @property
+    def _in_coords(self) -> Tensor:
+        assert self._inputs.coords is not None
+        return self._inputs.coords
+
+    @property
+    def out_shape(self) -> tuple[int, ...] | None:
+        """The output grid. None for a map from pairs, or on an unbounded grid."""
+        return self._outputs.shape
+
+    @property
+    def kernel_size(self) -> tuple[int, ...]:
+        """The leading axes of a weight that goes with this map."""
+        return self._kernel_size
+
+    @property
+    def num_in(self) -> int:
+        """The number of input rows."""
+        return self._inputs.order.shape[0]
+
+    @property
+    def num_out(self) -> int:
+        """The number of output rows."""
+        return self._outputs.order.shape[0]
+
+    @property
+    def num_pairs(self) -> int:
+        """The number of pairs. A convolution costs `Cin * Cout` multiply-adds for each."""
+        return self._outputs.own.shape[0]
+
+    def inverse(self) -> "KernelMap":
+        """The same pairs and taps the other way around: back to the input rows, in their order."""
+        return KernelMap(self._kernel_size, self._tap_starts, self._outputs, self._inputs)
+
+    def pairs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`(in_rows, out_rows, taps)` as int64 vectors, sorted by tap."""
+        taps = torch.repeat_interleave(self._tap_starts.diff(), output_size=self.num_pairs)
+        in_rows = self._inputs.order[self._outputs.other]
+        return in_rows.long(), self._outputs.order[self._outputs.own].long(), taps
+
+    def _slots(self) -> list[Tensor | None]:
+        inputs, outputs = self._inputs, self._outputs
+        return [self._tap_starts, *inputs.lists(), inputs.coords, *outputs.lists(), outputs.coords]
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        """Each once: export would merge two inputs that are one tensor, for every later map."""
+        distinct: list[Tensor] = []
+        for tensor in self._slots():
+            if tensor is not None and not any(tensor is other for other in distinct):
+                distinct.append(tensor)
+        return distinct
+
+    def __repr__(self) -> str:
+        return (
+            f"KernelMap(num_in={self.num_in}, num_out={self.num_out}, "
+            f"num_pairs={self.num_pairs}, kernel_size={self.kernel_size})"
+        )
+
+
+def _settings(kmap: KernelMap) -> tuple[Any, ...]:
+    tensors = kmap._tensors
+    places = tuple(
+        next((i for i, tensor in enumerate(tensors) if tensor is slot), None)
+        for slot in kmap._slots()
+    )
+    return kmap.kernel_size, kmap._inputs.shape, kmap._outputs.shape, places
+
+
+def _rebuild(source: KernelMap | None, settings: Any, tensors: list[Tensor]) -> KernelMap:
+    if source is not None and same_objects(tensors, source._tensors):
+        return source
+    kernel_size, in_shape, out_shape, places = settings
+    slots: list[Any] = [None if place is None else tensors[place] for place in places]
+    sides = _Side._make([*slots[1:5], in_shape]), _Side._make([*slots[5:], out_shape])
+    return KernelMap(kernel_size, slots[0], *sides)
+
+
+register_node(KernelMap, "gatherops.sparse.KernelMap", ("_tensors",), _settings, _rebuild)
+torch.serialization.add_safe_globals([KernelMap, _Side])
+
+
+def kernel_map(
+    coords: Tensor,
+    spatial_shape: Sequence[int] | None,
+    kernel_size: PerAxis | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    submanifold: bool = False,
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+    out_coords: Tensor | None = None,
+    offsets: Tensor | None = None,
+    keep_repeats: bool = False,
+) -> KernelMap:
+    """Find the output sites of a sparse convolution, and the inputs that each one reads.
+
+    There is an output wherever an input lies in the window, and outputs are sorted by coordinate.
+    Where coordinates repeat, the lowest-numbered row stands for the site, unless `keep_repeats`.
+
+    Args:
+        coords: `[N, 1 + ndim]`, int32 or int64, batch first, in any row order.
+        spatial_shape: The grid's 1 to 4 sizes. Nothing is allocated for each cell. None is an
+            unbounded grid, on which coordinates may be negative.
+        kernel_size: One number or one for each axis, like the next three and `output_padding`.
+        stride: As in `torch.nn.Conv3d`.
+        padding: As in `torch.nn.Conv3d`.
+        dilation: As in `torch.nn.Conv3d`.
+        submanifold: Keep the input rows and their order, and centre an odd kernel on each. The
+            centre tap reads the row itself.
+        transposed: As in `torch.nn.ConvTranspose3d`.
+        output_padding: As in `torch.nn.ConvTranspose3d`.
+        out_coords: `[Nout, 1 + ndim]`, of the dtype of `coords`: the output rows, in their order.
+        offsets: `[K, ndim]`, in place of `kernel_size`, `padding` and `dilation`; it needs
+            `out_coords`. Through tap k, the output at c reads the input at
+            `c * stride + offsets[k]`. If `transposed`, the two change places.
+        keep_repeats: Every row of a repeated coordinate has pairs, as in spconv. It excludes
+            `out_coords`.
+
+    Raises:
+        TypeError: For a wrong type or dtype.
+        ValueError: For a coordinate outside the grid, or any other bad argument.
+    """
+    name = "kernel_map"
+    given = library.present(out_coords=out_coords, offsets=offsets)
+    library.require_tensors(name, coords=coords, **given)
+    shape = [] if spatial_shape is None else library.int_list(name, "spatial_shape", spatial_shape)
+    if spatial_shape is not None and not shape:
+        raise ValueError(f"{name}: spatial_shape must have 1 to 4 axes or be None, got {shape}")
+    axes = len(shape) or spatial_axes(name, coords)
+    if (kernel_size is None) == (offsets is None):
+        raise TypeError(f"{name}: kernel_size must be given, unless offsets are, got {kernel_size}")
+    window = [
+        kernel_sizes(name, 1 if kernel_size is None else kernel_size, axes),
+        per_axis(name, "stride", stride, axes),
+        per_axis(name, "padding", padding, axes),
+        per_axis(name, "dilation", dilation, axes),
+        per_axis(name, "output_padding", output_padding, axes),
+    ]
+    if keep_repeats and given:
+        raise ValueError(f"{name}: keep_repeats must not come with out_coords or offsets")
+    arguments = coords, shape, *window, bool(submanifold), bool(transposed)
+    starts, in_order, ins, outs, in_coords, out_order, out_coords = (
+        library.call(_onto_op, *arguments, out_coords, offsets)
+        if given
+        else library.call(_map_op, *arguments, bool(keep_repeats))
+    )
+    same_indices.note_equal(in_coords, coords)
+    inputs = _Side(in_order, ins, outs, in_coords, tuple(shape) or None)
+    if submanifold:
+        outputs = _Side(in_order, outs, ins, in_coords, inputs.shape)
+    else:
+        out_shape = [_out_size(transposed, n, *(x[i] for x in window)) for i, n in enumerate(shape)]
+        outputs = _Side(out_order, outs, ins, out_coords, tuple(out_shape) or None)
+    sizes = tuple(window[0]) if offsets is None else (offsets.shape[0],)
+    return KernelMap(sizes, starts, inputs, outputs)
+
+
+def spatial_axes(op_name: str, coords: Tensor) -> int:
+    """The number of columns after the batch index."""
+    if coords.dim() != 2 or not 2 <= coords.shape[1] <= 5:
+        raise ValueError(
+            f"{op_name}: coords must have shape [N, 1 + ndim] with 1 to 4 axes, "
+            f"got {list(coords.shape)}"
+        )
+    return int(coords.shape[1]) - 1
+
+
+def on_grids(kmap: KernelMap, in_shape: Sequence[int], out_shape: Sequence[int]) -> KernelMap:
+    """The same map on other grids, which must hold its rows."""
+    inputs = kmap._inputs._replace(shape=tuple(in_shape))
+    outputs = kmap._outputs._replace(shape=tuple(out_shape))
+    return KernelMap(kmap.kernel_size, kmap._tap_starts, inputs, outputs)
+
+
+def if_it_leads_to(kmap: KernelMap, coords: Tensor, message: str) -> KernelMap:
+    """Return the map, or raise if its outputs are not `coords`."""
+    starts = same_indices.if_equal(kmap._tap_starts, coords, kmap._out_coords, message)
+    return KernelMap(kmap.kernel_size, starts, kmap._inputs, kmap._outputs)
+
+
+def per_axis(op_name: str, name: str, value: PerAxis, axes: int) -> tuple[int, ...]:
+    """One integer for each axis."""
+    values = library.int_list(op_name, name, _as_sequence(value, axes))
+    if len(values) != axes:
+        raise ValueError(f"{op_name}: {name} must be one integer or {axes}, got {value!r}")
+    return tuple(values)
+
+
+def kernel_sizes(op_name: str, kernel_size: PerAxis, axes: int) -> tuple[int, ...]:
+    """`per_axis` for a layer, which must refuse too many taps before it allocates their weights."""
+    sizes = per_axis(op_name, "kernel_size", kernel_size, axes)
+    if math.prod(sizes) > _MAX_TAPS:
+        raise ValueError(f"{op_name}: kernel_size must have at most 2^24 taps, got {list(sizes)}")
+    return sizes
+
+
+def map_tensors(op_name: str, kmap: KernelMap) -> tuple[Tensor, ...]:
+    """A map in the order of `MAP_SCHEMA`."""
+    if not isinstance(kmap, KernelMap):
+        raise TypeError(f"{op_name}: kmap must be a KernelMap, got {type(kmap).__name__}")
+    return (kmap._tap_starts, *kmap._inputs.lists(), *kmap._outputs.lists())
+
+
+def same_pairs(a: KernelMap, b: KernelMap) -> bool:
+    """Whether two maps of coordinates join the same rows through the same taps."""
+    return a is b or all(map(torch.equal, a.pairs(), b.pairs()))
+
+
+def can_be_cached(kmap: KernelMap, coords: Tensor) -> bool:
+    """A map that a tracer made of real coordinates has no data."""
+    return torch.compiler.is_dynamo_compiling() or is_fake(kmap._tap_starts) == is_fake(coords)
+
+
+def _as_sequence(value: Any, axes: int) -> Iterable[Any]:
+    if isinstance(value, (int, torch.SymInt)):
+        return [value] * axes
+    is_sequence = isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
+    return value if is_sequence else [value] * axes
+
+
+def _out_size(
+    transposed: bool, size: int, kernel: int, stride: int, padding: int, dilation: int, extra: int
+) -> int:
+    reach = dilation * (kernel - 1)
+    if transposed:
+        return (size - 1) * stride - 2 * padding + reach + extra + 1
+    return (size + 2 * padding - reach - 1) // stride + 1
+
+
+def _build(kernel: Callable[..., tuple[Tensor, ...]], *inputs: Any) -> tuple[Tensor, ...]:
+    """Maps are cached and reused, and training could not save one made of inference tensors."""
+    if not torch.is_inference_mode_enabled():
+        return kernel(*inputs)
+    with torch.inference_mode(False):
+        return kernel(*inputs)
+
+
+def _find_pairs_onto(*inputs: Any) -> tuple[Tensor, ...]:
+    """An op cannot return one tensor twice."""
+    arguments: Any = *inputs[:-2], False, *inputs[-2:]  # It keeps no repeats.
+    *others, in_coords, out_order, out_coords = _C.sparse_kernel_map(*arguments)
+    return (
+        *others,
+        in_coords,
+        out_order,
+        out_coords.clone() if out_coords is in_coords else out_coords,
+    )
+
+
+def _onto_fake(*inputs: Any) -> tuple[Tensor, ...]:
+    coords, _, kernel_size, *_, out_coords, offsets = inputs
+    if out_coords is None:
+        raise ValueError("kernel_map: offsets must come with out_coords")
+    pairs = torch.library.get_ctx().new_dynamic_size()
+    taps = math.prod(kernel_size) if offsets is None else offsets.shape[0]
+    return (
+        coords.new_empty(taps + 1, dtype=torch.int64),
+        *(coords.new_empty(size, dtype=torch.int32) for size in (coords.shape[0], pairs, pairs)),
+        coords.new_empty(coords.shape),
+        coords.new_empty(out_coords.shape[0], dtype=torch.int32),
+        coords.new_empty(out_coords.shape),
+    )
+
+
+def _map_fake(coords: Tensor, _: Any, kernel_size: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
+    """A submanifold map leaves the last two empty: an op cannot return one tensor twice."""
+    context = torch.library.get_ctx()
+    pairs = context.new_dynamic_size()
+    submanifold = rest[4]
+    outputs = 0 if submanifold else context.new_dynamic_size()
+    return (
+        coords.new_empty(math.prod(kernel_size) + 1, dtype=torch.int64),
+        *(coords.new_empty(size, dtype=torch.int32) for size in (coords.shape[0], pairs, pairs)),
+        coords.new_empty(coords.shape),
+        coords.new_empty(outputs, dtype=torch.int32),
+        coords.new_empty((outputs, coords.shape[1])),
+    )
+
+
+def _pairs_fake(
+    in_rows: Tensor, _: Tensor, __: Tensor, num_in: int, num_out: int, kernel_size: Sequence[int]
+) -> tuple[Tensor, ...]:
+    pairs = in_rows.shape[0]
+    sizes = (num_in, pairs, pairs, num_out, pairs, pairs)
+    return (
+        in_rows.new_empty(math.prod(kernel_size) + 1, dtype=torch.int64),
+        *(in_rows.new_empty(size, dtype=torch.int32) for size in sizes),
+    )
+
+
+_SEVEN_TENSORS = f"({', '.join(['Tensor'] * 7)})"
+_WINDOW_SCHEMA = (
+    "Tensor coords, SymInt[] spatial_shape, int[] kernel_size, int[] stride, int[] padding, "
+    "int[] dilation, int[] output_padding, bool submanifold, bool transposed"
+)
+_map_op = library.define(
+    f"sparse_kernel_map({_WINDOW_SCHEMA}, bool keep_repeats=False) -> {_SEVEN_TENSORS}",
+    partial(_build, _C.sparse_kernel_map),
+    _map_fake,
+    tags=versions.tags("dynamic_output_shape", "cudagraph_unsafe"),
+)
+_onto_op = library.define(
+    f"sparse_kernel_map_onto({_WINDOW_SCHEMA}, Tensor? out_coords, Tensor? offsets) -> "
+    f"{_SEVEN_TENSORS}",
+    partial(_build, _find_pairs_onto),
+    _onto_fake,
+    tags=versions.tags("dynamic_output_shape", "cudagraph_unsafe"),
+)
+_pairs_op = library.define(
+    "sparse_map_from_pairs(Tensor in_rows, Tensor out_rows, Tensor taps, SymInt num_in, "
+    f"SymInt num_out, int[] kernel_size) -> {_SEVEN_TENSORS}",
+    partial(_build, _C.sparse_map_from_pairs),
+    _pairs_fake,
+    tags=versions.tags("cudagraph_unsafe"),
+)

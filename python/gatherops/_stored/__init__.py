@@ -1,0 +1,1 @@
+"""What is here only so that files from earlier releases open."""

@@ -1,0 +1,1 @@
+"""How our operators become torch ops."""

@@ -1,0 +1,1 @@
+"""The compiled extensions of mmcv, Deformable DETR and Grounding DINO."""

@@ -1,0 +1,59 @@
+"""gatherops in place of `mx_driving._C`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gatherops import sparse
+from gatherops._ops.sparse.conv import conv_gradients
+from gatherops._torch import library
+
+__all__ = ["npu_sparse_conv3d_grad"]
+
+_NAME = "npu_sparse_conv3d_grad"
+
+
+def npu_sparse_conv3d_grad(
+    former_sorted_indices: Tensor,
+    indices_offset: Tensor,
+    feature: Tensor,
+    weight: Tensor,
+    grad: Tensor,
+) -> tuple[Tensor | None, ...]:
+    """Return the gradients of `feature [N, Cin]` and `weight [kD, kH, kW, Cin, Cout]`.
+
+    Entries `indices_offset[o]` up to `indices_offset[o + 1]` of `former_sorted_indices` belong to
+    row o of `grad [Nout, Cout]`. With K taps, an entry v means input row v // K through tap v % K.
+    """
+    lists = {"former_sorted_indices": former_sorted_indices, "indices_offset": indices_offset}
+    library.require_tensors(_NAME, **lists, feature=feature, weight=weight, grad=grad)
+    library.require_indices(_NAME, **lists)
+    shapes = [list(tensor.shape) for tensor in (*lists.values(), feature, weight, grad)]
+    if list(map(len, shapes)) != [1, 1, 2, 5, 2] or len(indices_offset) != len(grad) + 1:
+        raise ValueError(
+            f"{_NAME}: the arguments must have shapes [P], [Nout + 1], [N, Cin], "
+            f"[kD, kH, kW, Cin, Cout] and [Nout, Cout], got {shapes}"
+        )
+    first, last = int(indices_offset[0]), int(indices_offset[-1])
+    if (
+        first < 0
+        or last > len(former_sorted_indices)
+        or (indices_offset[1:] < indices_offset[:-1]).any()
+    ):
+        raise ValueError(
+            f"{_NAME}: indices_offset must ascend within 0 to {len(former_sorted_indices)}, "
+            f"got {indices_offset}"
+        )
+    entries = former_sorted_indices[first:last]
+    taps = max(math.prod(weight.shape[:3]), 1)
+    kmap = sparse.KernelMap.from_pairs(
+        entries // taps,
+        torch.repeat_interleave(indices_offset.long().diff()),
+        entries % taps,
+        num_in=len(feature),
+        num_out=len(grad),
+        kernel_size=weight.shape[:3],
+    )
+    with torch.no_grad():
+        return conv_gradients(grad, (True, True, False), feature, weight, kmap)[:2]

@@ -1,0 +1,1 @@
+"""What several drop-ins share."""

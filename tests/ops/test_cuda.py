@@ -1,0 +1,184 @@
+"""What is particular to CUDA tensors. The tests that take `backend` check the results."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.testing import assert_close
+
+import gatherops
+import gpu_mirror
+import tiny_detectors
+import tiny_language_models
+from attention_oracle import make_batch
+from deform_attn_oracle import make_problem
+from gatherops import sparse
+from gatherops._cli.bench.sparse_networks import MinkUNet, second
+from gatherops.compat._spconv import pytorch as spconv
+from helpers import assert_same_bits, counted_ops, run_python
+from sparse_oracle import random_coords
+
+pytestmark = pytest.mark.skipif(not gpu_mirror.AVAILABLE, reason="no GPU")
+
+
+def deform_step(problem, shapes, device):
+    tensors = (problem.value, problem.locations, problem.weights)
+    leaves = [tensor.to(device).requires_grad_() for tensor in tensors]
+    incoming = problem.grad_output.to(device)
+
+    def step():
+        output = gatherops.deform_attn(
+            leaves[0], shapes, *leaves[1:], points_per_level=problem.points
+        )
+        return [output.detach(), *torch.autograd.grad(output, leaves, incoming)]
+
+    return leaves, step
+
+
+def every_call():
+    """Inputs that a test may change, and a function that runs each call that never waits."""
+    problem = make_problem(points=(3, 2))
+    leaves, deform = deform_step(problem, problem.shapes, "cuda")
+    _, deform_by_table = deform_step(problem, torch.tensor(problem.shapes).cuda(), "cuda")
+    batch = make_batch([(1, 700), (40, 90)], channels=64, dtype=torch.float16)
+    q = torch.cat(batch.q).cuda()
+    k_cache, v_cache, *tables = (x.cuda() for x in batch.pages(16))
+    offsets, positions = torch.tensor([0, 1, 41]).cuda(), torch.arange(41).cuda()
+    table, spare = gatherops.rope_table(64, 64, device="cuda"), torch.zeros_like(k_cache)
+    kmap = sparse.kernel_map(random_coords(41, (4, 4, 4)).cuda(), (4, 4, 4), 3, stride=2, padding=1)
+    weight = torch.randn(3, 3, 3, 64, 8, dtype=torch.float16, device="cuda", requires_grad=True)
+
+    def run():
+        turned, _ = gatherops.rope(q, None, positions, table)
+        gatherops.write_kv_cache(turned[:, :2], q[:, :2], spare, torch.empty_like(spare), positions)
+        part = gatherops.paged_attention(
+            turned, k_cache, v_cache, *tables, causal=True, cu_seqlens_q=offsets, return_lse=True
+        )
+        merged, _ = gatherops.merge_attention(*part, *part)
+        convolved = sparse.conv(merged[:, 0], weight, kmap) + sparse.max_pool(q[:, 0, :8], kmap)
+        gradients = torch.autograd.grad(convolved.sum(), weight)
+        return [*deform(), *deform_by_table(), spare.clone(), convolved.detach(), *gradients]
+
+    return [q, leaves[0].detach()], run
+
+
+def test_calls_run_on_the_current_stream_and_in_a_graph():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        inputs, run = every_call()
+        run()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            captured = run()
+        torch.cuda._sleep(50_000_000)  # A kernel on another stream would overtake the change.
+        for tensor in inputs:
+            tensor.mul_(-0.5)
+        eager = run()
+        graph.replay()
+        assert_close(captured, eager)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_deformable_backward_repeats_its_bits_on_request(dtype):
+    problem = make_problem(points=(4, 4), queries=5000, dtype=dtype, point_dtype=torch.float32)
+    _, step = deform_step(problem, problem.shapes, "cuda")
+    with_atomics = step()
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = step(), step()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same_bits(first, second)
+    expected = deform_step(problem, problem.shapes, "cpu")[1]()
+    for results in (first, with_atomics):
+        assert_close(
+            results, expected, rtol=4 * torch.finfo(dtype).eps, atol=2e-3, check_device=False
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("queries", "channels"), [(1500, 64), (1500, 128), (700, 256), (1, 128)])
+def test_tensor_core_attention_is_within_twice_sdpas_error(dtype, queries, channels):
+    keys = queries if queries > 1 else 9000
+    q, k, v = (
+        torch.randn(2, 4, n, channels, device="cuda").to(dtype) for n in (queries, keys, keys)
+    )
+    exact = scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=queries > 1)
+    theirs = scaled_dot_product_attention(q, k, v, is_causal=queries > 1)
+    ours = gatherops.attention(*(x.transpose(1, 2) for x in (q, k, v)), causal=True).transpose(1, 2)
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+
+
+def test_bad_indices_give_nan_or_raise_on_request():
+    program = """
+        import torch, gatherops
+        q, table = torch.ones(2, 1, 8).half().cuda(), gatherops.rope_table(4, 8, device="cuda")
+        cache, pages = q.view(2, 1, 1, 8), torch.tensor([[1], [2]]).cuda()
+        lengths = torch.tensor([1, 1]).cuda()
+        attended = gatherops.paged_attention(q, cache, cache, pages, lengths, causal=True)
+        turned, _ = gatherops.rope(q, None, torch.tensor([3, 4]).cuda(), table)
+        for result in (attended, turned):
+            assert result.isnan().flatten(1).all(1).tolist() == [False, True]
+    """
+    run_python(code=program)
+    assert (
+        "got 2 for page 0 of sequence 1"
+        in run_python(code=program, status=1, GATHEROPS_CHECK="1").stderr
+    )
+
+
+def test_tensors_on_two_devices_are_refused():
+    with pytest.raises(ValueError, match="table must be on the device of q, cuda:0, got cpu"):
+        gatherops.rope(
+            torch.ones(1, 1, 2).cuda(), None, torch.zeros(1).long().cuda(), torch.ones(1, 2)
+        )
+
+
+@pytest.mark.parametrize("network", [second, MinkUNet])
+def test_the_spconv_drop_in_trains_wholly_on_the_gpu(network):
+    model = network(spconv).double().eval()
+    points = torch.rand(3000, 4, dtype=torch.float64) * 48
+    results = []
+    for device in ("cpu", "cuda"):
+        placed = copy.deepcopy(model).to(device)
+        voxels = sparse.voxelize(points.to(device)[:300], 1, (0, 0, 0, 48, 48, 48))
+        coords = torch.nn.functional.pad(voxels.coords, (1, 0))
+        output = placed(spconv.SparseConvTensor(voxels.features, coords, (48, 48, 48), 1)).dense()
+        output.square().sum().backward()
+        results.append([output, next(placed.parameters()).grad])
+    assert_close(*results, check_device=False)
+
+
+def test_compile_and_autocast():
+    layers = sparse.nn.Sequential(
+        sparse.nn.Conv3d(4, 16, 3, 2), sparse.nn.SubMConv3d(16, 8, 3)
+    ).cuda()
+    table = gatherops.rope_table(1, 8, device="cuda")
+
+    def model(features, coords):
+        with torch.autocast("cuda", torch.float16):
+            rows = layers(sparse.SparseTensor(features, coords, (9, 9, 9))).features
+        return gatherops.rope(rows[:, None], None, coords[0, 0] * 0, table)[0]
+
+    inputs = torch.randn(300, 4).cuda(), random_coords(300, (9, 9, 9)).cuda()
+    assert model(*inputs).dtype == torch.float16
+    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(*inputs), model(*inputs))
+
+
+def test_patched_models_run_our_kernels():
+    torch.backends.cudnn.allow_tf32 = False
+    detector, inputs, _ = tiny_detectors.build("deformable_detr")
+    language_model = tiny_language_models.build("llama")
+    for model, given, op in (
+        (detector, inputs, "fused_deform_attn"),
+        (language_model, {"input_ids": torch.randint(50, (2, 33))}, "attention"),
+    ):
+        given = {name: tensor.cuda() for name, tensor in given.items()}
+        with torch.no_grad():
+            expected = model.cuda()(**given).logits
+            if op == "attention":  # On a GPU, `patch` leaves it stock.
+                model.set_attn_implementation("gatherops")
+            gatherops.patch(model)
+            with counted_ops() as counts:
+                assert_close(model(**given).logits, expected, rtol=1e-4, atol=1e-4)
+        assert counts[f"gatherops::{op}"] > 0

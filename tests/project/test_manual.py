@@ -1,0 +1,59 @@
+"""The manual's Python, commands and links. The installed-package test builds its C++."""
+
+import multiprocessing
+import re
+import shlex
+import subprocess
+
+import pytest
+import torch
+
+import api_reference
+from gatherops.__main__ import main
+from helpers import ROOT, snippets
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
+def test_its_python_runs(page):
+    if page.name == "export.md" and torch.__version__ < "2.7":
+        pytest.skip("gatherops.onnx.export needs torch 2.7")
+    # Each page gets a process of its own, and all share one import of torch.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch"])
+    strict = "import warnings; warnings.filterwarnings('error', 'patch')"
+    program = "\n".join([strict, *snippets(page, "python")])
+    process = processes.Process(target=exec, args=(program, {"__name__": "__main__"}))
+    process.start()
+    process.join(600)
+    assert process.exitcode == 0
+
+
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text() == api_reference.text(), "run `make api-reference`"
+
+
+def test_its_commands_name_what_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").mkdir()
+    torch.randn(99, 4).numpy().tofile("scan.bin")
+    text = "".join(block for page in PAGES for block in snippets(page, "sh")).replace("\\\n", "")
+    commands = [shlex.split(line, comments=True) for line in text.splitlines()]
+    assert len(commands) > 10
+    for words in commands:
+        if words[:1] == ["make"]:
+            subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+        elif words[:4] == ["python", "-m", "gatherops", "bench"]:
+            assert main([*words[3:], "--list"]) == 0, words
+        assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_its_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), flags=re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
