@@ -53,7 +53,7 @@ template <class Word>
 bool has_finite_words(const Rows& row) {
   const DTypeInfo format = info_of(row.dtype);
   const auto exponent =
-      static_cast<Word>(static_cast<Word>(2 * format.exponent_bias + 1) << format.fraction_bits);
+      static_cast<Word>(((2ULL * format.exponent_bias) + 1) << format.fraction_bits);
   Word special = 0;
   for (Index c = 0; c < row.columns; ++c) {
     Word word = 0;
