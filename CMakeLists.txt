@@ -50,10 +50,14 @@ function(gatherops_internal target)
   gatherops_warnings(${target})
 endfunction()
 
-file(GLOB host_sources CONFIGURE_DEPENDS
-     src/core/*.cc src/frontend/*.cc src/simd/*.cc src/ops/*/*.cc src/ops/*/cpu/*.cc)
-file(GLOB gatherops_cuda_choosers CONFIGURE_DEPENDS src/ops/*/cuda/*.cc)
-file(GLOB gatherops_cuda_kernels CONFIGURE_DEPENDS src/ops/*/cuda/*.cu src/cuda/sm90/*.cu)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
+     src/core/*.cc src/frontend/*.cc src/registry/*.cc src/simd/*.cc src/ops/*.cc)
+file(GLOB_RECURSE gatherops_cuda_kernels CONFIGURE_DEPENDS src/ops/*.cu src/cuda/sm90/*.cu)
+set(gatherops_cuda_choosers ${host_sources})
+set(conformance_cases ${host_sources})
+list(FILTER gatherops_cuda_choosers INCLUDE REGEX "/cuda/[^/]*$")
+list(FILTER conformance_cases INCLUDE REGEX "/cases.cc$")
+list(REMOVE_ITEM host_sources ${gatherops_cuda_choosers} ${conformance_cases})
 
 foreach(source IN LISTS host_sources)
   file(STRINGS "${source}" is_vector_kernel REGEX "hwy/foreach_target.h")
@@ -151,7 +155,7 @@ endif()
 if(GATHEROPS_PYTHON OR GATHEROPS_TESTS)
   # Shared by the C++ tests and `python -m gatherops check`.
   file(GLOB conformance_sources CONFIGURE_DEPENDS src/conformance/*.cc)
-  add_library(gatherops_conformance STATIC ${conformance_sources})
+  add_library(gatherops_conformance STATIC ${conformance_sources} ${conformance_cases})
   gatherops_internal(gatherops_conformance)
 endif()
 

@@ -10,7 +10,7 @@ CXX_FILES := $(shell find include src bindings plugins tests examples -name '*.[
 # clang-tidy reads the CUDA kernels as the emulator does, and so not the thin wrappers that it replaces.
 # It reads the vector kernels once, not for each target.
 TIDY := xargs -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
-TIDY_AS_EMULATED := $(wildcard src/ops/*/cuda/*.cu src/cuda/sm90/*.cu) src/cuda/absent.cc
+TIDY_AS_EMULATED := $(shell find src/ops src/cuda/sm90 -name '*.cu') src/cuda/absent.cc
 NEED_CUDA_HEADERS := src/cuda/runtime.cc %/fragments_test.cc %/cuda_runtime_test.cc
 TIDY_AS_BUILT := $(filter-out $(TIDY_AS_EMULATED) $(if $(shell command -v nvcc),,$(NEED_CUDA_HEADERS)),\
 	$(filter %.cc,$(CXX_FILES)))
@@ -26,7 +26,7 @@ DEFINES ?=
 CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90)
 # The architecture of gpu-report.
 SM ?= 90
-KERNELS := $(wildcard src/ops/*/cuda/*.cu)
+KERNELS := $(shell find src/ops -name '*.cu')
 HOPPER_CUBINS := $(patsubst src/%.cu,build/sm_90a/%.cubin,$(filter %_sm90.cu,$(KERNELS)))
 CUBINS := $(patsubst src/%.cu,build/sm_$(SM)/%.cubin,$(filter-out %_sm90.cu,$(KERNELS))) $(HOPPER_CUBINS)
 # The sanitized and Arm builds run one conformance case in this many.

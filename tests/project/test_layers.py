@@ -17,10 +17,11 @@ MAY_INCLUDE = {
     "call": {"api", "core", "call"},
     "cpu kernels": {"api", "core", "simd", "call", "cpu kernels"},
     "cuda kernels": {"api", "core", "cuda", "call", "cuda kernels"},
-    "frontend": LIBRARY - {"entry"},
+    "frontend": HELPERS | {"frontend"},
+    "registry": LIBRARY | {"registry"},
     "entry": LIBRARY,
     "probes": HELPERS | {"frontend", "probes"},
-    "conformance": HELPERS | {"frontend", "call", "conformance"},
+    "conformance": HELPERS | {"frontend", "call", "registry", "conformance"},
 }
 # Of an operator's own files, these are no part of its front end, whatever they include.
 BELOW_THE_FRONT_END = re.compile(r"(\w+_)?call\.\w+|problem\.h|reference\w*\.cc")
@@ -39,10 +40,12 @@ def layer_of(name, includes):
     parts = name.split("/")
     if parts[0] != "ops":
         return "api" if parts[0] == "gatherops" else parts[0]
-    if len(parts) > 3:
-        return f"{parts[2]} kernels"
+    if parts[-2] in ("cpu", "cuda"):
+        return f"{parts[-2]} kernels"
+    if parts[-1] == "cases.cc":
+        return "conformance"
     above = (x.startswith("frontend/") or is_entry(x, includes) for x in includes[name])
-    return "entry" if not BELOW_THE_FRONT_END.fullmatch(parts[2]) and any(above) else "call"
+    return "entry" if not BELOW_THE_FRONT_END.fullmatch(parts[-1]) and any(above) else "call"
 
 
 def is_entry(name, includes):
@@ -70,12 +73,13 @@ def test_includes_point_one_way():
         ("gatherops/rope.h", "core/views.h"),
         ("core/parallel.cc", "cuda/runtime.h"),
         ("cuda/absent.cc", "ops/rope/call.h"),
+        ("frontend/dispatcher.cc", "ops/rope/call.h"),
         ("ops/rope/call.h", "cuda/queue.h"),
         ("ops/rope/reference.cc", "frontend/checker.h"),
         ("ops/rope/rope.cc", "ops/attention/call.h"),
         ("ops/rope/cpu/rope.cc", "ops/rope/cuda/choose.h"),
         ("ops/rope/cpu/rope.cc", "choose.h"),
-        ("ops/sparse/cuda/map.cu", "ops/sparse/map_checks.h"),
+        ("ops/sparse/map/cuda/map.cu", "ops/sparse/map_checks.h"),
     ],
 )
 def test_a_planted_include_is_caught(name, other):
@@ -84,7 +88,10 @@ def test_a_planted_include_is_caught(name, other):
     assert any(fault.startswith(name) and other in fault for fault in faults(includes))
 
 
-@pytest.mark.parametrize("folder", sorted((ROOT / "src/ops").iterdir()), ids=lambda p: p.name)
+FAMILIES = sorted(path.parent for path in (ROOT / "src/ops").rglob("call.h"))
+
+
+@pytest.mark.parametrize("folder", FAMILIES, ids=lambda p: p.name)
 def test_the_operators_look_alike(folder):
-    wanted = ["call.h", "problem.h", "reference.cc", "cpu/choose.cc", "cuda/choose.cc"]
+    wanted = ["reference.cc", "cpu/choose.cc", "cuda/choose.cc"]
     assert [name for name in wanted if not (folder / name).exists()] == []

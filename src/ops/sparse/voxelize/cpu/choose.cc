@@ -1,0 +1,10 @@
+#include "ops/sparse/voxelize/cpu/choose.h"
+
+namespace gatherops::sparse {
+
+constinit const simd::Chooser<VoxelProblem, Voxels> kCpuVoxelize{
+    {GATHEROPS_KERNEL(kCpuVoxelize, voxelize_sort), .runs_on = simd::has_vectors},
+    {GATHEROPS_KERNEL(kCpuVoxelize, voxelize_reference)},
+};
+
+}  // namespace gatherops::sparse
