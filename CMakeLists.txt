@@ -5,7 +5,12 @@ string(REGEX MATCH "GATHEROPS_VERSION \"([0-9.]+)\"" version_line "${version_hea
 project(gatherops VERSION ${CMAKE_MATCH_1} LANGUAGES CXX)
 
 option(GATHEROPS_PYTHON "Build the Python module" OFF)
-option(GATHEROPS_ONNXRUNTIME "Build the operators for ONNX Runtime" ${PROJECT_IS_TOP_LEVEL})
+set(onnxruntime_default OFF)
+if(PROJECT_IS_TOP_LEVEL)
+  set(onnxruntime_default AUTO)
+endif()
+set(GATHEROPS_ONNXRUNTIME ${onnxruntime_default} CACHE STRING
+    "Build the operators for ONNX Runtime: ON, OFF, or AUTO where its header can be had")
 option(GATHEROPS_TESTS "Build the C++ tests" OFF)
 option(GATHEROPS_WERROR "Treat warnings as errors" OFF)
 set(GATHEROPS_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -27,6 +32,15 @@ if(GATHEROPS_SANITIZE)
   add_compile_options(-fsanitize=${GATHEROPS_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${GATHEROPS_SANITIZE})
+endif()
+
+if(PROJECT_IS_TOP_LEVEL)
+  find_program(GATHEROPS_COMPILER_CACHE NAMES ccache sccache DOC "A compiler cache, or OFF")
+  foreach(language CXX CUDA)
+    if(GATHEROPS_COMPILER_CACHE AND NOT CMAKE_${language}_COMPILER_LAUNCHER)
+      set(CMAKE_${language}_COMPILER_LAUNCHER "${GATHEROPS_COMPILER_CACHE}")
+    endif()
+  endforeach()
 endif()
 
 include(cmake/Cuda.cmake)
@@ -91,11 +105,19 @@ if(gatherops_has_cuda)
   list(FILTER hopper_kernels INCLUDE REGEX "_sm90.cu$")
   list(FILTER portable_kernels EXCLUDE REGEX "_sm90.cu$")
   add_library(gatherops_cuda OBJECT src/cuda/probe.cu src/cuda/sort.cu ${portable_kernels})
-  # Only sm_90a has wgmma. The runtime loads code for a card on its first launch there, so other
-  # cards never meet these.
-  add_library(gatherops_hopper OBJECT ${hopper_kernels})
-  set_target_properties(gatherops_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real UNITY_BUILD OFF)
-  foreach(target gatherops_cuda gatherops_hopper)
+  set(nvcc_targets gatherops_cuda)
+  # The tests' emulator shares the choosers, and has these kernels whatever the architecture.
+  if(GATHEROPS_TESTS OR CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
+    # Only sm_90a has wgmma. The runtime loads code for a card on its first launch there, so other
+    # cards never meet these.
+    add_library(gatherops_hopper OBJECT ${hopper_kernels})
+    set_target_properties(gatherops_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real UNITY_BUILD OFF)
+    list(APPEND nvcc_targets gatherops_hopper)
+  else()
+    target_sources(gatherops_device PRIVATE src/cuda/sm90/absent.cc)
+    target_compile_definitions(gatherops_device PRIVATE GATHEROPS_WITHOUT_SM90)
+  endif()
+  foreach(target IN LISTS nvcc_targets)
     target_include_directories(${target} PRIVATE src include)
     target_compile_options(${target} PRIVATE --expt-relaxed-constexpr --extended-lambda
       $<$<BOOL:${GATHEROPS_WERROR}>:-Werror=all-warnings -Xptxas=-warn-spills>)
@@ -149,6 +171,9 @@ include(cmake/Install.cmake)
 gatherops_add_library(gatherops_static STATIC EXCLUDE_FROM_ALL)
 
 if(GATHEROPS_ONNXRUNTIME)
+  gatherops_find_onnxruntime(onnxruntime_headers)
+endif()
+if(onnxruntime_headers)
   add_subdirectory(plugins/onnxruntime)
 endif()
 

@@ -40,7 +40,7 @@ OLDEST_PYTHON ?= python3.10
 CLANG ?= clang++
 
 .PHONY: build demo test test-cpp test-python test-sanitize test-neon test-threads test-large \
-	test-slow test-models test-install test-oldest wheel api-reference record-release fuzz bench gpu-report sm90-report lint format clean
+	test-slow test-models test-install test-oldest wheel docs record-release fuzz bench gpu-report sm90-report lint format clean
 
 build: .venv/.built
 
@@ -91,8 +91,8 @@ test-install: build wheel .venv/.group-test
 wheel: .venv/.group-build .venv/.group-wheel
 	$(BIN)/python tools/build_wheels.py $(PYTHONS)
 
-api-reference: build
-	$(BIN)/python tools/api_reference.py
+docs: .venv/.group-docs
+	$(BIN)/mkdocs build --quiet
 
 record-release: build .venv/.group-test
 	PYTHONPATH=tests/support:tests/export $(BIN)/python tests/released/record.py
@@ -113,7 +113,7 @@ test-neon: .venv/.group-build
 	GATHEROPS_TEST_EVERY=$(EVERY) $(CTEST) --test-dir build/neon
 
 bench: build .venv/.group-demo .venv/.group-peers
-	$(BIN)/python -m gatherops bench $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu-report: build .venv/.group-sass $(CUBINS)
 	$(BIN)/cmake --build build/dev --target gatherops_tests
@@ -139,6 +139,8 @@ lint: build .venv/.group-lint .venv/.group-test
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/python tools/private_names.py
+	$(BIN)/python -m nanobind.stubgen --quiet -m gatherops._C -o python/gatherops/_C.pyi
 	$(BIN)/mypy
 	$(CONFIGURE) -B build/tidy -DGATHEROPS_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
@@ -169,6 +171,6 @@ clean:
 .venv/.built: $(BUILD_INPUTS) .venv/.group-build
 	@echo 'Building gatherops; the first time takes a few minutes.'
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . -Cbuild-dir=build/dev \
-		$(addprefix -Ccmake.define.,GATHEROPS_TESTS=ON CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+		$(addprefix -Ccmake.define.,GATHEROPS_TESTS=ON CMAKE_UNITY_BUILD=OFF CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 			CMAKE_CUDA_ARCHITECTURES=$(CUDAARCHS) $(DOWNLOADS) $(DEFINES))
 	touch $@

@@ -1,7 +1,9 @@
 # The entries of `asked` that can be built. `known` holds the numbers that nvcc has, and `native`
 # what CMake found in this machine.
 function(gatherops_choose_architectures result asked known native)
-  if(asked STREQUAL "native" AND native MATCHES "^[0-9]")
+  if(asked STREQUAL "portable")
+    set(asked "")
+  elseif((NOT asked OR asked STREQUAL "native") AND native MATCHES "^[0-9]")
     set(asked ${native})
   elseif(asked STREQUAL "native")
     message(WARNING "gatherops: no card is in sight, so the default architectures replace native.")

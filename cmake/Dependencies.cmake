@@ -1,8 +1,13 @@
 # Each dependency is used where it is installed, and otherwise unpacked from conda-forge.
 
-# Sets `result` to the folder of the unpacked package.
+# Sets `result` to the folder of the unpacked package. A failure is an error, unless a further
+# argument is OPTIONAL, in which case `result` is empty.
 function(gatherops_fetch result package sha256 advice)
   cmake_path(GET package STEM LAST_ONLY name)
+  if(EXISTS "${PROJECT_SOURCE_DIR}/third_party/${name}")  # An sdist brings them along.
+    set(${result} "${PROJECT_SOURCE_DIR}/third_party/${name}" PARENT_SCOPE)
+    return()
+  endif()
   set(folder "${GATHEROPS_DOWNLOAD_DIR}/${name}")
   file(LOCK "${folder}.lock" GUARD FUNCTION)  # Build trees share the folder.
   if(NOT EXISTS "${folder}")
@@ -16,8 +21,12 @@ function(gatherops_fetch result package sha256 advice)
                 "${package}" "${sha256}" "${folder}"
         RESULT_VARIABLE failed)
     endif()
-    if(failed)
-      message(FATAL_ERROR "Could not fetch ${name}, which takes Python and a network. ${advice}")
+    set(problem "Could not fetch ${name}, which takes Python, py-rattler and a network. ${advice}")
+    if(failed AND "OPTIONAL" IN_LIST ARGN)
+      message(WARNING "${problem}")
+      set(folder "")
+    elseif(failed)
+      message(FATAL_ERROR "${problem}")
     endif()
   endif()
   set(${result} "${folder}" PARENT_SCOPE)
@@ -60,10 +69,13 @@ function(gatherops_find_onnxruntime result)
   find_path(onnxruntime_headers onnxruntime_c_api.h NO_CACHE
             PATH_SUFFIXES onnxruntime onnxruntime/core/session)
   if(NOT onnxruntime_headers)
+    string(REPLACE AUTO OPTIONAL need "${GATHEROPS_ONNXRUNTIME}")
     gatherops_fetch(folder linux-64/onnxruntime-cpp-1.20.1-h641f3bf_0_cpu.conda
       7f922be30f5aa09c14ca836f69dc31114d20fbcc44271eb7b4ee4a73c3693541
-      "Add ONNX Runtime 1.17 or later to CMAKE_PREFIX_PATH, or set GATHEROPS_ONNXRUNTIME=OFF.")
-    set(onnxruntime_headers "${folder}/include/onnxruntime/core/session")
+      "The operators for ONNX Runtime need version 1.17 or later in CMAKE_PREFIX_PATH." ${need})
+    if(folder)
+      set(onnxruntime_headers "${folder}/include/onnxruntime/core/session")
+    endif()
   endif()
   set(${result} "${onnxruntime_headers}" PARENT_SCOPE)
 endfunction()

@@ -2,21 +2,9 @@
 
 import argparse
 import asyncio
-import importlib.util
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
-
-
-def provide_rattler(folder: Path) -> None:
-    """Make py-rattler importable: `pip install .` brings it, a plain CMake build does not."""
-    sys.path.append(str(folder))
-    if importlib.util.find_spec("rattler") is None:
-        install = ["install", "--quiet", "--target", str(folder), "py-rattler>=0.26"]
-        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-        importlib.invalidate_caches()
 
 
 async def unpack(package: str, sha256: str, destination: Path) -> None:
@@ -40,7 +28,6 @@ def main() -> None:
     parser.add_argument("sha256")
     parser.add_argument("destination", type=Path)
     arguments = parser.parse_args()
-    provide_rattler(arguments.destination.parent / "python")
     asyncio.run(unpack(arguments.package, arguments.sha256, arguments.destination))
     # py-rattler's threads can crash the interpreter's shutdown.
     os._exit(0)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import devices
 import gatherops
-from gatherops._cli.bench import models
+import random_models
 
 DEFAULT_MODEL = "SenseTime/deformable-detr"
 # Of the largest logit or box coordinate. Float32 rounding stays far below it.
@@ -72,7 +72,9 @@ def load_pretrained(name: str) -> Detector:
 
 def make_random() -> Detector:
     """Deformable DETR with a ResNet-50, at full size, with seeded random weights."""
-    return Detector(models.deformable_detr(), transformers.DeformableDetrImageProcessor(), False)
+    return Detector(
+        random_models.deformable_detr(), transformers.DeformableDetrImageProcessor(), False
+    )
 
 
 def choose_detector(name: str | None) -> Detector:

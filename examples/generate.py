@@ -14,7 +14,7 @@ from torch import Tensor
 
 import devices
 import gatherops
-from gatherops._cli.bench.models import smollm2
+from random_models import smollm2
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Explain in a few sentences why the sky is blue."

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 import devices
-from gatherops import sparse
-from gatherops._cli.bench import lidar
+from gatherops import lidar, sparse
 from gatherops.sparse import nn
 
 
@@ -86,7 +85,12 @@ def main() -> None:
         type=Path,
         help="a KITTI or nuScenes .bin, .npy, .pcd or .ply (default: simulated)",
     )
-    lidar.add_columns_option(parser)
+    parser.add_argument(
+        "--columns",
+        type=int,
+        metavar="N",
+        help="the numbers for each point in a scan without a header: 4 for KITTI, 5 for nuScenes",
+    )
     parser.add_argument("--runs", type=int, default=5)
     devices.add_option(parser)
     options = parser.parse_args()

@@ -38,6 +38,7 @@ def _environment(tools: Path) -> dict[str, str]:
         "CMAKE_CXX_COMPILER_LAUNCHER": ccache,
         "CMAKE_CUDA_COMPILER_LAUNCHER": ccache,
         "CCACHE_DIR": str(WORK / "ccache"),
+        "CUDAARCHS": "portable",
         "CXX": compiler,
         "CUDAHOSTCXX": compiler,
         "CUDACXX": str(tools / "bin" / "nvcc"),
@@ -52,8 +53,7 @@ def _build(python: str, tools: Path, folder: str) -> None:
     defines = {
         "GATHEROPS_CUDA": "ON",
         "GATHEROPS_DOWNLOAD_DIR": ROOT / "build" / "downloads",
-        "CMAKE_UNITY_BUILD": "ON",
-        "CMAKE_UNITY_BUILD_BATCH_SIZE": 16,
+        "GATHEROPS_ONNXRUNTIME": "ON",
     }
     options = [f"-Ccmake.define.{name}={value}" for name, value in defines.items()]
     options += ["--no-deps", f"-Cbuild-dir={WORK / 'tree'}"]

@@ -2,18 +2,9 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 gatherops_find_dlpack(dlpack_headers)
 
-nanobind_add_module(_C NB_SUPPRESS_WARNINGS NOMINSIZE
-  attention.cc
-  deform_attn.cc
-  exchange.cc
-  module.cc
-  rope.cc
-  sparse.cc
-  tensors.cc
-  tools.cc
-  torch_context.cc
-  torch_factory.cc
-  "${PROJECT_SOURCE_DIR}/src/probes/probes.cc")
+file(GLOB binding_sources CONFIGURE_DEPENDS *.cc)
+nanobind_add_module(_C NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources}
+                    "${PROJECT_SOURCE_DIR}/src/probes/probes.cc")
 gatherops_internal(_C)
 set_property(SOURCE "${PROJECT_SOURCE_DIR}/src/probes/probes.cc" PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(_C SYSTEM PRIVATE ${dlpack_headers})

@@ -13,7 +13,7 @@
 namespace gatherops::python {
 namespace {
 
-/// The order of the torch schema.
+/// The fields of AttentionArgs.
 enum Input : std::uint8_t {
   kQ,
   kK,
@@ -33,22 +33,21 @@ enum Input : std::uint8_t {
   kScale,
   kSoftcap,
   kReturnLse,
-  kDropoutP,  // From here on, they may be left off.
+  kDropoutP,
   kDropoutSeed,
   kFast,
-  kScales,  // Four, as read_scales takes them.
+  kKScales,
+  kVScales,
+  kKScale,
+  kVScale,
 };
 
 nb::object at(const nb::tuple& in, Input which) { return in[static_cast<int>(which)]; }
 
-/// From `first` on: K's and V's tensors or None, and then their numbers.
-std::array<CacheScale, 2> read_scales(const Borrower& borrow, const nb::tuple& in,
-                                      std::size_t first) {
-  const auto read = [&](std::string_view name, std::size_t at) -> CacheScale {
-    if (in.size() > at && !in[at].is_none()) return TensorView(borrow(name, in[at]));
-    return in.size() > at + 2 ? nb::cast<double>(in[at + 2]) : 1.0;
-  };
-  return {read("k_scale", first), read("v_scale", first + 1)};
+CacheScale read_scale(const Borrower& borrow, std::string_view name, const nb::tuple& in,
+                      Input for_each_head, Input for_all) {
+  if (!at(in, for_each_head).is_none()) return TensorView(borrow(name, at(in, for_each_head)));
+  return nb::cast<double>(at(in, for_all));
 }
 
 AttentionOptions read_options(const Borrower& borrow, const nb::tuple& in, nb::handle lse) {
@@ -67,10 +66,10 @@ AttentionOptions read_options(const Borrower& borrow, const nb::tuple& in, nb::h
   if (const auto number = integer(kQOffset)) options.q_offset = *number;
   if (const auto each = borrow.unless_none("q_offset", at(in, kQOffsets)))
     options.q_offset = TensorView(*each);
-  if (in.size() > kDropoutP) options.dropout_p = nb::cast<double>(at(in, kDropoutP));
-  if (in.size() > kDropoutSeed && !at(in, kDropoutSeed).is_none())
+  options.dropout_p = nb::cast<double>(at(in, kDropoutP));
+  if (!at(in, kDropoutSeed).is_none())
     options.dropout_seed = TensorView(borrow("dropout_seed", at(in, kDropoutSeed)));
-  if (in.size() > kFast && nb::cast<bool>(at(in, kFast))) options.precision = Precision::kFast;
+  if (nb::cast<bool>(at(in, kFast))) options.precision = Precision::kFast;
   return options;
 }
 
@@ -91,13 +90,12 @@ void attend(const nb::tuple& in, nb::handle output, nb::handle lse, bool heads_f
   const AttentionOptions options = read_options(borrow, in, lse);
 
   if (paged) {
-    const auto [k_scale, v_scale] = read_scales(borrow, in, kScales);
     const PagedKv kv{k,
                      v,
                      borrow("block_table", at(in, kBlockTable)),
                      borrow("kv_lens", at(in, kKvLens)),
-                     k_scale,
-                     v_scale};
+                     read_scale(borrow, "k_scale", in, kKScales, kKScale),
+                     read_scale(borrow, "v_scale", in, kVScales, kVScale)};
     const std::optional<TensorView> cu_seqlens_q =
         borrow.unless_none("cu_seqlens_q", at(in, kCuSeqlensQ));
     borrow.run([&](const Context& context) {
@@ -142,50 +140,11 @@ void attend_backward(const nb::tuple& in, const nb::tuple& incoming, const nb::t
   });
 }
 
-void write(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache, nb::handle slots,
-           const nb::tuple& scales) {
-  const Borrower borrow("write_kv_cache");
-  const std::array views{borrow("k", k), borrow("v", v), borrow("k_cache", k_cache),
-                         borrow("v_cache", v_cache), borrow("slots", slots)};
-  const std::array<CacheScale, 2> each = read_scales(borrow, scales, 0);
-  borrow.run([&](const Context& context) {
-    write_kv_cache(context, views[0], views[1], views[2], views[3], views[4], each[0], each[1]);
-  });
-}
-
-void merge(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handle lse_b, nb::handle out,
-           nb::handle lse) {
-  const Borrower borrow("merge_attention");
-  const std::array views{borrow("out_a", out_a), borrow("lse_a", lse_a), borrow("out_b", out_b),
-                         borrow("lse_b", lse_b), borrow("out", out),     borrow("lse", lse)};
-  borrow.run([&](const Context& context) {
-    merge_attention(context, views[0], views[1], views[2], views[3], views[4], views[5]);
-  });
-}
-
-/// `in` and `to` are for out_a, lse_a, out_b and lse_b.
-void merge_backward(nb::handle grad_out, nb::handle grad_lse, const nb::tuple& in,
-                    const nb::tuple& to) {
-  const Borrower borrow("merge_attention_backward");
-  const std::array views{borrow("out_a", in[0]), borrow("lse_a", in[1]), borrow("out_b", in[2]),
-                         borrow("lse_b", in[3])};
-  const ResultGradients given{borrow("grad_out", grad_out), borrow("grad_lse", grad_lse)};
-  const MergeGradients gradients{
-      borrow("out_a's gradient", to[0]), borrow("lse_a's gradient", to[1]),
-      borrow("out_b's gradient", to[2]), borrow("lse_b's gradient", to[3])};
-  borrow.run([&](const Context& context) {
-    merge_attention_backward(context, views[0], views[1], views[2], views[3], given, gradients);
-  });
-}
-
 }  // namespace
 
 void bind_attention(nb::module_& module) {
   module.def("attention", attend, nb::arg(), nb::arg(), nb::arg().none(), nb::arg() = false);
   module.def("attention_backward", attend_backward);
-  module.def("merge_attention_backward", merge_backward);
-  module.def("write_kv_cache", write);
-  module.def("merge_attention", merge);
 }
 
 }  // namespace gatherops::python

@@ -28,15 +28,15 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_C, module) {
   namespace python = gatherops::python;
   const nanobind::module_ torch = nanobind::module_::import_("torch");
+  nanobind::set_leak_warnings(false);  // torch keeps the ops, and so their OpDefs, to the end.
   python::connect_tensors(torch);
   python::connect_threads(torch);
   nanobind::register_exception_translator(python::translate);
   module.attr("version") = GATHEROPS_VERSION;
   module.def("all_plain", python::all_plain);
   module.def("same_bytes", python::same_bytes);
-  python::bind_deform_attn(module);
+  python::bind_op_defs(module);
   python::bind_attention(module);
-  python::bind_rope(module);
   python::bind_sparse(module);
   python::bind_tools(module);
 }

@@ -1,6 +1,5 @@
 #include "gatherops/sparse.h"
 
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
@@ -80,9 +79,9 @@ nb::tuple map_from_pairs(nb::handle in_rows, nb::handle out_rows, nb::handle tap
                     map.outputs.order, map.outputs.own, map.outputs.other);
 }
 
-/// The tensors do not say how the taps are arranged. A weight does, and pooling does not care.
+/// The tensors do not say how the taps are arranged. A weight does.
 sparse::KernelMap borrow_map(const Borrower& borrow, const nb::tuple& tensors,
-                             const Dims& kernel_size = {}) {
+                             const Dims& kernel_size) {
   const auto at = [&](std::size_t i) { return borrow("kmap", tensors[i]); };
   return sparse::map_of({at(0), at(1), at(2), at(3), at(4), at(5), at(6)}, kernel_size);
 }
@@ -144,40 +143,6 @@ void conv_backward(nb::handle features, nb::handle weight, const nb::tuple& kmap
       [&](const Context& context) { sparse::conv_backward(context, x, w, map, incoming, wanted); });
 }
 
-void pool(nb::handle features, bool maximum, const nb::tuple& kmap, nb::handle output) {
-  const Borrower borrow(maximum ? "sparse.max_pool" : "sparse.avg_pool");
-  const TensorView x = borrow("features", features);
-  const sparse::KernelMap map = borrow_map(borrow, kmap);
-  const MutableTensorView out = borrow("output", output);
-  borrow.run([&](const Context& context) {
-    (maximum ? sparse::max_pool : sparse::avg_pool)(context, x, map, out);
-  });
-}
-
-void pool_backward(nb::handle max_of, const nb::tuple& kmap, nb::handle grad_output,
-                   nb::handle grad_features) {
-  const Borrower borrow(max_of.is_none() ? "sparse.avg_pool_backward" : "sparse.max_pool_backward");
-  const auto x = borrow.unless_none("features", max_of);
-  const sparse::KernelMap map = borrow_map(borrow, kmap);
-  const TensorView incoming = borrow("grad_output", grad_output);
-  const MutableTensorView gradient = borrow("grad_features", grad_features);
-  borrow.run([&](const Context& context) {
-    x ? sparse::max_pool_backward(context, *x, map, incoming, gradient)
-      : sparse::avg_pool_backward(context, map, incoming, gradient);
-  });
-}
-
-nb::tuple voxelize(nb::handle points, const std::array<double, 3>& voxel_size,
-                   const std::array<double, 6>& point_range, std::optional<Index> max_points,
-                   std::optional<Index> max_voxels) {
-  const Borrower borrow("voxelize");
-  const TensorView view = borrow("points", points);
-  const sparse::Voxels voxels = borrow.run([&](const Context& context) {
-    return sparse::voxelize(context, view, {voxel_size, point_range, max_points, max_voxels});
-  });
-  return objects_of(voxels.features, voxels.coords, voxels.counts, voxels.point_to_voxel);
-}
-
 }  // namespace
 
 void bind_sparse(nb::module_& module) {
@@ -190,9 +155,6 @@ void bind_sparse(nb::module_& module) {
   module.def("sparse_conv", conv, any, any, optional, optional, any, any, optional, any);
   module.def("sparse_tiles", tiles);
   module.def("sparse_conv_backward", conv_backward, any, any, any, optional, any, any);
-  module.def("sparse_pool", pool);
-  module.def("sparse_pool_backward", pool_backward, optional, any, any, any);
-  module.def("voxelize", voxelize, any, any, any, optional, optional);
 }
 
 }  // namespace gatherops::python

@@ -1,7 +1,6 @@
 #include "tensors.h"
 
 #include <cstring>
-
 #include <string>
 
 #include "exchange.h"
@@ -35,6 +34,9 @@ bool all_plain(const nb::tuple& inputs, bool gradients_matter) {
   for (const nb::handle input : inputs) {
     if (!input.type().is(tensor_type)) {
       if (is_tensor(input)) return false;
+      if (nb::isinstance<nb::tuple>(input) &&
+          !all_plain(nb::borrow<nb::tuple>(input), gradients_matter))
+        return false;
     } else if (nb::cast<bool>(input.attr(is_neg)()) ||
                (gradients_matter && nb::cast<bool>(input.attr(requires_grad)))) {
       return false;

@@ -12,8 +12,8 @@ namespace gatherops::python {
 /// Call once, before any Borrower.
 void connect_tensors(const nb::module_& torch);
 
-/// Whether every tensor among `inputs` is just its memory: no subclass, no lazy negation, and no
-/// need of a gradient if `gradients_matter`.
+/// Whether every tensor in `inputs`, at any depth, is just its memory: no subclass, no lazy
+/// negation, and no need of a gradient if `gradients_matter`.
 bool all_plain(const nb::tuple& inputs, bool gradients_matter);
 
 /// Whether two contiguous CPU tensors of one shape and dtype hold the same bytes.

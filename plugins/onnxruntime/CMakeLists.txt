@@ -1,9 +1,8 @@
 # It holds its own copy of the kernels and links nothing of ONNX Runtime, so one file deploys it.
-gatherops_find_onnxruntime(onnxruntime_headers)
-
-add_library(gatherops_onnxruntime MODULE node.cc operators.cc register.cc)
+add_library(gatherops_onnxruntime MODULE described_nodes.cc node.cc operators.cc register.cc)
 gatherops_warnings(gatherops_onnxruntime)
-target_include_directories(gatherops_onnxruntime PRIVATE "${PROJECT_SOURCE_DIR}/include")
+target_include_directories(gatherops_onnxruntime PRIVATE "${PROJECT_SOURCE_DIR}/include"
+                                                         "${PROJECT_SOURCE_DIR}/src")
 target_include_directories(gatherops_onnxruntime SYSTEM PRIVATE ${onnxruntime_headers})
 target_link_libraries(gatherops_onnxruntime PRIVATE gatherops_static)
 if(gatherops_has_cuda)

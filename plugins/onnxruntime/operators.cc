@@ -4,43 +4,11 @@
 #include "operators.h"
 
 #include <algorithm>
-#include <array>
+
+#include "frontend/op_def.h"
 
 namespace gatherops::ort {
 namespace {
-
-/// The size of an axis; or 0 for a tensor that lacks it, which the library then refuses.
-std::int64_t size_at(const TensorView& view, int axis) {
-  if (axis < 0) axis += view.rank();
-  return axis >= 0 && axis < view.rank() ? view.shape()[axis] : 0;
-}
-
-MutableTensorView sampled_output(const Run& run, const TensorView& value,
-                                 const TensorView& points) {
-  return run.output(0,
-                    {size_at(value, 0), size_at(points, 1), size_at(value, 2) * size_at(value, 3)});
-}
-
-Kernel deform_attn_node(const Attributes& attributes) {
-  const auto counts = attributes.integers("points_per_level");
-  const auto mode = attributes.flag("discrete") ? SamplingMode::kDiscrete : SamplingMode::kBilinear;
-  return [=](const Run& run) {
-    const TensorView value = run.input(0);
-    const TensorView locations = run.input(1);
-    deform_attn(run.context(), value, run.input(3), locations, run.input(2),
-                sampled_output(run, value, locations), {run.optional_input(4), counts, mode});
-  };
-}
-
-Kernel fused_deform_attn_node(const Attributes& attributes) {
-  return [counts = attributes.integers("points_per_level")](const Run& run) {
-    const TensorView value = run.input(0);
-    const TensorView offsets = run.input(2);
-    fused_deform_attn(run.context(), value, run.input(5), run.input(1), offsets, run.input(3),
-                      sampled_output(run, value, offsets),
-                      {run.optional_input(6), counts, run.numbers<double>(4, 1)[0]});
-  };
-}
 
 Dims dims_of(const Attributes& attributes, const char* name, const Dims& fallback = {}) {
   const auto values = attributes.integers(name);
@@ -91,7 +59,7 @@ Kernel map_from_pairs_node(const Attributes& attributes) {
   };
 }
 
-sparse::KernelMap map_at(const Run& run, std::size_t first, const Dims& kernel_size = {}) {
+sparse::KernelMap map_at(const Run& run, std::size_t first, const Dims& kernel_size) {
   const auto at = [&](std::size_t i) { return run.input(first + i); };
   return sparse::map_of({at(0), at(1), at(2), at(3), at(4), at(5), at(6)}, kernel_size);
 }
@@ -109,42 +77,12 @@ Kernel conv_node(const Attributes& attributes) {
   };
 }
 
-Kernel pool_node(const Attributes& attributes) {
-  const auto pool = attributes.flag("maximum") ? sparse::max_pool : sparse::avg_pool;
-  return [pool](const Run& run) {
-    const TensorView features = run.input(0);
-    const sparse::KernelMap map = map_at(run, 1);
-    pool(run.context(), features, map, run.output(0, {map.num_out(), size_at(features, -1)}));
-  };
-}
-
-Kernel voxelize_node(const Attributes& attributes) {
-  const sparse::VoxelizeOptions limits{.max_points = attributes.integer("max_points"),
-                                       .max_voxels = attributes.integer("max_voxels")};
-  return [limits](const Run& run) {
-    sparse::VoxelizeOptions options = limits;
-    std::ranges::copy(run.numbers<double>(1, 3), options.voxel_size.begin());
-    std::ranges::copy(run.numbers<double>(2, 6), options.point_range.begin());
-    const sparse::Voxels voxels = sparse::voxelize(run.context(), run.input(0), options);
-    run.copy_to_output(0, voxels.features);
-    run.copy_to_output(1, voxels.coords);
-    run.copy_to_output(2, voxels.counts);
-    run.copy_to_output(3, voxels.point_to_voxel);
-  };
-}
-
-constexpr std::array<Operator, 7> kOperators{{
-    {"DeformAttn", "Fxxhh", 4, "F", deform_attn_node},
-    {"FusedDeformAttn", "Fxxxhhh", 6, "F", fused_deform_attn_node},
-    {"KernelMap", "Chxx", 2, "liiiCiC", kernel_map_node},
-    {"MapFromPairs", "Cxxh", 4, "liiiiii", map_from_pairs_node},
-    {"SparseConv", "Fxliiiiiixx", 9, "F", conv_node},
-    {"SparsePool", "Fliiiiii", 8, "F", pool_node},
-    {"Voxelize", "Fhh", 3, "Fiil", voxelize_node},
-}};
-
 }  // namespace
 
-std::span<const Operator> operators() { return kOperators; }
+std::vector<Operator> map_and_conv_operators() {
+  return {{"KernelMap", "Chxx", 2, "liiiCiC", kernel_map_node},
+          {"MapFromPairs", "Cxxh", 4, "liiiiii", map_from_pairs_node},
+          {"SparseConv", "Fxliiiiiixx", 9, "F", conv_node}};
+}
 
 }  // namespace gatherops::ort

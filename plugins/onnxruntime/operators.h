@@ -1,6 +1,7 @@
 #pragma once
 
-#include <string_view>
+#include <functional>
+#include <string>
 #include <vector>
 
 #include "node.h"
@@ -16,12 +17,17 @@ namespace gatherops::ort {
 /// The inputs from `required` on are optional.
 struct Operator {
   const char* name;
-  std::string_view inputs;
+  std::string inputs;
   std::size_t required;
-  std::string_view outputs;
-  Kernel (*create)(const Attributes&);
+  std::string outputs;
+  std::function<Kernel(const Attributes&)> create;
 };
 
-std::span<const Operator> operators();
+/// Those that follow from an OpDef.
+std::vector<Operator> described_operators();
+
+/// Those that differ from their torch ops: two kinds of map share a node, and so do two
+/// convolutions.
+std::vector<Operator> map_and_conv_operators();
 
 }  // namespace gatherops::ort

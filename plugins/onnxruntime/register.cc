@@ -30,8 +30,8 @@ struct Node {
 /// One operator, for one type on one execution provider.
 class Registration : public OrtCustomOp {
  public:
-  Registration(const Operator& op, ONNXTensorElementDataType type, bool on_gpu)
-      : OrtCustomOp{}, op_(op), type_(type), on_gpu_(on_gpu) {
+  Registration(Operator op, ONNXTensorElementDataType type, bool on_gpu)
+      : OrtCustomOp{}, op_(std::move(op)), type_(type), on_gpu_(on_gpu) {
     version = kApiVersion;
     describe_tensors();
     GetName = [](Self self) { return of(self).op_.name; };
@@ -101,7 +101,9 @@ OrtCustomOpDomain* new_domain() {
   static auto& registrations = *new std::deque<Registration>();
   OrtCustomOpDomain* domain = nullptr;
   check(api->CreateCustomOpDomain("gatherops", &domain));
-  for (const Operator& op : operators()) {
+  std::vector<Operator> operators = described_operators();
+  for (Operator& op : map_and_conv_operators()) operators.push_back(std::move(op));
+  for (const Operator& op : operators) {
     for (const ONNXTensorElementDataType type : op.inputs[0] == 'F' ? floats : indices) {
       check(api->CustomOpDomain_Add(domain, &registrations.emplace_back(op, type, false)));
       if (kHasCuda)

@@ -1,15 +1,18 @@
 """Fast gather-bound operators for PyTorch."""
 
-from gatherops import _C, compat, onnx, sparse
+from gatherops import _C, compat, lidar, onnx, sparse
+from gatherops._devices import cpu_backend, cuda_refusal
 from gatherops._ops.attention.functions import attention, paged_attention, varlen_attention
+from gatherops._ops.attention.merge import merge_attention
 from gatherops._ops.deform_attn.fused import fused_deform_attn
 from gatherops._ops.deform_attn.plain import deform_attn
-from gatherops._ops.kv_cache import merge_attention, write_kv_cache
+from gatherops._ops.kv_cache import write_kv_cache
 from gatherops._ops.rope.rotation import apply_rope, rope, rope_
 from gatherops._ops.rope.table import rope_table
 from gatherops._patching import transformers_attention as _transformers_attention
 from gatherops._patching.patch import Patch, patch
-from gatherops._stored import module_paths
+from gatherops._public import name_publicly
+from gatherops._stored import module_paths, op_names
 from gatherops._torch import flops
 
 __version__ = _C.version
@@ -18,8 +21,11 @@ __all__ = [
     "apply_rope",
     "attention",
     "compat",
+    "cpu_backend",
+    "cuda_refusal",
     "deform_attn",
     "fused_deform_attn",
+    "lidar",
     "merge_attention",
     "onnx",
     "paged_attention",
@@ -32,6 +38,8 @@ __all__ = [
     "write_kv_cache",
 ]
 
+name_publicly(__name__)
 module_paths.register()
+op_names.register()
 flops.register()
 _transformers_attention.register()

@@ -1,26 +1,31 @@
 """`python -m gatherops info | check | bench | run`."""
 
 import argparse
+import importlib
 import signal
 import sys
 from collections.abc import Sequence
 
 from gatherops import _C
-from gatherops._cli import check, info, run
-from gatherops._cli.bench import command as bench
+
+# Each command's module in `_cli`, and what it does.
+_COMMANDS = {
+    "info": ("info", "show what is built and chosen, and list the kernels"),
+    "check": ("check", "test every kernel against the reference"),
+    "bench": ("bench.command", "time the operators beside installed peers"),
+    "run": ("run", "run a program on the drop-ins, unedited"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
     parser = argparse.ArgumentParser(prog="python -m gatherops")
     commands = parser.add_subparsers(required=True, dest="command")
-    describing = commands.add_parser(
-        "info", help="show what is built and chosen, and list the kernels"
-    )
-    describing.set_defaults(run=lambda _: info.run())
-    check.configure(commands.add_parser("check", help="test every kernel against the reference"))
-    bench.configure(commands.add_parser("bench", help="time gatherops beside installed peers"))
-    run.configure(commands.add_parser("run", help="run a program on the drop-ins, unedited"))
+    for name, (module, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if arguments[:1] == [name]:  # The others are not imported.
+            importlib.import_module(f"gatherops._cli.{module}").configure(command)
     options = parser.parse_args(arguments)
     try:
         _C.current_backend()

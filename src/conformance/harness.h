@@ -13,6 +13,7 @@
 #include "gatherops/context.h"
 
 // Runs a call on every back end against the reference. An operator joins by adding a Suite.
+#include "registry/operators.h"
 
 namespace gatherops::conformance {
 
@@ -57,27 +58,14 @@ struct Suite {
   bool only_for_gpus = false;
 };
 
-Suite deform_attn_suite();
-Suite deform_attn_backward_suite();
-Suite fused_deform_attn_suite();
-Suite dense_deform_attn_suite();
-Suite attention_suite();
-Suite varlen_attention_suite();
-Suite paged_attention_suite();
-Suite narrow_cache_suite();
-Suite attention_backward_suite();
+#define GATHEROPS_DECLARE_SUITES(name) std::vector<Suite> name##_suites();
+GATHEROPS_FOR_EACH_OPERATOR(GATHEROPS_DECLARE_SUITES)
+#undef GATHEROPS_DECLARE_SUITES
+
+// The emulator runs Hopper's kernels on these.
+Suite aligned_attention_suite();
 Suite long_attention_suite();
 Suite long_attention_backward_suite();
-Suite merge_attention_suite();
-Suite write_kv_cache_suite();
-Suite rope_suite();
-Suite rope_table_suite();
-Suite aligned_attention_suite();
-Suite kernel_map_suite();
-Suite sparse_conv_suite();
-Suite tiled_conv_suite();
-Suite sparse_pool_suite();
-Suite voxelize_suite();
 
 struct Operator {
   std::string_view name;  ///< Its folder in src/ops.
@@ -85,18 +73,9 @@ struct Operator {
 };
 
 inline std::vector<Operator> all_operators() {
-  return {{"deform_attn",
-           {deform_attn_suite(), deform_attn_backward_suite(), fused_deform_attn_suite(),
-            dense_deform_attn_suite()}},
-          {"attention",
-           {attention_suite(), varlen_attention_suite(), paged_attention_suite(),
-            merge_attention_suite(), write_kv_cache_suite(), aligned_attention_suite(),
-            narrow_cache_suite(), attention_backward_suite(), long_attention_suite(),
-            long_attention_backward_suite()}},
-          {"rope", {rope_suite(), rope_table_suite()}},
-          {"sparse",
-           {kernel_map_suite(), sparse_conv_suite(), tiled_conv_suite(), sparse_pool_suite(),
-            voxelize_suite()}}};
+#define GATHEROPS_LIST_SUITES(name) {#name, name##_suites()},
+  return {GATHEROPS_FOR_EACH_OPERATOR(GATHEROPS_LIST_SUITES)};
+#undef GATHEROPS_LIST_SUITES
 }
 
 inline std::vector<Suite> all_suites() {

@@ -36,3 +36,12 @@ bool all_aligned(const Views&... views) {
 #else
 #define GATHEROPS_CUDA_KERNEL GATHEROPS_KERNEL
 #endif
+
+// So does one without sm_90, for Hopper's kernels.
+#ifdef GATHEROPS_WITHOUT_SM90
+#define GATHEROPS_SM90_KERNEL(chooser, entry) .name = #entry, .run = nullptr
+#define GATHEROPS_HAS_SM90 false
+#else
+#define GATHEROPS_SM90_KERNEL GATHEROPS_CUDA_KERNEL
+#define GATHEROPS_HAS_SM90 true
+#endif

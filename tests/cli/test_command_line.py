@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from benchmarks import __main__ as benchmarks
 
 import gatherops
 from gatherops import _C
@@ -24,7 +25,7 @@ def test_import_brings_no_optional_package():
     """
     added = run_python(code=program).stdout.split()
     packages = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
-    assert packages <= {"gatherops", "torch"}
+    assert packages <= {"gatherops", "torch", "wrapt"}
     assert "torch._dynamo" not in added
 
 
@@ -33,12 +34,14 @@ def test_info_shows_the_fastest_back_end():
     assert f"back end   {_C.available_backends()[0]}\n" in output
 
 
+@pytest.mark.slow
 def test_gatherops_simd_forces_a_back_end():
     baseline = _C.available_backends()[-2]
     output = run_python("-m", "gatherops", "info", GATHEROPS_SIMD=baseline.upper()).stdout
     assert f"back end   {baseline}\n" in output
 
 
+@pytest.mark.slow
 def test_an_unknown_gatherops_simd_lists_the_choices():
     process = run_python("-m", "gatherops", "info", status=2, GATHEROPS_SIMD="mmx")
     assert "GATHEROPS_SIMD must name a back end" in process.stderr
@@ -55,14 +58,15 @@ def test_check_covers_every_back_end_and_kernel(capsys):
         assert all(([suite, x] in lines) != only_for_gpus for x in _C.available_backends())
 
 
+@pytest.mark.slow
 def test_a_case_that_never_ends_fails_the_check():
     program = (
-        "import threading; from gatherops import _check, __main__;"
-        "_check._run_case = lambda *_: threading.Event().wait();"
+        "import threading; from gatherops import __main__; from gatherops._cli import check;"
+        "check._run_case = lambda *_: threading.Event().wait();"
         "__main__.main(['check', '--operator', 'rope', '--time-limit', '0.1'])"
     )
     process = run_python("-c", program, status=1)
-    assert "FAILED: case 0 of rope on cpu did not finish in 0.1 s" in process.stdout
+    assert "Timeout (0:00:00.1" in process.stderr
 
 
 def test_check_takes_one_operator(capsys):
@@ -80,7 +84,7 @@ def test_a_benchmark_that_is_cut_short_keeps_its_results(monkeypatch, tmp_path):
         Case("first", lambda: Work(lambda: [torch.ones(3)], [], 1, 1)),
         Case("next", interrupt),
     ]
-    monkeypatch.setattr(command, "all_cases", lambda scan: cases)
+    monkeypatch.setattr(command, "all_cases", lambda *_: cases)
     monkeypatch.setattr(measure, "keep_freed_memory", lambda: True)
     monkeypatch.setattr(measure, "measure_limits", lambda _: measure.Limits(1e9, 1e9))
     with contextlib.suppress(KeyboardInterrupt):
@@ -96,6 +100,7 @@ def test_check_fails_when_a_case_does(monkeypatch, capsys):
     assert "deform_attn: planted" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_bench_prints_a_table_and_writes_json(tmp_path):
     options = ["--rounds", "1", "--memory", "--json", tmp_path / "out.json"]
     peers = ["bfloat16", "transformers", "grid_sample"]
@@ -120,7 +125,7 @@ def test_bench_leaves_out_missing_broken_and_wrong_peers(monkeypatch, capsys):
         Contender("right", lambda: right),
     ]
     monkeypatch.setattr(
-        command, "all_cases", lambda scan: [Case("toy", lambda: Work(right, contenders, 1, 1))]
+        command, "all_cases", lambda *_: [Case("toy", lambda: Work(right, contenders, 1, 1))]
     )
     monkeypatch.setattr(measure, "keep_freed_memory", lambda: True)
     monkeypatch.setattr(measure, "measure_limits", lambda _: measure.Limits(1e9, 1e9))
@@ -144,7 +149,7 @@ def test_bench_charts_the_fastest_true_peer(monkeypatch, tmp_path):
     ]
     seconds = {"gatherops": 2, "slow": 9, "quick": 5, "variant": 1, "yardstick": 1, "1 thread": 3}
     case = Case("toy", lambda: Work(ones, contenders, 1, 1), by_default=False)
-    monkeypatch.setattr(command, "all_cases", lambda scan: [case])
+    monkeypatch.setattr(command, "all_cases", lambda *_: [case])
     monkeypatch.setattr(measure, "keep_freed_memory", lambda: True)
     monkeypatch.setattr(measure, "measure_limits", lambda _: measure.Limits(1e9, 1e9))
     monkeypatch.setattr(measure, "median_seconds", lambda calls, _: {n: seconds[n] for n in calls})
@@ -155,7 +160,7 @@ def test_bench_charts_the_fastest_true_peer(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", ["prompt-4/float32", "decode-1x4/float32"])
 def test_a_patched_models_benchmark_agrees_with_stock_call_after_call(name):
-    (case,) = (case for case in command.all_cases() if case.name == f"model/smollm2/{name}")
+    (case,) = (case for case in benchmarks.all_cases() if case.name == f"model/smollm2/{name}")
     work = case.build()
     with counted_ops() as counts:
         first = work.ours()
@@ -189,3 +194,22 @@ def test_cmake_pip_info_and_the_changelog_share_one_version(capsys):
     assert importlib.metadata.version("gatherops") == version
     assert f'"{version}"' in (ROOT / "include" / "gatherops" / "version.h").read_text()
     assert re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
+
+
+def test_run_imports_no_other_command():
+    program = """
+        import contextlib, sys
+        from gatherops.__main__ import main
+        with contextlib.suppress(SystemExit):
+            main(["run", "--help"])
+        print(*(name for name in sys.modules if name.startswith("gatherops._cli.")))
+    """
+    assert run_python(code=program).stdout.splitlines()[-1] == "gatherops._cli.run"
+
+
+def test_a_checkouts_benchmarks_add_other_runtimes():
+    def peers(cases):
+        (case,) = (case for case in cases if case.name == "rope/1-tokens/float32")
+        return {contender.name for contender in case.build().contenders}
+
+    assert peers(benchmarks.all_cases()) - peers(command.all_cases()) == {"onnxruntime", "openvino"}

@@ -43,6 +43,7 @@ def test_the_trace_has_a_line_for_each_call_and_follows_the_preference():
     assert "gatherops" not in run_python(code=PROGRAM, GATHEROPS_TRACE="0").stderr
 
 
+@pytest.mark.slow
 def test_an_unknown_name_is_repeated_with_the_known_ones():
     message = f"known kernels ({', '.join(kernel.name for kernel in KERNELS)}), got 'flash'"
     for arguments, status in [(["-c", "if 1:" + PROGRAM], 1), (["-m", "gatherops", "info"], 2)]:
@@ -88,7 +89,7 @@ def test_bench_times_kernels_side_by_side(monkeypatch, tmp_path, capsys):
         return dict.fromkeys(calls, 1.0)
 
     case = Case("in place", lambda: rope.build(3, "float32"))
-    monkeypatch.setattr(command, "all_cases", lambda scan: [case])
+    monkeypatch.setattr(command, "all_cases", lambda *_: [case])
     monkeypatch.setattr(measure, "keep_freed_memory", lambda: True)
     monkeypatch.setattr(measure, "measure_limits", lambda _: measure.Limits(1e9, 1e9))
     monkeypatch.setattr(measure, "median_seconds", median_seconds)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from pypcd4 import Encoding, PointCloud
 
-from gatherops._cli.bench import lidar
+from gatherops import lidar
 
 POINTS = np.random.default_rng(0).uniform((-50, -50, -2, 0), (50, 50, 1, 1), (840, 4)).astype("f4")
 RINGS = np.c_[POINTS, np.arange(840) % 32].astype("f4")

@@ -4,10 +4,12 @@ Usage: spconv_program.py real|ours OUTPUT [FILE_WITH_STATE]
 """
 
 import sys
+from pathlib import Path
 
 import torch
 from torch import nn
 
+sys.path.append(str(Path(__file__).parents[2]))
 if sys.argv[1] == "ours":
     import gatherops
 
@@ -15,10 +17,9 @@ if sys.argv[1] == "ours":
 
 import cumm.tensorview as tv
 import spconv.pytorch as spconv
+from benchmarks.sparse_networks import MinkUNet, second, sorted_features
 from spconv.pytorch.utils import PointToVoxel, gather_features_by_pc_voxel_id
 from spconv.utils import Point2VoxelCPU3d
-
-from gatherops._cli.bench.sparse_networks import MinkUNet, second, sorted_features
 
 torch.set_num_threads(1)  # spconv's threads race.
 if sys.argv[1] == "real":

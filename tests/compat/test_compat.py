@@ -58,7 +58,7 @@ def test_mmcvs_extension_fills_its_buffers_and_names_an_operator_that_it_lacks()
 
 def test_mmcvs_function_casts_the_points_for_the_value():
     value, *tables, locations, weights = five_arguments(make_problem())
-    apply = compat.MultiScaleDeformableAttnFunction.apply
+    apply = compat.mmcv.MultiScaleDeformableAttnFunction.apply
     expected = apply(value, *tables, locations, weights.half().float(), 64)
     assert torch.equal(apply(value, *tables, locations.double(), weights.half(), 64), expected)
 
@@ -91,7 +91,7 @@ def test_extension_inside_a_callers_function_under_autocast():
     [
         lambda *five: imported("mx_driving").multi_scale_deformable_attn(*five),
         lambda *five: compat.mmcv.MultiScaleDeformableAttnFunction.apply(*five, IM2COL_STEP),
-        lambda *five: compat.multi_scale_deformable_attn_pytorch(*five[:2], *five[3:]),
+        lambda *five: compat.mmcv.multi_scale_deformable_attn_pytorch(*five[:2], *five[3:]),
     ],
     ids=["mx_driving", "mmcv function", "mmcv pytorch"],
 )
@@ -159,9 +159,9 @@ def test_a_version_is_never_guessed(name, version, message):
 def test_mx_driving_and_mmcv_cast_the_points_to_suit_the_value():
     value, shapes, starts, *points = five_arguments(make_problem())
     narrow = [x.half() for x in points]
-    expected = compat.multi_scale_deformable_attn_pytorch(
+    expected = compat.mmcv.multi_scale_deformable_attn_pytorch(
         value, shapes, *(x.float() for x in narrow)
     )
-    assert compat.multi_scale_deformable_attn_pytorch(value, shapes, *narrow).equal(expected)
+    assert compat.mmcv.multi_scale_deformable_attn_pytorch(value, shapes, *narrow).equal(expected)
     sample = imported("mx_driving").multi_scale_deformable_attn
     assert sample(value, shapes, starts, *narrow).equal(expected)

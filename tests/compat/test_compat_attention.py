@@ -195,11 +195,11 @@ def test_vllm_offset_inverse_and_any_table(inverse, table_dtype):
     positions = torch.randint(20, (5,))
     cos, sin = table[positions].chunk(2, -1)
     expected = torch.cat([q[..., :6], rope_formula(q[..., 6:], cos, -sin if inverse else sin)], -1)
-    compat.rotary_embedding(positions, q, None, 16, table, True, 6, inverse)
+    compat.vllm.rotary_embedding(positions, q, None, 16, table, True, 6, inverse)
     assert_close(q, expected)
     for bad_positions, offset in ((positions + 20, 6), (positions - 20, 6), (positions, 10)):
         with pytest.raises(ValueError, match="rope: "):
-            compat.rotary_embedding(bad_positions, q, None, 16, table, True, offset, inverse)
+            compat.vllm.rotary_embedding(bad_positions, q, None, 16, table, True, offset, inverse)
     assert_close(q, expected)
 
 
@@ -213,11 +213,11 @@ def test_vllm_rotary_embedding(is_neox, leading):
     expected[..., :6, :] = rope_formula(
         heads[..., :6, :], *table[positions].chunk(2, -1), not is_neox
     )
-    compat.rotary_embedding(positions, fused[..., :48], heads[..., 3:5, :], 16, table, is_neox)
+    compat.vllm.rotary_embedding(positions, fused[..., :48], heads[..., 3:5, :], 16, table, is_neox)
     compat.vllm.rotary_embedding(positions, fused[..., 80:96], None, 16, table, is_neox)
     assert_close(heads, expected)
     with pytest.raises(ValueError, match="query must have heads of 15"):
-        compat.rotary_embedding(positions, fused, None, 15, table, is_neox)
+        compat.vllm.rotary_embedding(positions, fused, None, 15, table, is_neox)
 
 
 def test_any_negative_side_means_no_window():

@@ -1,19 +1,9 @@
 gatherops_find_googletest()
 
 # Built only on request, so that an editable install does not wait for it.
-add_executable(gatherops_tests EXCLUDE_FROM_ALL
-  attention_test.cc
-  c_api_test.cc
-  checker_test.cc
-  chooser_test.cc
-  concurrency_test.cc
-  conformance_test.cc
-  context_test.cc
-  deform_attn_test.cc
-  element_test.cc
-  harness_test.cc
-  overlap_test.cc
-  sparse_test.cc)
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
+list(FILTER test_sources EXCLUDE REGEX "/(cuda_|emulator_|fragments_)[^/]*$")  # These come below.
+add_executable(gatherops_tests EXCLUDE_FROM_ALL ${test_sources})
 gatherops_internal(gatherops_tests)
 # Optimising would take longer than it saves.
 target_compile_options(gatherops_tests PRIVATE -O0)
@@ -91,7 +81,7 @@ if(NOT CMAKE_CROSSCOMPILING AND NOT GATHEROPS_SANITIZE)
   gatherops_internal(gatherops_shared_example)
   target_link_libraries(gatherops_shared_example PRIVATE gatherops_shared)
   add_dependencies(gatherops_tests gatherops gatherops_shared_example)
-  if(GATHEROPS_ONNXRUNTIME)
+  if(TARGET gatherops_onnxruntime)
     add_dependencies(gatherops_tests gatherops_onnxruntime)
   endif()
   add_test(NAME SharedLibrary.RunsTheExample COMMAND gatherops_shared_example)

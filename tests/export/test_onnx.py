@@ -18,6 +18,7 @@ import gatherops
 import tiny_detectors
 from deform_attn_oracle import make_problem
 from gatherops import sparse
+from gatherops._ops.sparse.kernel_map import map_tensors
 from gatherops.compat._spconv import pytorch as spconv
 from helpers import assert_same_bits, needs_torch, sweep
 from sparse_oracle import random_coords
@@ -238,7 +239,7 @@ def test_voxels_and_every_other_kind_of_map():
 
 def test_a_map_that_a_graph_has_spoilt_is_refused():
     kmap = sparse.kernel_map(random_coords(20, GRID), GRID, 3, submanifold=True)
-    tensors = [torch.randn(20, 2), *(x.clone() for x in sparse._kernel_map.map_tensors("", kmap))]
+    tensors = [torch.randn(20, 2), *(x.clone() for x in map_tensors("", kmap))]
     run = session_of(
         export(lambda x, *rest: torch.ops.gatherops.sparse_pool(x, True, *rest), tensors, [()] * 8)
     )

@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from entry_points import ENTRY_POINTS
 from helpers import laid_out, run_python
+from samples import all_samples
 
-every_entry_point = pytest.mark.parametrize("name", ENTRY_POINTS)
+SAMPLES = all_samples()
+every_sample = pytest.mark.parametrize("name", SAMPLES)
 INTEGERS = (0, -1, 2, 2**40, 2**62 - 1, -(2**62) + 1, 2**63, 2**70)
 STRANGERS = (None, "text", 1.5, math.nan, math.inf, -0.5, (), [[1]])
 
@@ -24,7 +25,7 @@ def with_element(tensor, place, value):
     return changed
 
 
-def spoilt_tensors(x):
+def corrupt_tensors(x):
     yield from (None, 3, [1.0], x.numpy(), x.to("meta"), x.to_sparse(), x[None], x[..., None], x[0])
     yield from (x.flatten()[0], x.flatten(), x[(None,) * 8], x.transpose(0, -1))
     for axis in range(x.dim()):
@@ -42,28 +43,28 @@ def spoilt_tensors(x):
         yield torch._neg_view(-x)
 
 
-def spoilt_values(value):
+def corrupt_values(value):
     if torch.is_tensor(value):
-        yield from spoilt_tensors(value)
+        yield from corrupt_tensors(value)
         return
     yield from (*INTEGERS, *STRANGERS)
     if isinstance(value, (list, tuple)):
         yield from (value[1:], [*value, value[0]])
-        yield from ([first, *value[1:]] for first in spoilt_values(value[0]))
+        yield from ([first, *value[1:]] for first in corrupt_values(value[0]))
 
 
 def changes_to(arguments):
-    """Each is (argument, number of its spoilt value), or (argument, the one that it aliases)."""
+    """Each is (argument, number of its corrupt value), or (argument, the one that it aliases)."""
     tensors = [key for key, value in arguments.items() if torch.is_tensor(value)]
     aliases = [(key, other) for key in tensors for other in tensors if key != other]
-    spoilt = [(key, n) for key, x in arguments.items() for n, _ in enumerate(spoilt_values(x))]
-    return aliases + spoilt
+    corrupt = [(key, n) for key, x in arguments.items() for n, _ in enumerate(corrupt_values(x))]
+    return aliases + corrupt
 
 
 def apply(changes, arguments):
     fresh = {key: x.clone() if torch.is_tensor(x) else x for key, x in arguments.items()}
     return fresh | {
-        key: fresh[how] if isinstance(how, str) else list(spoilt_values(fresh[key]))[how]
+        key: fresh[how] if isinstance(how, str) else list(corrupt_values(fresh[key]))[how]
         for key, how in changes
     }
 
@@ -91,7 +92,7 @@ def is_clear(error):
 
 def check(name, changes):
     """Returns whether the call was accepted."""
-    call, oracle, sound = ENTRY_POINTS[name]
+    call, oracle, sound, _ = SAMPLES[name]
     arguments = apply(changes, sound)
     before = {key: exact_copy(x) for key, x in arguments.items()}
     try:
@@ -114,24 +115,24 @@ def check(name, changes):
     return True
 
 
-@every_entry_point
-def test_one_spoilt_argument(name):
+@every_sample
+def test_one_corrupt_argument(name):
     assert check(name, [])
     accepted, failures = [], []
-    for change in changes_to(ENTRY_POINTS[name].arguments):
+    for change in changes_to(SAMPLES[name].arguments):
         try:
             accepted.append(check(name, [change]))
         except Exception as error:
-            spoilt = apply([change], ENTRY_POINTS[name].arguments)[change[0]]
-            shown = (spoilt.dtype, spoilt.shape) if hasattr(spoilt, "shape") else spoilt
+            corrupt = apply([change], SAMPLES[name].arguments)[change[0]]
+            shown = (corrupt.dtype, corrupt.shape) if hasattr(corrupt, "shape") else corrupt
             failures.append(f"{change} = {shown}: {error!r:.150}")
     assert not failures, "\n".join(failures)
     assert 0 < sum(accepted) < len(accepted)
 
 
-@every_entry_point
-def test_several_spoilt_arguments(name):
-    change = st.sampled_from(changes_to(ENTRY_POINTS[name].arguments))
+@every_sample
+def test_several_corrupt_arguments(name):
+    change = st.sampled_from(changes_to(SAMPLES[name].arguments))
 
     @settings(max_examples=40)
     @given(st.lists(change, min_size=2, max_size=3))

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from benchmarks.sparse_networks import MinkUNet, second
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
@@ -14,7 +15,6 @@ import tiny_language_models
 from attention_oracle import make_batch
 from deform_attn_oracle import make_problem
 from gatherops import sparse
-from gatherops._cli.bench.sparse_networks import MinkUNet, second
 from gatherops.compat._spconv import pytorch as spconv
 from helpers import assert_same_bits, counted_ops, run_python
 from sparse_oracle import random_coords

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +11,9 @@ from torch.utils.data import DataLoader
 
 import gatherops
 from deform_attn_oracle import make_problem
-from entry_points import ENTRY_POINTS
 from gatherops import sparse
 from helpers import ROOT, assert_same_bits, run_python
+from samples import all_samples
 from sparse_oracle import random_coords
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory figures")
@@ -23,7 +24,7 @@ def test_a_request_too_large_for_memory_raises_and_later_calls_work():
         import resource, psutil, pytest, torch, gatherops
         from gatherops import sparse
         from test_long_running import threaded_results
-        from support import assert_same_bits
+        from helpers import assert_same_bits
 
         def huge(*shape, dtype=torch.float32):
             return torch.zeros(shape[-1], dtype=dtype).expand(shape)
@@ -61,7 +62,7 @@ def test_a_request_too_large_for_memory_raises_and_later_calls_work():
                     call()
                 assert_same_bits(threaded_results(), expected)
     """
-    run_python(code=program, cwd=ROOT / "tests" / "python")
+    run_python(code=program, cwd=Path(__file__).parent, PYTHONPATH=str(ROOT / "tests" / "support"))
 
 
 def threaded_inputs():
@@ -148,7 +149,7 @@ def test_the_leak_check_sees_small_leaks():
 )
 @pytest.mark.slow
 def test_ten_thousand_calls_leak_nothing(name):
-    call, _, arguments = ENTRY_POINTS[name]
+    call, _, arguments, _ = all_samples()[name]
     arguments = {key: x.clone() if torch.is_tensor(x) else x for key, x in arguments.items()}
     assert not leaks(lambda: call(**arguments))
 

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.testing import assert_close
 
 import gatherops
 from gatherops._patching import attention_speed, transformers_attention, transformers_batching
-from helpers import counted_ops, run_python
+from helpers import ROOT, counted_ops, run_python
 from tiny_language_models import DECODERS, LAYERS, OTHER_ROTATIONS, build, prompts
 
 pytestmark = pytest.mark.usefixtures("_short_prompts_run_on_ours")
@@ -227,13 +226,13 @@ def test_a_pickle_opens_without_importing_gatherops_first(tmp_path):
     torch.save(patched("bert"), tmp_path / "model.pt")
     program = """
         import sys, torch
-        from support import counted_ops
+        from helpers import counted_ops
         model = torch.load(sys.argv[1], weights_only=False)
         with torch.no_grad(), counted_ops() as counts:
             model(torch.ones(1, 4, dtype=torch.long))
         assert counts["gatherops::attention"] == 2
     """
-    run_python(tmp_path / "model.pt", code=program, cwd=Path(__file__).parent)
+    run_python(tmp_path / "model.pt", code=program, cwd=ROOT / "tests" / "support")
 
 
 def test_a_patched_model_compiles_whole():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import gatherops
-from helpers import counted_ops, run_python, sweep
+from helpers import ROOT, counted_ops, run_python, sweep
 from tiny_detectors import FAMILIES, build, predictions
 
 PLAIN, FUSED = "gatherops::deform_attn", "gatherops::fused_deform_attn"
@@ -145,13 +145,13 @@ def test_pickles_open_in_a_fresh_process(tmp_path):
     torch.save(saved, tmp_path / "models.pt")
     program = """
         import sys, torch
-        from support import counted_ops
+        from helpers import counted_ops
         for model, inputs, layers in torch.load(sys.argv[1], weights_only=False):
             with counted_ops() as counts:
                 model(**inputs)
             assert sum(n for op, n in counts.items() if op.endswith("deform_attn")) == layers
     """
-    run_python(tmp_path / "models.pt", code=program, cwd=Path(__file__).parent)
+    run_python(tmp_path / "models.pt", code=program, cwd=ROOT / "tests" / "support")
 
 
 @every_entry_point

@@ -25,6 +25,8 @@ def cmake(*arguments, environment=None):
     [
         ("", CUDA_12, "", "80-real;90", None),
         ("", CUDA_13, "", "80-real;90;100-real;120-real", None),
+        ("", CUDA_12, "89-real", "89-real", None),
+        ("portable", CUDA_12, "89-real", "80-real;90", None),
         ("70;75-real;86;90a", CUDA_12, "", "86;90a", "75-real, as the kernels need sm_80"),
         ("90;120", CUDA_12, "", "90", "120, which this nvcc does not know"),
         ("native", CUDA_13, "75-real;86-real", "86-real", "need sm_80"),

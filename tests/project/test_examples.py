@@ -15,6 +15,7 @@ from tiny_language_models import build as build_language_model
 DETECT = ROOT / "examples" / "detect.py"
 
 
+@pytest.mark.slow
 def test_detect_compares_and_draws_with_a_checkpoint(tmp_path):
     build("deformable_detr")[0].save_pretrained(tmp_path)
     size = {"shortest_edge": 96, "longest_edge": 160}
@@ -31,12 +32,14 @@ def test_detect_compares_and_draws_with_a_checkpoint(tmp_path):
     assert (0, 255, 0) in [colour for _, colour in picture.getcolors(60_000)]
 
 
+@pytest.mark.slow
 def test_detect_names_a_photograph_that_it_cannot_read(tmp_path):
     (tmp_path / "notes.jpg").write_text("not a picture")
     process = run_python(DETECT, "notes.jpg", status=1, cwd=tmp_path)
     assert "Could not read the photograph notes.jpg" in process.stderr
 
 
+@pytest.mark.slow
 def test_generate_compares_tokens_with_a_checkpoint(tmp_path):
     build_language_model("llama", vocab_size=384).save_pretrained(tmp_path)
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)

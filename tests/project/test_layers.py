@@ -19,7 +19,7 @@ MAY_INCLUDE = {
     "cuda kernels": {"api", "core", "cuda", "call", "cuda kernels"},
     "frontend": HELPERS | {"frontend"},
     "registry": LIBRARY | {"registry"},
-    "entry": LIBRARY,
+    "entry": LIBRARY | {"registry"},
     "probes": HELPERS | {"frontend", "probes"},
     "conformance": HELPERS | {"frontend", "call", "registry", "conformance"},
 }

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 import torch
+from benchmarks import __main__ as benchmarks
 
-import api_reference
 from gatherops.__main__ import main
 from helpers import ROOT, snippets
 
@@ -30,10 +30,6 @@ def test_its_python_runs(page):
     assert process.exitcode == 0
 
 
-def test_the_api_reference_is_current():
-    assert api_reference.PAGE.read_text() == api_reference.text(), "run `make api-reference`"
-
-
 def test_its_commands_name_what_exists(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "docs").mkdir()
@@ -46,6 +42,8 @@ def test_its_commands_name_what_exists(tmp_path, monkeypatch):
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
         elif words[:4] == ["python", "-m", "gatherops", "bench"]:
             assert main([*words[3:], "--list"]) == 0, words
+        elif words[:3] == ["python", "-m", "benchmarks"]:
+            assert benchmarks.main([*words[3:], "--list"]) == 0, words
         assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
 
 

@@ -14,7 +14,16 @@ import gatherops
 from gatherops.compat import _install
 from helpers import ROOT
 
-MODULES = ["", ".sparse", ".sparse.nn", ".onnx", ".compat", ".compat.mmcv", ".compat.vllm"]
+MODULES = [
+    "",
+    ".sparse",
+    ".sparse.nn",
+    ".lidar",
+    ".onnx",
+    ".compat",
+    ".compat.mmcv",
+    ".compat.vllm",
+]
 C_HEADER = ROOT / "include" / "gatherops" / "c_api.h"
 OPERATORS = {"__init__", "__call__", "__add__", "__radd__", "__len__", "__getitem__"}
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")

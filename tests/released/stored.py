@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import gatherops
 import interface
+import samples
 import tiny_detectors
 import tiny_language_models
 import upstream_layers
@@ -202,9 +203,16 @@ def _save_program(model, inputs, path):
 
 
 def write(folder):
-    for part in (networks, patched_models, graphs, other_models, sparse_tensors, references):
+    for part in (networks, patched_models, graphs, other_models, sparse_tensors, references, ops):
         torch.manual_seed(0)
         part(folder)
+
+
+def ops(folder):
+    calls = samples.op_calls()
+    torch.save(
+        {name: (x, samples.outcome(name, x)) for name, x in calls.items()}, folder / "ops.pt"
+    )
 
 
 def networks(folder):

@@ -10,7 +10,9 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+import gatherops
 import interface
+import samples
 import stored
 from helpers import ROOT, needs_torch
 from test_onnx import session_of
@@ -48,7 +50,9 @@ def test_the_interface_has_only_grown_but_for_what_the_changelog_names(path, cur
     for part, changes in declared.items():
         for name, change in changes.items():
             assert change["changelog"] in (ROOT / "CHANGELOG.md").read_text()
-            if released.get(part, {}).get(name) == change["was"]:
+            if change["is"] == "gone":
+                released.get(part, {}).pop(name, None)
+            elif released.get(part, {}).get(name) == change["was"]:
                 released[part][name] = change["is"]
     assert interface.breaks(released, current) == []
 
@@ -114,7 +118,33 @@ def test_pickled_models_and_tensors_run(path):
 def test_pickled_functions_and_classes_are_todays(path):
     current = stored.public_objects()
     for name, text in json.loads(path.read_text()).items():
-        assert pickle.loads(text.encode()) is current[name], name
+        loaded = pickle.loads(text.encode())
+        assert loaded is current[name] if name in current else loaded in current.values(), name
+
+
+def test_each_ops_recorded_call_gives_its_results(tmp_path):
+    stored.ops(tmp_path)  # As the next release will record them.
+    for path in (tmp_path / "ops.pt", *HERE.glob("*/ops.pt")):
+        for name, (inputs, results) in load(path).items():
+            assert_close(samples.outcome(name, inputs), results, rtol=1e-4, atol=1e-5, msg=name)
+
+
+def test_the_ops_that_only_stored_programs_call_still_write():
+    q, positions, table = torch.randn(2, 3, 2, 8), torch.arange(3), gatherops.rope_table(3, 8)
+    expected = torch.stack([q[0], gatherops.rope(q[1], None, positions, table)[0]])
+    # Argument 0 is a view of argument 0, with three axes at an offset.
+    layout = [0, 0, 3, q.stride(0), *q[1].shape, *q[1].stride(), *q.stride()]
+    torch.ops.gatherops.rope_on_bases(q, None, positions, table, False, layout)
+    assert q.equal(expected)
+    caches = torch.zeros(2, 1, 3, 2, 8).unbind()
+    torch.ops.gatherops.write_scaled_kv_cache(*q, *caches, positions, None, None, 2.0, 4.0)
+    assert_close([caches[0][0], caches[1][0]], [q[0] / 2, q[1] / 4])
+
+
+def test_new_pickles_of_the_public_api_name_no_private_module():
+    for module in (gatherops, gatherops.sparse, gatherops.sparse.nn, gatherops.lidar):
+        for name in module.__all__:
+            assert "._" not in getattr(getattr(module, name), "__module__", ""), name
 
 
 @each("patched_*.pt")

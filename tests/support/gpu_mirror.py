@@ -5,26 +5,15 @@ from torch.utils._pytree import tree_map_only
 
 from gatherops import _C
 
+# `run` takes every call that has an OpDef.
 _CALLS = (
-    "apply_rope",
+    "run",
     "attention",
     "attention_backward",
-    "deform_attn",
-    "deform_attn_backward",
-    "fused_deform_attn",
-    "fused_deform_attn_backward",
-    "merge_attention",
-    "merge_attention_backward",
-    "rope",
-    "rope_table",
     "sparse_conv",
     "sparse_conv_backward",
     "sparse_kernel_map",
     "sparse_map_from_pairs",
-    "sparse_pool",
-    "sparse_pool_backward",
-    "voxelize",
-    "write_kv_cache",
 )
 
 AVAILABLE = torch.cuda.is_available() and _C.cuda_refusal() is None

@@ -122,13 +122,13 @@ def test_other_ways_to_a_view(call, mode, how):
 
 
 def test_a_layer_of_a_pool_is_written_without_a_copy_of_the_pool(monkeypatch):
-    addresses, kernel = [], gatherops._C.write_kv_cache
+    addresses, kernel = [], gatherops._C.run
 
-    def spy(*inputs):
-        addresses.append(inputs[2].data_ptr())
-        kernel(*inputs)
+    def spy(op_def, args):
+        addresses.append(args.tokens.k_cache.data_ptr())
+        kernel(op_def, args)
 
-    monkeypatch.setattr(gatherops._C, "write_kv_cache", spy)
+    monkeypatch.setattr(gatherops._C, "run", spy)
     torch.compiler.reset()
     compiled = torch.compile(lambda pool, i: write(pool[i, 0], pool[i, 1]), fullgraph=NEW_TORCH)
     pool = torch.zeros(4, 2, 5, 4, 2, 8)

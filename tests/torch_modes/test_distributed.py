@@ -12,13 +12,19 @@ def on_two_ranks(*program):
     launch = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
     loopback = socket.if_indextoname(1)
     process = run_python(
-        "-m", "torch.distributed.run", *launch, *program, GLOO_SOCKET_IFNAME=loopback
+        "-m",
+        "torch.distributed.run",
+        *launch,
+        *program,
+        GLOO_SOCKET_IFNAME=loopback,
+        PYTHONPATH=str(ROOT / "tests" / "support"),
     )
     return process.stdout
 
 
+@pytest.mark.slow
 def test_each_wrapper_matches_one_process_even_when_a_rank_has_no_voxels():
-    output = on_two_ranks(ROOT / "tests" / "python" / "ddp_program.py")
+    output = on_two_ranks(ROOT / "tests" / "torch_modes" / "ddp_program.py")
     assert output.count("detector trains alike") == 2
     for name in ("sparse.nn", "spconv", "MinkowskiEngine", "torchsparse"):
         sharding = ("fully_shard", "fully_shard by layer") if NEW_TORCH else ()
@@ -26,6 +32,7 @@ def test_each_wrapper_matches_one_process_even_when_a_rank_has_no_voxels():
             assert output.count(f"{name} under {wrapper} trains alike") == 2
 
 
+@pytest.mark.slow
 def test_sharded_keys_train_as_one_process_does():
     output = on_two_ranks(ROOT / "examples" / "sharded_attention.py", "--train", "--context", 65)
     first, last = map(float, re.search(r"from (\S+) to (\S+)\.\n", output).groups())

@@ -9,69 +9,26 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gatherops
-from entry_points import ENTRY_POINTS, table_of
 from gatherops import sparse
 from gatherops._torch import versions
-from gatherops.compat import mmcv
-from gatherops.compat._spconv import pytorch as spconv
 from helpers import NEW_TORCH, Wrapped
-from sparse_oracle import random_coords
+from samples import all_samples
 
-GRID = (4, 5, 5)
+SAMPLES = all_samples()
 with torch.random.fork_rng(devices=[]):
     torch.manual_seed(0)
-    COORDS = random_coords(20, GRID)
-    KMAP = sparse.kernel_map(COORDS, GRID, 3, stride=2, padding=1)
     POSITIONS, TABLE = torch.tensor([2, 0, 2]), gatherops.rope_table(4, 8)
-    NATIVE = sparse.nn.Sequential(sparse.nn.Conv3d(2, 3, 2, 2), sparse.nn.InverseConv3d(3, 2, 2))
-    DROP_IN = spconv.SparseSequential(spconv.SubMConv3d(2, 3, 3), spconv.SparseMaxPool3d(2))
     POINTS = torch.rand(30, 3)
-    NATIVE.requires_grad_(False)
-    DROP_IN.requires_grad_(False)
-
-DEFORM_SHAPES = [(1, 6, 2, 4), (1, 3, 2, 1, 2, 2), (1, 3, 2, 1, 2)]
-# Each call, and the shapes of the tensors that it is differentiable in.
-CALLS = {
-    "deform_attn": (lambda v, *at: gatherops.deform_attn(v, [(2, 3)], *at), DEFORM_SHAPES),
-    "fused_deform_attn": (
-        lambda v, *at: gatherops.fused_deform_attn(v, [(2, 3)], *at),
-        [DEFORM_SHAPES[0], (1, 3, 1, 4), *DEFORM_SHAPES[1:]],
-    ),
-    "mmcv": (
-        lambda v, *at: mmcv.multi_scale_deformable_attn_pytorch(v, torch.tensor([[2, 3]]), *at),
-        DEFORM_SHAPES,
-    ),
-    "attention": (
-        lambda q, k, v, sinks: gatherops.attention(q, k, v, causal=True, sinks=sinks),
-        [(1, 3, 2, 4), (1, 5, 1, 4), (1, 5, 1, 3), (2,)],
-    ),
-    "merge_attention": (lambda *x: gatherops.merge_attention(*x)[0], [(3, 4), (3,), (3, 4), (3,)]),
-    "conv": (lambda x, w, b: sparse.conv(x, w, KMAP, b), [(20, 2), (3, 3, 3, 2, 3), (3,)]),
-    "conv and relu": (
-        lambda x, w, r: sparse.conv(x - 0.6, w, KMAP, residual=r, activation="relu"),
-        [(20, 2), (3, 3, 3, 2, 3), (KMAP.num_out, 3)],
-    ),
-    "max_pool": (lambda x: sparse.max_pool(x, KMAP), [(20, 2)]),
-    "avg_pool": (lambda x: sparse.avg_pool(x, KMAP), [(20, 2)]),
-    "modules": (lambda x: NATIVE(sparse.SparseTensor(x, COORDS, GRID)).features, [(20, 2)]),
-    "spconv": (lambda x: DROP_IN(spconv.SparseConvTensor(x, COORDS, GRID, 2)).features, [(20, 2)]),
-    "rope": (
-        lambda q, k, table: torch.cat(gatherops.rope(q, k, POSITIONS, table), 1),
-        [(3, 2, 8), (3, 1, 8), (4, 6)],
-    ),
-    "apply_rope": (
-        lambda q, cos, sin: gatherops.apply_rope(q, None, cos, sin)[0],
-        [(3, 2, 8), (3, 4), (3, 4)],
-    ),
-    "rope_table": (lambda f: gatherops.rope_table(5, 6, inv_freq=f, scale=0.5), [(3,)]),
-    "voxelize": (lambda x: sparse.voxelize(x, 0.5, (0, 0, 0, 1, 1, 1)).features, [(30, 4)]),
-}
+CALLS = [name for name, sample in SAMPLES.items() if sample.differentiable]
+PAIRS, DEFORM = SAMPLES["conv"].arguments["kmap"].num_pairs, SAMPLES["deform_attn"].arguments
 every_call = pytest.mark.parametrize("name", CALLS)
 
 
 def case(name, *batch):
-    function, shapes = CALLS[name]
-    return function, tuple(torch.rand(*batch, *shape) for shape in shapes)
+    function, inputs = SAMPLES[name].as_function()
+    if batch:
+        inputs = tuple(x + 0.1 * torch.rand(*batch, *x.shape) for x in inputs)
+    return function, inputs
 
 
 def loss_of(function):
@@ -137,7 +94,7 @@ def test_compiled_autograd_matches_autograd(name):
 @pytest.mark.filterwarnings("error:Dynamo does not know")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_dynamo_stays_out_of_an_op_that_runs_eagerly_in_compiled_code(mode):
-    function, inputs = case("modules")
+    function, inputs = case("nn.Conv3d")
     torch.compiler.reset()
     with mode():
         assert_close(torch.compile(function, backend="eager")(*inputs), function(*inputs))
@@ -169,7 +126,7 @@ def test_vmap_writes_in_place_and_refuses_what_it_cannot_map():
     with pytest.raises(RuntimeError, match="every tensor that is written"):
         vmap(lambda p: gatherops.rope_(q[:, 0], None, p, TABLE)[0])(POSITIONS.expand(2, 3))
     with pytest.raises(RuntimeError, match="size depends on data"):
-        vmap(CALLS["voxelize"][0])(torch.rand(2, 30, 4))
+        vmap(case("voxelize")[0])(torch.rand(2, 30, 4))
 
 
 def jvp_of_grad(function, x):
@@ -232,6 +189,7 @@ def test_learnable_frequencies_get_the_formulas_gradient():
     ours = by_autograd(
         lambda f: (gatherops.rope_table(7, 6, inv_freq=f, scale=0.5) * weights).sum(), [inv_freq]
     )
+    table_of = SAMPLES["rope_table"].oracle
     assert_close(
         ours, by_autograd(lambda f: (table_of(7, 6, 0, 0.5, f) * weights).sum(), [inv_freq])
     )
@@ -292,10 +250,10 @@ def test_attention_counts_as_many_flops_as_its_two_products():
 @pytest.mark.parametrize(
     ("name", "forward", "backward"),
     [
-        ("conv", 2 * KMAP.num_pairs * 2 * 3, 2),
-        ("deform_attn", 2 * 4 * 12 * 4, 2),
-        ("avg_pool", KMAP.num_pairs * 2, 1),
-        ("apply_rope", 3 * 3 * 2 * 8, 1),
+        ("conv", 2 * PAIRS * 2 * 4, 2),
+        ("deform_attn", 2 * 4 * DEFORM["weights"].numel() * DEFORM["value"].shape[-1], 2),
+        ("avg_pool", PAIRS * 2, 1),
+        ("apply_rope", 3 * 5 * 4 * 8, 1),
     ],
 )
 def test_the_flops_of_both_passes_are_counted(name, forward, backward):
@@ -309,14 +267,14 @@ class PassThrough(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", ENTRY_POINTS)
+@pytest.mark.parametrize("name", SAMPLES)
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_autocast_gives_the_same_with_and_without_the_dispatcher(name, narrow, mode):
-    call, _, arguments = ENTRY_POINTS[name]
+    sample = SAMPLES[name]
 
     def result():
-        return call(**{k: x.clone() if torch.is_tensor(x) else x for k, x in arguments.items()})
+        return sample.call(**sample.fresh_arguments())
 
     with mode(), torch.autocast("cpu", narrow):
         direct = result()

@@ -1,13 +1,10 @@
 """Runs the C++ conformance suites on this machine."""
 
 import argparse
+import faulthandler
 import itertools
-import os
 import sys
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -40,22 +37,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="fail if one case takes longer, as a deadlock would (default %(default)s)",
     )
     parser.set_defaults(run=lambda x: run(x.device, x.every, x.operator, x.time_limit))
-
-
-@contextmanager
-def _ending_after(seconds: float, doing: str) -> Iterator[None]:
-    """Only the end of the process stops a kernel that waits for ever."""
-
-    def give_up() -> None:
-        print(f"FAILED: {doing} did not finish in {seconds:g} s", flush=True)
-        os._exit(1)
-
-    timer = threading.Timer(seconds, give_up)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
 
 
 def _hopper_follows_the_model() -> bool:
@@ -116,8 +97,12 @@ def run(
         for index, chosen in itertools.product(indices, devices):
             if only_for_gpus and chosen == "cpu":
                 continue
-            with _ending_after(time_limit, f"case {index} of {name} on {chosen}"):
+            # Only the end of the process stops a kernel that waits for ever.
+            faulthandler.dump_traceback_later(time_limit, exit=True, file=sys.__stderr__ or 2)
+            try:
                 outcomes = _run_case(suite, index, chosen == "cuda")
+            finally:
+                faulthandler.cancel_dump_traceback_later()
             for backend, error, failure, kernels in outcomes:
                 verdicts[backend].append((error, failure))
                 runs.update(kernels)

@@ -1,5 +1,6 @@
 """What is built, and what this machine chose."""
 
+import argparse
 import platform
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 import gatherops
 from gatherops import _C
 from gatherops._cli import named_kernels
+from gatherops._torch.versions import TESTED
 
 
 def _processor() -> str:
@@ -37,6 +39,7 @@ def describe() -> dict[str, str]:
         "compiler": _C.compiler,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
+        "tested": ", ".join(f"{name} {a} to {b}" for name, (a, b) in TESTED.items()),
         "processor": _processor(),
         "threads": str(torch.get_num_threads()),
         "back end": _C.current_backend(),
@@ -53,6 +56,11 @@ def _remarks(kernel: named_kernels.Kernel) -> str:
         "cannot run here": not kernel.can_run,
     }
     return ", ".join(remark for remark, holds in remarks.items() if holds)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It has no options."""
+    parser.set_defaults(run=lambda _: run())
 
 
 def run() -> int:

@@ -1,14 +1,49 @@
-"""What a server does around attention: filling the cache, and joining results over its shards."""
+"""Fills a paged KV cache."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gatherops import _C
-from gatherops._torch import library
+from gatherops._torch import checks
+from gatherops._torch.op import Op
 
 CacheScale = float | Tensor | None
+
+
+class Scales(NamedTuple):
+    """A tensor has one for each KV head, and comes before the number."""
+
+    k_scales: Tensor | None = None
+    v_scales: Tensor | None = None
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+
+
+class Tokens(NamedTuple):
+    k: Tensor
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    slots: Tensor
+
+
+class WriteArgs(NamedTuple):
+    tokens: Tokens
+    scales: Scales
+
+
+class RowArgs(NamedTuple):
+    k: Tensor
+    v: Tensor
+    k_dtype: torch.dtype
+    v_dtype: torch.dtype
+    scales: Scales
+
+
+NO_SCALES = Scales()
+_WRITE = _C.op_def("write_kv_cache")
 
 
 def write_kv_cache(
@@ -39,59 +74,36 @@ def write_kv_cache(
         v_scale: Likewise for the values.
     """
     name = "write_kv_cache"
-    library.require_tensors(name, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
-    library.require_writable(name, {"k_cache": k_cache, "v_cache": v_cache}, k, v)
-    scales = scale_inputs(name, k_cache, v_cache, k_scale, v_scale)
-    library.call(_scaled_write_op if scales else _write_op, k, v, k_cache, v_cache, slots, *scales)
+    checks.require_tensors(name, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
+    checks.require_writable(name, {"k_cache": k_cache, "v_cache": v_cache}, k, v)
+    scales = scales_of(name, k_cache, v_cache, k_scale, v_scale)
+    _write_op(WriteArgs(Tokens(k, v, k_cache, v_cache, slots), scales))
 
 
-def scale_inputs(
+def scales_of(
     op_name: str, k_cache: Tensor, v_cache: Tensor, k_scale: CacheScale, v_scale: CacheScale
-) -> tuple[Any, ...]:
-    """The scales as an op takes them: two tensors or None, and two numbers. Empty without any."""
+) -> Scales:
+    """From the public arguments."""
     if (k_scale is None or v_scale is None) and k_cache.dtype == v_cache.dtype == torch.int8:
         raise ValueError(
             f"{op_name}: an int8 cache needs k_scale and v_scale, such as the largest magnitude "
             "that you expect over 127"
         )
     if k_scale is None and v_scale is None:
-        return ()
-    tensors, numbers = [], []
+        return NO_SCALES
+    tensors: list[Tensor | None] = []
+    numbers = []
     for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
         if is_tensor := isinstance(scale, Tensor):
-            library.require_tensors(op_name, **{name: scale})
-        tensors.append(scale if is_tensor else None)
-        numbers.append(1.0 if is_tensor or scale is None else library.real(op_name, name, scale))
-    return (*tensors, *numbers)
+            checks.require_tensors(op_name, **{name: scale})
+        tensors.append(scale if isinstance(scale, Tensor) else None)
+        numbers.append(1.0 if is_tensor or scale is None else checks.real(op_name, name, scale))
+    return Scales(tensors[0], tensors[1], numbers[0], numbers[1])
 
 
-def merge_attention(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Join attention over two disjoint sets of keys, and return the output and the LSE.
-
-    Outputs are `[..., Dv]` and LSEs `[...]`, as `return_lse=True` gives them. A part whose LSE is
-    -inf is left out, as is one with +inf, FlashAttention's mark for a row that sees no key. Give
-    `sinks` to one of the parts only. Differentiable once in all four.
-    """
-    library.require_tensors("merge_attention", out_a=out_a, lse_a=lse_a, out_b=out_b, lse_b=lse_b)
-    return library.call(_merge_op, out_a, lse_a, out_b, lse_b)  # type: ignore[no-any-return]
-
-
-def _write(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *scales: Any
-) -> None:
-    _C.write_kv_cache(k, v, k_cache, v_cache, slots, scales)
-    torch.autograd.graph.increment_version((k_cache, v_cache))
-
-
-def _write_fake(*inputs: Any) -> None:
-    library.require_one_device(_write_op if len(inputs) == 5 else _scaled_write_op, inputs)
-
-
-def _checked_slots(*inputs: Tensor) -> Tensor:
+def _checked_slots(args: Tokens) -> Tensor:
     """Check a write, and return each token's slot, or -1 if it is to be skipped."""
-    k, v, k_cache, v_cache, slots = inputs
+    k, v, k_cache, v_cache, slots = args
     for name, tokens, cache in (("k", k, k_cache), ("v", v, v_cache)):
         if tokens.shape[-1:] != cache.shape[-1:] or cache.dim() != 4:
             raise ValueError(
@@ -99,39 +111,33 @@ def _checked_slots(*inputs: Tensor) -> Tensor:
                 f"[blocks, page, Hkv, D], got {list(tokens.shape)} and {list(cache.shape)}"
             )
     # With no channels, this checks the rest and writes nothing.
-    _C.write_kv_cache(k[..., :0], v[..., :0], k_cache[..., :0], v_cache[..., :0], slots, ())
+    empty = Tokens(k[..., :0], v[..., :0], k_cache[..., :0], v_cache[..., :0], slots)
+    _C.run(_WRITE, WriteArgs(empty, NO_SCALES))
     inside = (slots >= 0) & (slots < k_cache.shape[0] * k_cache.shape[1])
     return slots.long().where(inside, -1).contiguous()
 
 
-def _checked_slots_fake(*inputs: Tensor) -> Tensor:
-    library.require_one_device(_slots_op, inputs)
-    return inputs[-1].new_empty(inputs[-1].shape, dtype=torch.int64)
+def _new_rows(args: RowArgs) -> tuple[Tensor, Tensor]:
+    k, v = args.k, args.v
+    return k.new_zeros(k.shape, dtype=args.k_dtype), v.new_zeros(v.shape, dtype=args.v_dtype)
 
 
-def _new_rows(
-    k: Tensor, v: Tensor, k_dtype: torch.dtype, v_dtype: torch.dtype, *_: Any
-) -> tuple[Tensor, Tensor]:
-    return k.new_zeros(k.shape, dtype=k_dtype), v.new_zeros(v.shape, dtype=v_dtype)
-
-
-def _cache_rows(
-    k: Tensor, v: Tensor, k_dtype: torch.dtype, v_dtype: torch.dtype, *scales: Any
-) -> tuple[Tensor, Tensor]:
+def _cache_rows(args: RowArgs) -> tuple[Tensor, Tensor]:
     """The tokens as caches of these dtypes would hold them."""
-    keys, values = _new_rows(k, v, k_dtype, v_dtype)
-    _C.write_kv_cache(k, v, keys[None], values[None], torch.arange(len(k), device=k.device), scales)
+    keys, values = _new_rows(args)
+    slots = torch.arange(len(keys), device=keys.device)
+    _C.run(_WRITE, WriteArgs(Tokens(args.k, args.v, keys[None], values[None], slots), args.scales))
     return keys, values
 
 
-def _write_with_torch_writes(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *scales: Any
-) -> None:
-    slots = _slots_op(k, v, k_cache, v_cache, slots)
-    if scales or (k.dtype, v.dtype) != (k_cache.dtype, v_cache.dtype):
+def _write_with_torch_writes(args: WriteArgs) -> None:
+    k, v, k_cache, v_cache, _ = args.tokens
+    slots, scales = _slots_op(args.tokens), args.scales
+    is_scaled = scales.k_scales is not None or scales.v_scales is not None or scales != NO_SCALES
+    if is_scaled or (k.dtype, v.dtype) != (k_cache.dtype, v_cache.dtype):
         # A skipped token may hold anything, and int8 refuses what is not finite.
         k, v = (tokens.where(slots[:, None, None] >= 0, 0) for tokens in (k, v))
-        k, v = _rows_op(k, v, k_cache.dtype, v_cache.dtype, *(scales or (None, None, 1.0, 1.0)))
+        k, v = _rows_op(RowArgs(k, v, k_cache.dtype, v_cache.dtype, scales))
     if slots.numel() == 0 or 0 in k_cache.shape[:2]:
         return
     # Shapes must not depend on data, so a skipped token repeats the write of a kept one. If none is
@@ -144,69 +150,19 @@ def _write_with_torch_writes(
         cache.index_put_(places, rows[tokens].where(kept, cache[places]))
 
 
-def _merge_fake(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-    library.require_one_device(_merge_op, inputs)
-    return library.new_like(inputs[0]), library.new_like(inputs[1])
-
-
-def _merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    out, lse = library.new_like(out_a), library.new_like(lse_a)
-    _C.merge_attention(out_a, lse_a, out_b, lse_b, out, lse)
-    return out, lse
-
-
-def _new_merge_gradients(_: Tensor, __: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-    return tuple(library.new_like(x) for x in inputs)
-
-
-def _merge_backward(grad_out: Tensor, grad_lse: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-    gradients = _new_merge_gradients(grad_out, grad_lse, *inputs)
-    _C.merge_attention_backward(grad_out, grad_lse, inputs, gradients)
-    return gradients
-
-
-_slots_op = library.define(
+_write_op = Op("write_kv_cache", WriteArgs, lambda _: None)
+_write_op.define_writes(_write_with_torch_writes)
+_slots_op = Op(
     "checked_cache_slots(Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots)"
     " -> Tensor",
-    _checked_slots,
-    _checked_slots_fake,
+    Tokens,
+    lambda args: args.slots.new_empty(args.slots.shape, dtype=torch.int64),
+    kernel=_checked_slots,
 )
-_write_op = library.define(
-    "write_kv_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots)"
-    " -> ()",
-    _write,
-    _write_fake,
-)
-library.define_writes(_write_op, _write_fake, _write_with_torch_writes)
-_SCALES = "Tensor? k_scales, Tensor? v_scales, float k_scale, float v_scale"
-_rows_op = library.define(
-    f"cache_rows(Tensor k, Tensor v, ScalarType k_dtype, ScalarType v_dtype, {_SCALES})"
-    " -> (Tensor, Tensor)",
-    _cache_rows,
+_rows_op = Op(
+    "cache_rows(Tensor k, Tensor v, ScalarType k_dtype, ScalarType v_dtype, Tensor? k_scales, "
+    "Tensor? v_scales, float k_scale, float v_scale) -> (Tensor, Tensor)",
+    RowArgs,
     _new_rows,
+    kernel=_cache_rows,
 )
-# An op of its own, as stored programs fix the arguments of the other one's twin.
-_scaled_write_op = library.define(
-    "write_scaled_kv_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, "
-    f"Tensor slots, {_SCALES}) -> ()",
-    _write,
-    _write_fake,
-)
-library.define_writes(_scaled_write_op, _write_fake, _write_with_torch_writes)
-_merge_op = library.define(
-    "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)",
-    _merge,
-    _merge_fake,
-)
-_merge_backward_op = library.define(
-    "merge_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor out_a, Tensor lse_a, "
-    "Tensor out_b, Tensor lse_b) -> (Tensor, Tensor, Tensor, Tensor)",
-    _merge_backward,
-    _new_merge_gradients,
-)
-library.define_gradient(
-    _merge_op,
-    lambda ctx, *incoming: _merge_backward_op(*incoming, *ctx.saved_tensors),
-    lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
-)
-library.forbid_double_backward(_merge_backward_op, "merge_attention")

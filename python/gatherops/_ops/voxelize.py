@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gatherops import _C
-from gatherops._torch import library, versions
+from gatherops._torch import checks
+from gatherops._torch.op import Op
 
 _NAME = "voxelize"
 
@@ -28,6 +28,14 @@ class Voxels(NamedTuple):
     coords: Tensor
     counts: Tensor
     point_to_voxel: Tensor
+
+
+class VoxelizeArgs(NamedTuple):
+    points: Tensor
+    voxel_size: Sequence[float]
+    point_range: Sequence[float]
+    max_points: int | None
+    max_voxels: int | None
 
 
 def voxelize(
@@ -55,23 +63,21 @@ def voxelize(
         TypeError: For a wrong type or dtype.
         ValueError: For any other bad argument.
     """
-    library.require_tensors(_NAME, points=points)
+    checks.require_tensors(_NAME, points=points)
     is_number = not isinstance(voxel_size, Sequence) and getattr(voxel_size, "ndim", 0) == 0
-    sizes = library.float_list(
-        _NAME, "voxel_size", [voxel_size] * 3 if is_number else voxel_size, 3
-    )
-    bounds = library.float_list(_NAME, "point_range", point_range, 6)
-    limits = (_limit("max_points", max_points), _limit("max_voxels", max_voxels))
-    return Voxels(*library.call(_op, points, sizes, bounds, *limits))
+    sizes = checks.float_list(_NAME, "voxel_size", [voxel_size] * 3 if is_number else voxel_size, 3)
+    bounds = checks.float_list(_NAME, "point_range", point_range, 6)
+    max_points, max_voxels = _limit("max_points", max_points), _limit("max_voxels", max_voxels)
+    return Voxels(*_op(VoxelizeArgs(points, sizes, bounds, max_points, max_voxels)))
 
 
 def _limit(name: str, value: int | None) -> int | None:
-    return None if value is None else library.int_list(_NAME, name, [value])[0]
+    return None if value is None else checks.int_list(_NAME, name, [value])[0]
 
 
-def _fake(points: Tensor, _: Any, __: Any, max_points: int | None, ___: Any) -> tuple[Tensor, ...]:
-    voxels = torch.library.get_ctx().new_dynamic_size()
-    slots = () if max_points is None else (max_points,)
+def _fake(args: VoxelizeArgs) -> tuple[Tensor, ...]:
+    points, voxels = args.points, torch.library.get_ctx().new_dynamic_size()
+    slots = () if args.max_points is None else (args.max_points,)
     return (
         points.new_empty((voxels, *slots, points.shape[1])),
         points.new_empty((voxels, 3), dtype=torch.int32),
@@ -80,26 +86,20 @@ def _fake(points: Tensor, _: Any, __: Any, max_points: int | None, ___: Any) -> 
     )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output[2:])
-
-
-def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    counts, voxel = ctx.saved_tensors
+def _differentiate(
+    _: VoxelizeArgs, __: Any, kept: Sequence[Tensor], grad: Tensor, *___: Tensor
+) -> dict[str, Tensor | None]:
+    counts, voxel = kept
     # A point that went nowhere reads a row of zeros in front, and one too many a slot behind.
     if grad.dim() == 2:
-        return (pad(grad / counts[:, None], (0, 0, 1, 0))[voxel + 1],)
+        return {"points": pad(grad / counts[:, None], (0, 0, 1, 0))[voxel + 1]}
     ranked, order = voxel.sort(stable=True)
     rank = torch.arange(voxel.shape[0], device=voxel.device) - torch.searchsorted(ranked, ranked)
     slot = torch.empty_like(rank).scatter(0, order, rank).clamp(max=grad.shape[1])
-    return (pad(grad, (0, 0, 0, 1, 1, 0))[voxel + 1, slot],)
+    return {"points": pad(grad, (0, 0, 0, 1, 1, 0))[voxel + 1, slot]}
 
 
-_op = library.define(
-    "voxelize(Tensor points, float[] voxel_size, float[] point_range, int? max_points, "
-    "int? max_voxels) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda *inputs: _C.voxelize(*inputs),
-    _fake,
-    tags=versions.tags("dynamic_output_shape", "cudagraph_unsafe"),
+_op = Op(_NAME, VoxelizeArgs, _fake)
+_op.define_gradient(
+    _differentiate, drops=lambda *_: ["points"], keeps=lambda _, results: results[2:]
 )
-library.define_gradient(_op, _differentiate, _save)

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.random import fork_rng
 
-from gatherops._ops.attention.functions import attend_heads_first
-from gatherops._patching import attention_speed, attention_training, fallback, reading
+from gatherops._ops.attention.functions import Window, attend_heads_first
+from gatherops._ops.attention.ops import AttentionArgs, forward_op
+from gatherops._patching import attention_speed, fallback, reading
+from gatherops._patching.second_derivatives import call_twice_differentiably
 
 Function = Callable[..., tuple[Tensor, Tensor | None]]
 
@@ -60,6 +62,41 @@ def as_sdpa_takes(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Te
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether a call on these would be recorded for a backward pass."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def train(
+    stock: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    causal: bool = False,
+    window: Window = (None, None),
+    q_offset: int | None = None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """`attend_heads_first`, which gives what `stock(q, k, v)` does."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    args = AttentionArgs(
+        q,
+        k,
+        v,
+        mask=mask,
+        sinks=sinks,
+        causal=causal,
+        left=window[0],
+        right=window[1],
+        q_offset=q_offset,
+        scale=scale,
+        softcap=softcap,
+        fast=torch.compiler.is_compiling(),
+    )
+    return call_twice_differentiably(
+        forward_op, args, lambda given: stock(*(x.transpose(1, 2) for x in given[:3]))
+    )
 
 
 def _with_infinities(mask: Tensor) -> Tensor:
@@ -110,9 +147,7 @@ def _attend(
     def in_stock_code(*qkv: Tensor) -> Tensor:
         return stock(module, *qkv, stock_mask, **keywords)[0]
 
-    run = (
-        functools.partial(attention_training.train, in_stock_code) if trains else attend_heads_first
-    )
+    run = functools.partial(train, in_stock_code) if trains else attend_heads_first
     causal = False
     if mask is None and not convention.eager and query.shape[2] > 1:
         given = keywords.get("is_causal")

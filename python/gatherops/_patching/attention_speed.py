@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gatherops._torch import library
+from gatherops._torch import private
 
 # With fewer, SDPA trains as fast, or our autograd's fixed costs outweigh the gain.
 _LEAST_QUERIES = 128
@@ -12,13 +12,13 @@ _LEAST_SCORES = 1 << 19
 _LEAST_KEYS = 128
 
 
-@library.constant_when_compiled
+@private.constant_when_compiled
 def torch_has_amx_for(dtype: torch.dtype) -> bool:
     """Whether torch's products of this dtype may run on AMX, which we have no kernels for."""
-    return dtype in (torch.float16, torch.bfloat16) and torch.cpu._is_amx_tile_supported()
+    return dtype in (torch.float16, torch.bfloat16) and private.has_amx()
 
 
-@library.constant_when_compiled
+@private.constant_when_compiled
 def _flash_is_enabled() -> bool:
     """Those who turn SDPA's flash kernel off want another."""
     return bool(torch.backends.cuda.flash_sdp_enabled())

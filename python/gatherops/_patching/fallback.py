@@ -3,12 +3,10 @@
 import functools
 import warnings
 
-import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from gatherops import _C
-from gatherops._torch import library, onnx_target
+from gatherops._torch import onnx_target, private
 
 # The runtimes that have a node for deformable attention.
 SAMPLING_TARGETS = ("onnxruntime", "tensorrt")
@@ -22,8 +20,8 @@ def runs_on(tensor: Tensor, onnx_targets: tuple[str, ...] = ()) -> bool:
     """
     return (
         (tensor.is_cpu or serves(tensor.device.type, tensor.device.index))
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
+        and not private.are_functorch_transforms_active()
+        and not private.is_in_forward_ad()
         and onnx_target.current() in (None, *onnx_targets)
     )
 
@@ -36,7 +34,7 @@ def refusal(device_type: str, index: int | None) -> str | None:
     return None if device_type == "cpu" else "there are no kernels for it; use the CPU or CUDA"
 
 
-@library.constant_when_compiled
+@private.constant_when_compiled
 def serves(device_type: str, index: int | None) -> bool:
     """Whether our kernels run on a device. Warns if not, unless nothing is computed there."""
     reason = refusal(device_type, index)
@@ -45,7 +43,7 @@ def serves(device_type: str, index: int | None) -> bool:
     return reason is None
 
 
-@library.constant_when_compiled
+@private.constant_when_compiled
 def tell(reason: str) -> bool:
     """Warn that stock code runs. Python shows each warning once."""
     warnings.warn(f"gatherops: layers run their stock code: {reason}", stacklevel=1)

@@ -1,5 +1,6 @@
 """Switches a loaded model to our kernels."""
 
+import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from torch import nn
 
 from gatherops._patching import (
     fallback,
+    rewire,
     transformers_batching,
     transformers_fused_deform,
     transformers_layers,
@@ -15,6 +17,7 @@ from gatherops._patching import (
     upstream_deform_attn,
 )
 from gatherops._patching.rewire import Switch, Undo, each_module
+from gatherops._torch import versions
 
 _SWITCHES: dict[str, Switch] = {
     "deform_attn": each_module(
@@ -93,9 +96,22 @@ def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
         message = f"patch: nothing in this {kind} matched {names}, or it is patched already"
         warnings.warn(message, stacklevel=2)
     if record.replaced:
+        _warn_of_untested_versions(model)
         for device in {parameter.device for parameter in model.parameters()}:
             fallback.serves(device.type, device.index)
     return record
+
+
+def _warn_of_untested_versions(model: nn.Module) -> None:
+    kinds = {rewire.stock_class(module).__module__.partition(".")[0] for module in model.modules()}
+    for name in sorted(({"torch"} | kinds) & versions.TESTED.keys()):
+        if not versions.is_tested(name, version := sys.modules[name].__version__):
+            oldest, newest = versions.TESTED[name]
+            warnings.warn(
+                f"gatherops: patch has been tested with {name} {oldest} to {newest}, "
+                f"and not with {version}",
+                stacklevel=3,
+            )
 
 
 def _summary(left: dict[str, str]) -> str:

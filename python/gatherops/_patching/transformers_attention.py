@@ -5,16 +5,16 @@ import sys
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor, nn
 
-from gatherops._import_hooks import when_imported
 from gatherops._ops.attention.functions import attend_heads_first
-from gatherops._patching import attention_speed, attention_training, reading
+from gatherops._patching import attention_speed, reading
 from gatherops._patching import transformers_batching as batching
-from gatherops._patching.attention_functions import as_sdpa_takes, needs_gradient, with_bias
+from gatherops._patching.attention_functions import as_sdpa_takes, needs_gradient, train, with_bias
 from gatherops._patching.fallback import runs_on
 from gatherops._patching.transformers_layers import eager_functions
-from gatherops._torch import library
+from gatherops._torch import private
 
 # What transformers hands down to every layer, and no attention with a mask needs.
 _BOOKKEEPING = frozenset(
@@ -29,8 +29,8 @@ _BOOKKEEPING = frozenset(
 
 def register() -> None:
     """Make the name known to transformers, without importing it."""
-    when_imported("transformers.modeling_utils", _register_function)
-    when_imported("transformers.masking_utils", _register_mask)
+    wrapt.register_post_import_hook(_register_function, "transformers.modeling_utils")
+    wrapt.register_post_import_hook(_register_mask, "transformers.masking_utils")
 
 
 def _register_function(module: Any) -> None:
@@ -75,7 +75,7 @@ def _register_mask(module: Any) -> None:
     module.AttentionMaskInterface.register(batching.NAME, make_mask)
 
 
-@library.constant_when_compiled
+@private.constant_when_compiled
 def _can_be_ignored(keyword: str, *layer_and_parts: Any) -> bool:
     return _ignored_by_eager(keyword, *layer_and_parts)
 
@@ -156,7 +156,7 @@ def attention_forward(
         return _stock(q, k, v, mask, 0.0, False, **options)[0]
 
     if trains:
-        return attention_training.train(in_stock_code, query, key, value, mask, **options), None
+        return train(in_stock_code, query, key, value, mask, **options), None
     return attend_heads_first(query, key, value, mask, **options), None
 
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor, nn
 
-from gatherops._import_hooks import when_imported
 from gatherops._ops.attention.functions import paged_attention, varlen_attention
-from gatherops._ops.kv_cache import merge_attention
+from gatherops._ops.attention.merge import merge_attention
 from gatherops._patching import attention_speed, fallback, reading, rewire, transformers_layers
 
 NAME = "gatherops"
@@ -49,9 +49,9 @@ class Layer:
 @functools.cache
 def register() -> None:
     """Wrap the methods when their modules are imported."""
-    when_imported(f"{_PACKAGE}.cache", _defer_updates)
-    when_imported(f"{_PACKAGE}.continuous_api", _accept_our_name)
-    when_imported(f"{_PACKAGE}.continuous_api", _default_to_no_cuda_graphs)
+    wrapt.register_post_import_hook(_defer_updates, f"{_PACKAGE}.cache")
+    wrapt.register_post_import_hook(_accept_our_name, f"{_PACKAGE}.continuous_api")
+    wrapt.register_post_import_hook(_default_to_no_cuda_graphs, f"{_PACKAGE}.continuous_api")
 
 
 def _layers_update_the_cache(cache_class: Any) -> bool:

@@ -5,17 +5,17 @@ Pickles of patched models refer to this module's public functions by name.
 
 import functools
 import inspect
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from gatherops._ops.deform_attn.plain import backward_op, forward_op, op_inputs, widen_to_fit
+from gatherops._ops.deform_attn.plain import args_of, forward_op, widen_to_fit
 from gatherops._patching import rewire
 from gatherops._patching.fallback import SAMPLING_TARGETS, runs_on
-from gatherops._torch import library, onnx_target
+from gatherops._patching.second_derivatives import call_twice_differentiably
+from gatherops._torch import onnx_target, private
 
 _CORE_CLASS = "MultiScaleDeformableAttention"
 _CORE_ATTRIBUTE = "ms_deformable_attn_core"
@@ -34,44 +34,6 @@ _PARAMETERS = {
 _MODES = {"default": "bilinear", "discrete": "discrete"}
 
 
-class _TwiceDifferentiable(torch.autograd.Function):
-    """Our kernels, but the stock code for a gradient that is to be differentiated again."""
-
-    @staticmethod
-    def forward(ctx: Any, ops: Any, stock: Any, settings: Any, *tensors: Tensor) -> Tensor:
-        ctx.backward_op, ctx.stock, ctx.settings = ops[1], stock, settings
-        ctx.save_for_backward(*tensors)
-        return library.call(ops[0], *tensors, *settings)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        if torch.is_grad_enabled():
-            # Aliases, so that one input's gradient does not also flow through another made of it.
-            wide = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
-            tensors = [x.to(wide).view_as(x) for x in tensors]
-            chosen = list(itertools.compress(tensors, wanted))
-            found = iter(
-                torch.autograd.grad(
-                    ctx.stock(*tensors), chosen, grad, create_graph=True, allow_unused=True
-                )
-            )
-            gradients = tuple(next(found) if needed else None for needed in wanted)
-        else:
-            results = ctx.backward_op(grad, wanted, *tensors, *ctx.settings)
-            gradients = library.only_wanted(results, wanted)
-        return None, None, None, *gradients
-
-
-def call_twice_differentiably(
-    ops: tuple[Any, Any], stock: Callable[..., Tensor], tensors: Sequence[Tensor], settings: Any
-) -> Tensor:
-    """Call the first of a forward and a backward op, which computes `stock(*tensors)`."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():  # type: ignore[attr-defined,no-untyped-call]
-        return library.call(ops[0], *tensors, *settings)  # type: ignore[no-any-return]
-    return _TwiceDifferentiable.apply(ops, stock, settings, *tensors)  # type: ignore[no-any-return]
-
-
 def run_or_stock(
     stock: Callable[[Tensor, Tensor, Tensor], Tensor],
     value: Tensor,
@@ -84,10 +46,18 @@ def run_or_stock(
     if not runs_on(value, SAMPLING_TARGETS):
         return stock(value, locations, weights)
     locations, weights = widen_to_fit(value, locations, weights)
-    inputs = op_inputs(value, shapes, locations, weights, **options)
-    if not onnx_target.takes_deform_attn(value, *inputs[-2:]):
+    args = args_of(value, shapes, locations, weights, **options)
+    if not onnx_target.takes_deform_attn(value, args.levels.points_per_level, args.discrete):
         return stock(value, locations, weights)
-    return call_twice_differentiably((forward_op, backward_op), stock, inputs[:3], inputs[3:])
+    return call_twice_differentiably(
+        forward_op, args, lambda given: stock(*in_one_dtype(*given[:3]))
+    )
+
+
+def in_one_dtype(*tensors: Tensor) -> list[Tensor]:
+    """The widest, as stock code needs once autocast is off."""
+    wide = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
+    return [x.to(wide) for x in tensors]
 
 
 def core_recipe(stock: type[nn.Module]) -> Callable[..., Tensor]:
@@ -192,7 +162,6 @@ def plain_sampling_test(stock: type[nn.Module]) -> Callable[[Any], bool]:
     """Tells whether a layer's sampling would be our bilinear kernel, seen by nobody."""
     callee = _stock_global(stock) or ""
     scope, probed = stock.forward.__globals__, rewire.global_used_by(stock.forward, callee)
-    every_module = torch.nn.modules.module
 
     def by_module(layer: Any) -> bool:
         core = layer.attn
@@ -203,8 +172,7 @@ def plain_sampling_test(stock: type[nn.Module]) -> Callable[[Any], bool]:
             or core._forward_pre_hooks
             or core._backward_hooks
             or core._backward_pre_hooks
-            or every_module._global_forward_hooks
-            or every_module._global_forward_pre_hooks
+            or private.has_global_forward_hooks()
         )
 
     def by_attribute(layer: Any) -> bool:

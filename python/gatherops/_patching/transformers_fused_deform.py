@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from gatherops._ops.deform_attn import formula as formulas
 from gatherops._ops.deform_attn import fused
-from gatherops._ops.deform_attn.plain import level_inputs
+from gatherops._ops.deform_attn.args import FusedArgs, levels_of
 from gatherops._patching import rewire, transformers_deform_attn
 from gatherops._patching.fallback import runs_on
+from gatherops._patching.second_derivatives import call_twice_differentiably
 
 _POINT_SCALES = ("n_points_scale", "num_points_scale")
 # A layer that reads any other argument does something that we do not know of.
@@ -47,12 +48,10 @@ def _counts(layer: Any) -> list[int] | None:
     return getattr(layer, "n_points_list", None) or getattr(layer, "num_points_list", None)
 
 
-def _sample(settings: tuple[Any, ...], *tensors: Tensor) -> Tensor:
-    return transformers_deform_attn.call_twice_differentiably(
-        (fused.forward_op, fused.backward_op),
-        lambda *inputs: formulas.fused_formula(*inputs, *settings),
-        tensors,
-        settings,
+def _formula(args: FusedArgs) -> Tensor:
+    value, references, offsets, logits = transformers_deform_attn.in_one_dtype(*args[:4])
+    return formulas.fused_formula(
+        FusedArgs(value, references, offsets, logits, args.levels, args.box_scale)
     )
 
 
@@ -70,10 +69,11 @@ def _attend(family: _Family, layer: Any, given: dict[str, Any]) -> tuple[Tensor,
     points = (sum(counts),) if counts else (layer.n_levels, layer.n_points)
     offsets = layer.sampling_offsets(queries).unflatten(-1, (layer.n_heads, *points, 2))
     logits = layer.attention_weights(queries).unflatten(-1, (layer.n_heads, *points))
-    levels = level_inputs("patch", given["spatial_shapes_list"], None, counts)
-    settings = *levels, float(getattr(layer, "offset_scale", 0.5))
+    levels = levels_of("patch", given["spatial_shapes_list"], None, counts)
+    box_scale = float(getattr(layer, "offset_scale", 0.5))
     value = pixels.unflatten(-1, (layer.n_heads, -1))
-    sampled = _sample(settings, value, given["reference_points"], offsets, logits)
+    args = FusedArgs(value, given["reference_points"], offsets, logits, levels, box_scale)
+    sampled = call_twice_differentiably(fused.forward_op, args, _formula)
     weights = logits.flatten(3).softmax(-1).view_as(logits)
     return layer.output_proj(sampled) if family.projects else sampled, weights
 

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gatherops._ops.rope.rotation import apply_op
+from gatherops._ops.rope.rotation import ApplyArgs, apply_op
 from gatherops._patching import reading, rewire
 from gatherops._patching.fallback import runs_on
-from gatherops._torch import library
 
 _NAME = "apply_rotary_pos_emb"
 
@@ -46,8 +45,10 @@ def _rotate(
         cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : cos.shape[-1] // 2]
     if convention.promotes and q.dtype != cos.dtype:
         q, k = q.float(), k.float()
-    flags = convention.interleaved, False, convention.per_channel
-    q, k = library.call(apply_op, q.transpose(1, 2), k.transpose(1, 2), cos, sin, *flags)
+    q, k = q.transpose(1, 2), k.transpose(1, 2)
+    q, k = apply_op(
+        ApplyArgs(q, k, cos, sin, convention.interleaved, False, convention.per_channel)
+    )
     return q.transpose(1, 2), k.transpose(1, 2)
 
 

@@ -7,6 +7,11 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+import torch
+
+from gatherops._ops.sparse.kernel_map import KernelMap, _Side
+from gatherops.sparse import SparseTensor
+
 MOVED = {
     "_attention": "_ops.attention.functions",
     "_attention_ops": "_ops.attention.ops",
@@ -27,7 +32,7 @@ MOVED = {
     "_integrations.transformers_layers": "_patching.transformers_layers",
     "_integrations.transformers_rope": "_patching.transformers_rope",
     "_integrations.upstream_deform_attn": "_patching.upstream_deform_attn",
-    "_kv_cache": "_ops.kv_cache",
+    "_kv_cache": "_stored.kv_cache",
     "_patch": "_patching.patch",
     "_rope": "_ops.rope.rotation",
     "_rope_table": "_ops.rope.table",
@@ -68,3 +73,11 @@ class _MovedModules(MetaPathFinder, Loader):
 def register() -> None:
     """Make the old paths importable."""
     sys.meta_path.append(_MovedModules())
+    if torch.__version__ >= "2.6":  # From there on, `torch.load` opens only what is listed.
+        torch.serialization.add_safe_globals(
+            [
+                (SparseTensor, "gatherops.sparse._tensor.SparseTensor"),
+                (KernelMap, "gatherops.sparse._kernel_map.KernelMap"),
+                (_Side, "gatherops.sparse._kernel_map._Side"),
+            ]
+        )

@@ -8,8 +8,9 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointFunction
+
+from gatherops._torch import private
 
 _Rows = TypeVar("_Rows")
 _MESSAGE = (
@@ -31,7 +32,7 @@ class _NoWayBack(torch.autograd.Function):
 def guarded(features: _Rows) -> _Rows:
     """The features for a new sparse tensor. If it leaves a checkpoint, its backward pass raises."""
     # Only inference mode and an autograd function's forward turn this off.
-    if torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled():
+    if torch.compiler.is_compiling() or private.is_forward_grad_enabled():
         return features
     if torch.is_inference_mode_enabled() or torch.is_grad_enabled():
         return features
@@ -43,7 +44,7 @@ def guarded(features: _Rows) -> _Rows:
     if frame.f_locals["ctx"].next_functions:
         with torch.enable_grad():
             return _NoWayBack.apply(features, torch.empty(0, requires_grad=True))  # type: ignore[no-any-return]
-    wrapped = tree_leaves([x for x in frame.f_locals["args"] if not isinstance(x, Tensor)])
+    wrapped = private.tree_leaves([x for x in frame.f_locals["args"] if not isinstance(x, Tensor)])
     if any(isinstance(x, Tensor) and x.grad_fn is not None for x in wrapped):
         raise RuntimeError(_MESSAGE)
     return features

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from gatherops._torch import versions
+from gatherops._torch import private, versions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +40,7 @@ def register_node(
     def flatten(source: Any) -> tuple[list[Any], _Context]:
         settings = settings_of(source)
         if versions.is_exporting() and any(
-            isinstance(x, (torch.SymInt, torch.Tensor)) for x in pytree.tree_leaves(settings)
+            isinstance(x, (torch.SymInt, torch.Tensor)) for x in private.tree_leaves(settings)
         ):
             raise ValueError(
                 f"{kind.__name__}: its sizes must be constants to enter or leave an exported "
@@ -51,12 +50,15 @@ def register_node(
 
     def flatten_with_keys(source: Any) -> tuple[list[tuple[Any, Any]], _Context]:
         values, context = flatten(source)
-        return list(zip(map(pytree.GetAttrKey, children), values, strict=True)), context
+        return list(zip(map(private.GetAttrKey, children), values, strict=True)), context
 
     def unflatten(values: Iterable[Any], context: _Context) -> Any:
         return rebuild(context.source, context.settings, *values)
 
-    pytree.register_pytree_node(
+    if private.is_missing(private.register_pytree_node):
+        kind.__init__ = private.register_pytree_node  # type: ignore[misc]  # DDP would lose gradients.
+        return
+    private.register_pytree_node(
         kind,
         flatten,
         unflatten,

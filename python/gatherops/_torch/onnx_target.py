@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from gatherops._torch import versions
+from gatherops._torch import private, versions
 
 # A global, as is torch's own flag. None under `torch.onnx.export` itself.
 _target: str | None = None
@@ -58,6 +58,6 @@ def checked(tensor: Tensor, holds: Tensor, message: str) -> Tensor:
     ONNX has no assertions. There the tensor depends on a Gather, whose index is then out of range.
     """
     if current() is None:
-        torch._assert_async(holds, message)
+        private.assert_async(holds, message)
         return tensor
     return tensor + tensor.new_zeros(1).index_select(0, (~holds).long().reshape(1))

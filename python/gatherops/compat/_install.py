@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gatherops._import_hooks import when_imported
+import wrapt
+
 from gatherops.compat._finder import DropIn
 
 _SPCONV_PYTORCH = ("", ".conv", ".core", ".identity", ".modules", ".pool", ".tables")
@@ -196,7 +197,7 @@ def _drop_in(name: str) -> DropIn:
     if name == "spconv":  # The real one's tensors work too, and programs use it for more.
         sys.meta_path.insert(0, DropIn(_CUMM, yields=True))
     if name == "flash_attn":
-        when_imported("transformers.utils.import_utils", _claim_flash_attn)
+        wrapt.register_post_import_hook(_claim_flash_attn, "transformers.utils.import_utils")
         # Each release of xformers refuses to import beside a flash_attn that is newer than itself.
         os.environ.setdefault("XFORMERS_IGNORE_FLASH_VERSION_CHECK", "1")
     if parent := name.rpartition(".")[0]:  # It is the user's Python code, if they have it.

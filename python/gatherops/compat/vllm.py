@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gatherops._ops.rope.rotation import rope_
-from gatherops._torch import library
+from gatherops._torch import checks
 
 __all__ = ["rotary_embedding"]
 
@@ -23,12 +23,12 @@ def rotary_embedding(
 
     The rotated channels start at `rope_dim_offset`, and `inverse` rotates the other way.
     """
-    tensors = library.present(key=key) | {"query": query, "cos_sin_cache": cos_sin_cache}
-    library.require_tensors("rotary_embedding", positions=positions, **tensors)
+    tensors = checks.present(key=key) | {"query": query, "cos_sin_cache": cos_sin_cache}
+    checks.require_tensors("rotary_embedding", positions=positions, **tensors)
     if isinstance(head_size, float) and head_size % 1 == 0:
         head_size = int(head_size)
-    (head_size,) = library.int_list("rotary_embedding", "head_size", [head_size])
-    (offset,) = library.int_list("rotary_embedding", "rope_dim_offset", [rope_dim_offset])
+    (head_size,) = checks.int_list("rotary_embedding", "head_size", [head_size])
+    (offset,) = checks.int_list("rotary_embedding", "rope_dim_offset", [rope_dim_offset])
     if offset != 0 and not 0 <= offset <= head_size:
         raise ValueError(
             f"rotary_embedding: rope_dim_offset must be from 0 to {head_size}, got {offset}"
@@ -56,7 +56,7 @@ def _own_rows(
     positions: Tensor, table: Tensor, dtype: torch.dtype, inverse: bool
 ) -> tuple[Tensor, Tensor]:
     """A table with a row for each token, in a dtype that the kernels take, and positions in it."""
-    library.require_indices("rotary_embedding", positions=positions)
+    checks.require_indices("rotary_embedding", positions=positions)
     if table.dim() != 2 or len(table) == 0 or not table.is_floating_point():
         return positions, table  # For `rope_` to refuse.
     flat = positions.flatten()

@@ -24,7 +24,7 @@ def library_path() -> str:
     """
     path = Path(_C.__file__).with_name("libgatherops_onnxruntime.so")
     if not path.exists():
-        raise FileNotFoundError(f"{path} is missing: build without GATHEROPS_ONNXRUNTIME=OFF")
+        raise FileNotFoundError(f"{path} is missing: build with GATHEROPS_ONNXRUNTIME=ON")
     return str(path)
 
 

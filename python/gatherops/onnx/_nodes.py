@@ -8,6 +8,8 @@ import onnxscript
 from onnx.defs import OpSchema
 from onnxscript import ir
 
+from gatherops._ops.deform_attn.args import Levels
+
 op: Any = onnxscript.opset18
 _ANY_TENSOR = [
     f"tensor({name})" for name in ("float", "float16", "bfloat16", "double", "int32", "int64")
@@ -50,8 +52,9 @@ def float64s(numbers: Sequence[float]) -> Any:
     return op.Constant(value=ir.tensor(list(numbers), dtype=ir.DataType.DOUBLE))
 
 
-def level_tables(shapes: Any, starts: Any, shape_list: Any, start_list: Any) -> tuple[Any, Any]:
+def level_tables(levels: Levels) -> tuple[Any, Any]:
     """`[L, 2]`, and `[L]` or None, in int64."""
+    shapes, starts, shape_list, start_list, _ = levels
     if shape_list is not None:
         shapes = op.Reshape(int64s(shape_list), int64s([-1, 2]))
     if start_list is not None:

@@ -1,74 +1,74 @@
-"""Our ops as the nodes of plugins/onnxruntime. Each function takes its op's arguments."""
+"""Our ops as the nodes of plugins/onnxruntime."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
+from gatherops._ops.sparse import conv, map_ops
+from gatherops._torch.op import ALL_OPS, Op
 from gatherops.onnx._nodes import float64s, int64s, level_tables, node
 
 DOMAIN = "gatherops"
 _node = partial(node, DOMAIN)
-_WINDOW = (
-    "kernel_size", "stride", "padding", "dilation", "output_padding", "submanifold", "transposed",
-)  # fmt: skip
 
 
-def _deform_attn(*inputs: Any) -> Any:
-    *tensors, counts, discrete = inputs
-    given = *tensors[:3], *level_tables(*tensors[3:])
-    return _node("DeformAttn", given, points_per_level=counts, discrete=discrete)
+def _as_input(value: Any) -> Any:
+    if isinstance(value, float):
+        return float64s([value])
+    return float64s(value) if isinstance(value, (tuple, list)) else value
 
 
-def _fused_deform_attn(*inputs: Any) -> Any:
-    *tensors, counts, box_scale = inputs
-    given = *tensors[:4], float64s([box_scale]), *level_tables(*tensors[4:])
-    return _node("FusedDeformAttn", given, points_per_level=counts)
+def _described(op: Op[Any, Any], args: Any) -> Any:
+    """The node that follows from an `OpDef`."""
+    assert op.op_def is not None
+    named = dict(zip(op.signature.names, op.signature.flatten(args), strict=True))
+    if "shape_list" in named:  # An attribute could not hold sizes that change between runs.
+        named["spatial_shapes"], named["level_start_index"] = level_tables(args.levels)
+        del named["shape_list"], named["start_list"]
+    inputs = [_as_input(named.pop(name)) for name in op.op_def.node_inputs]
+    return _node(op.op_def.node, inputs, op.signature.num_results, **named)
 
 
-def _kernel_map(coords: Any, shape: Any, *settings: Any) -> Any:
-    window = dict(zip((*_WINDOW, "keep_repeats"), settings, strict=False))
-    return _node("KernelMap", (coords, int64s(shape)), 7, **window)
+def _kernel_map(window: map_ops.Window, *inputs: Any, **attributes: Any) -> Any:
+    attributes |= window._asdict()
+    coords, shape = attributes.pop("coords"), int64s(attributes.pop("spatial_shape"))
+    return _node("KernelMap", (coords, shape, *inputs), 7, **attributes)
 
 
-def _kernel_map_onto(coords: Any, shape: Any, *settings: Any) -> Any:
-    window = dict(zip(_WINDOW, settings, strict=False))
-    return _node("KernelMap", (coords, int64s(shape), *settings[len(window) :]), 7, **window)
+def _map_from_pairs(args: map_ops.PairArgs) -> Any:
+    inputs = args.in_rows, args.out_rows, args.taps, int64s([args.num_in, args.num_out])
+    return _node("MapFromPairs", inputs, 7, kernel_size=args.kernel_size)
 
 
-def _map_from_pairs(*inputs: Any) -> Any:
-    *lists, num_in, num_out, kernel_size = inputs
-    return _node("MapFromPairs", (*lists, int64s([num_in, num_out])), 7, kernel_size=kernel_size)
+def _conv(args: conv.ConvArgs | conv.FusedArgs) -> Any:
+    residual, relu = (
+        (args.residual, args.relu) if isinstance(args, conv.FusedArgs) else (None, False)
+    )
+    groups = max(args.features.shape[1] // max(args.weight.shape[-2], 1), 1)
+    inputs = args.features, args.weight, *args.kmap, args.bias, residual
+    return _node("SparseConv", inputs, relu=relu, groups=groups)
 
 
-def _conv(features: Any, weight: Any, bias: Any, *kmap: Any) -> Any:
-    return _fused_conv(features, weight, bias, None, False, *kmap)
+_BY_HAND: dict[str, Callable[[Any], Any]] = {
+    "sparse_kernel_map": lambda args: _kernel_map(args.window, keep_repeats=args.keep_repeats),
+    "sparse_kernel_map_onto": lambda args: _kernel_map(args.window, args.out_coords, args.offsets),
+    "sparse_map_from_pairs": _map_from_pairs,
+    "sparse_conv": _conv,
+    "sparse_conv_fused": _conv,
+}
 
 
-def _fused_conv(features: Any, weight: Any, bias: Any, residual: Any, *rest: Any) -> Any:
-    relu, *kmap = rest
-    groups = max(features.shape[1] // max(weight.shape[-2], 1), 1)
-    return _node("SparseConv", (features, weight, *kmap, bias, residual), relu=relu, groups=groups)
+def _translation(op: Op[Any, Any]) -> Callable[..., Any]:
+    make_node = _BY_HAND.get(op.name, partial(_described, op))
+
+    def translate(*inputs: Any) -> Any:
+        return make_node(op.signature.unflatten(inputs))
+
+    return translate
 
 
-def _pool(features: Any, maximum: bool, *kmap: Any) -> Any:
-    return _node("SparsePool", (features, *kmap), maximum=maximum)
-
-
-def _voxelize(points: Any, sizes: Any, bounds: Any, max_points: Any, max_voxels: Any) -> Any:
-    given = points, float64s(sizes), float64s(bounds)
-    return _node("Voxelize", given, 4, max_points=max_points, max_voxels=max_voxels)
-
-
-_OPS = torch.ops.gatherops
 TRANSLATIONS = {
-    _OPS.deform_attn.default: _deform_attn,
-    _OPS.fused_deform_attn.default: _fused_deform_attn,
-    _OPS.sparse_kernel_map.default: _kernel_map,
-    _OPS.sparse_kernel_map_onto.default: _kernel_map_onto,
-    _OPS.sparse_map_from_pairs.default: _map_from_pairs,
-    _OPS.sparse_conv.default: _conv,
-    _OPS.sparse_conv_fused.default: _fused_conv,
-    _OPS.sparse_pool.default: _pool,
-    _OPS.voxelize.default: _voxelize,
+    op.overload: _translation(op)
+    for op in ALL_OPS
+    if op.name in _BY_HAND or (op.op_def and op.op_def.node)
 }

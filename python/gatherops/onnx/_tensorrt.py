@@ -2,17 +2,23 @@
 
 from typing import Any
 
-import torch
 from onnx import TensorProto
 
+from gatherops._ops.deform_attn.plain import forward_op
 from gatherops.onnx._nodes import int64s, level_tables, node, op
 
 PLUGIN = "MultiscaleDeformableAttnPlugin_TRT"
 
 
-def _deform_attn(value: Any, locations: Any, weights: Any, *settings: Any) -> Any:
-    *tables, counts, _ = settings
-    shapes, starts = level_tables(*tables)
+def _deform_attn(*inputs: Any) -> Any:
+    args = forward_op.signature.unflatten(inputs)
+    value: Any = args.value
+    locations, weights, counts = (
+        args.sampling_locations,
+        args.attention_weights,
+        args.levels.points_per_level,
+    )
+    shapes, starts = level_tables(args.levels)
     if starts is None:
         pixels = op.ReduceProd(shapes, int64s([1]), keepdims=0)
         starts = op.CumSum(pixels, op.Constant(value_int=0), exclusive=1)
@@ -38,4 +44,4 @@ def _deform_attn(value: Any, locations: Any, weights: Any, *settings: Any) -> An
     return op.Cast(output, to=int(dtype)) if is_mixed else output
 
 
-TRANSLATIONS = {torch.ops.gatherops.deform_attn.default: _deform_attn}
+TRANSLATIONS = {forward_op.overload: _deform_attn}

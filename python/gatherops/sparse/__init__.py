@@ -6,6 +6,7 @@ from gatherops._ops.sparse.kernel_map import KernelMap, kernel_map
 from gatherops._ops.sparse.lookup import find, unique
 from gatherops._ops.sparse.pool import avg_pool, max_pool, sum_pool
 from gatherops._ops.voxelize import Voxels, voxelize
+from gatherops._public import name_publicly
 from gatherops.sparse import nn
 from gatherops.sparse._fuse import fuse
 from gatherops.sparse._reduce import add, global_pool
@@ -30,3 +31,5 @@ __all__ = [
     "unique",
     "voxelize",
 ]
+
+name_publicly(__name__)

@@ -3,20 +3,32 @@
 import torch
 from torch import Tensor
 
+from gatherops._ops.sparse.conv import conv
+from gatherops._ops.sparse.kernel_map import KernelMap
+
 
 class Chain:
     """Marks a class whose own `forward` runs its children in turn, plain ones on the features."""
 
 
 class Foldable(torch.nn.Module):
-    """A convolution that can take over the BatchNorm and ReLU after it."""
+    """A convolution, which can take over the BatchNorm and ReLU after it."""
 
     out_channels: int
+    groups: int
     weight: torch.nn.Parameter
     bias: Tensor | None
     _activation: str | None = None
     # The numbers of the layers that it has taken over.
     _folds: tuple[int, ...] = ()
+
+    def _conv_parameters(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The weight as `[*kernel_size, Cin / groups, Cout]`, and the bias."""
+        return self.weight, self.bias
+
+    def _compute(self, features: Tensor, kmap: KernelMap) -> Tensor:
+        weight, bias = self._conv_parameters(features)
+        return conv(features, weight, kmap, bias, groups=self.groups, activation=self._activation)
 
     def _outputs_last(self, weight: Tensor) -> Tensor:
         """A view of a contiguous weight with the output channels on its last axis."""

@@ -9,7 +9,8 @@ from gatherops._ops.sparse.gather import scatter
 from gatherops._ops.sparse.kernel_map import KernelMap
 from gatherops._ops.sparse.lookup import unique
 from gatherops._ops.sparse.pool import max_pool, require_rows, sum_pool
-from gatherops._torch import library
+from gatherops._torch import checks
+from gatherops._torch.tensors import widened
 from gatherops.sparse._tensor import SparseTensor
 
 # A sample's rows are dealt to this many partial results, which keeps sums short and a GPU busy.
@@ -27,9 +28,9 @@ def global_pool(features: Tensor, samples: Tensor, batch_size: int, mode: str = 
     """
     name = "sparse.global_pool"
     require_rows(name, features=features)
-    library.require_tensors(name, samples=samples)
-    library.require_indices(name, samples=samples)
-    (batch_size,) = library.int_list(name, "batch_size", [batch_size])
+    checks.require_tensors(name, samples=samples)
+    checks.require_indices(name, samples=samples)
+    (batch_size,) = checks.int_list(name, "batch_size", [batch_size])
     if not (isinstance(mode, str) and mode in ("avg", "sum", "max")):
         raise ValueError(f"{name}: mode must be 'avg', 'sum' or 'max', got {mode!r}")
     if samples.shape != features.shape[:1] or samples.device != features.device:
@@ -63,7 +64,7 @@ def global_pool(features: Tensor, samples: Tensor, batch_size: int, mode: str = 
         partials: Tensor = max_pool(features, kmap).unflatten(0, (batch_size, _PARTIALS))
         unused = torch.arange(_PARTIALS, device=rows.device) >= counts
         return partials.masked_fill(unused[..., None], -torch.inf).max(1).values
-    wide = library.widened(features)
+    wide = widened(features)
     sums: Tensor = sum_pool(wide, kmap).unflatten(0, (batch_size, _PARTIALS)).sum(1)
     return (sums if mode == "sum" else sums / counts).to(features.dtype)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from gatherops._ops.sparse import same_indices
 from gatherops._ops.sparse.kernel_map import kernel_map
 from gatherops._ops.sparse.pool import avg_pool
-from gatherops._torch import library, versions
+from gatherops._torch import checks, private, versions
 from gatherops._torch.checkpoints import guarded
 from gatherops._torch.containers import declare_fields, register_node
 from gatherops.sparse._sites import Sites  # Pickles of format version 1 look for it here.
@@ -39,9 +39,9 @@ class SparseTensor:
         *,
         _sites: Sites | None = None,
     ) -> None:
-        library.require_tensors(_NAME, features=features, coords=coords)
-        shape = tuple(library.int_list(_NAME, "spatial_shape", spatial_shape))
-        library.require_indices(_NAME, coords=coords)
+        checks.require_tensors(_NAME, features=features, coords=coords)
+        shape = tuple(checks.int_list(_NAME, "spatial_shape", spatial_shape))
+        checks.require_indices(_NAME, coords=coords)
         if coords.dim() != 2 or coords.shape[1] != 1 + len(shape):
             raise ValueError(
                 f"{_NAME}: coords must have shape [N, {1 + len(shape)}], got {list(coords.shape)}"
@@ -52,7 +52,7 @@ class SparseTensor:
                 f"coordinate, got {list(features.shape)}"
             )
         if batch_size is not None:
-            batch_size = library.int_list(_NAME, "batch_size", [batch_size])[0]
+            batch_size = checks.int_list(_NAME, "batch_size", [batch_size])[0]
         self._features = guarded(features)
         # `dataclasses.replace` hands the sites back, with their maps and origins.
         if _sites is None:
@@ -94,12 +94,12 @@ class SparseTensor:
             return self._sites.batch_size
         # The padding serves no rows without a branch, and `item` stays symbolic in a graph.
         samples = torch.nn.functional.pad(self.coords[:, 0].long() + 1, (0, 1)).max().item()
-        torch._check(samples >= 0)
+        private.check(samples >= 0)
         return samples  # type: ignore[return-value]
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same sites."""
-        library.require_tensors(_NAME, features=features)
+        checks.require_tensors(_NAME, features=features)
         if features.dim() != 2 or features.shape[0] != self._features.shape[0]:
             raise ValueError(
                 f"{_NAME}: features must have shape [{self._features.shape[0]}, C], "
@@ -158,10 +158,10 @@ declare_fields(SparseTensor, "features", "coords", "spatial_shape", "_sites")
 
 def apply_to_rows(module: torch.nn.Module, features: Tensor) -> Any:
     """Run a plain module on features."""
-    is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    is_norm = isinstance(module, private.BatchNorm)
     # BatchNorm branches on having fewer than two rows, which a whole graph cannot know.
     if is_norm and torch.compiler.is_compiling() and versions.may_hold(features.shape[0] > 1):
-        torch._check(features.shape[0] > 1)
+        private.check(features.shape[0] > 1)
     return module(features)
 
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gatherops._ops.sparse.conv import conv, inputs_of_group, reset_uniform
+from gatherops._ops.sparse.conv import inputs_of_group, reset_uniform
 from gatherops._ops.sparse.kernel_map import KernelMap, PerAxis, kernel_sizes, per_axis
 from gatherops._ops.sparse.pool import avg_pool, max_pool
 from gatherops.sparse._foldable import Chain, Foldable
@@ -93,7 +93,7 @@ class _Windowed(Module):
         return ", ".join(f"{name}={value}" for name, value in self._window().items())
 
 
-class _Weighted(_Windowed, Foldable):
+class _Weighted(Foldable, _Windowed):
     groups = 1  # For pickles of format version 1.
 
     def __init__(
@@ -116,11 +116,6 @@ class _Weighted(_Windowed, Foldable):
     def reset_parameters(self) -> None:
         """Draw the parameters as `torch.nn.Conv3d` does."""
         reset_uniform(math.prod(self.weight.shape[:-1]), self.weight, self.bias)
-
-    def _compute(self, features: Tensor, kmap: KernelMap) -> Tensor:
-        return conv(
-            features, self.weight, kmap, self.bias, groups=self.groups, activation=self._activation
-        )
 
     def extra_repr(self) -> str:
         no_bias = ", bias=False" if self.bias is None else ""

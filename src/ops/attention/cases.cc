@@ -467,4 +467,12 @@ Suite long_attention_backward_suite() {
 Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }
 Suite write_kv_cache_suite() { return {"write_kv_cache", 48, write_case}; }
 
+std::vector<Suite> attention_suites() {
+  return {attention_suite(),       varlen_attention_suite(),
+          paged_attention_suite(), merge_attention_suite(),
+          write_kv_cache_suite(),  aligned_attention_suite(),
+          narrow_cache_suite(),    attention_backward_suite(),
+          long_attention_suite(),  long_attention_backward_suite()};
+}
+
 }  // namespace gatherops::conformance

@@ -328,4 +328,9 @@ Suite fused_deform_attn_suite() {
           }};
 }
 
+std::vector<Suite> deform_attn_suites() {
+  return {deform_attn_suite(), deform_attn_backward_suite(), fused_deform_attn_suite(),
+          dense_deform_attn_suite()};
+}
+
 }  // namespace gatherops::conformance

@@ -70,4 +70,6 @@ Case table_case(int index) {
 Suite rope_table_suite() { return {"rope_table", 10, table_case}; }
 Suite rope_suite() { return {"rope", 200, rope_case}; }
 
+std::vector<Suite> rope_suites() { return {rope_suite(), rope_table_suite()}; }
+
 }  // namespace gatherops::conformance

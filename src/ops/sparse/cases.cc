@@ -369,5 +369,10 @@ Suite tiled_conv_suite() { return {"tiled_conv", 28, tiled_conv_case}; }
 Suite sparse_pool_suite() { return {"sparse_pool", 60, pool_case}; }
 Suite voxelize_suite() { return {"voxelize", 40, voxelize_case}; }
 
+std::vector<Suite> sparse_suites() {
+  return {kernel_map_suite(), sparse_conv_suite(), tiled_conv_suite(), sparse_pool_suite(),
+          voxelize_suite()};
+}
+
 }  // namespace gatherops::conformance
 // NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)

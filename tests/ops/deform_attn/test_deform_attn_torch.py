@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import gatherops
 from deform_attn_oracle import make_problem
 from gatherops._ops.deform_attn import plain
+from gatherops._ops.deform_attn.args import DeformBackwardArgs
 from helpers import assert_same_bits, counted_ops
 
 
@@ -24,9 +25,10 @@ def leaves(problem):
 def test_opcheck(table, dtype, mode):
     problem = make_problem(points=(3, 2), dtype=dtype, point_dtype=torch.float32)
     value, locations, weights = leaves(problem)
-    inputs = plain.op_inputs(
+    args = plain.args_of(
         value, table(problem.shapes), locations, weights, table([0, 42]), problem.points, mode
     )
+    inputs = tuple(plain.forward_op.signature.flatten(args))
     torch.library.opcheck(torch.ops.gatherops.deform_attn.default, inputs)
     detached = [x.detach() for x in inputs[:3]] + list(inputs[3:])
     torch.library.opcheck(
@@ -51,8 +53,10 @@ def test_gradcheck(mode):
 
 def test_gradients_that_are_not_wanted_are_not_made():
     problem = make_problem()
-    inputs = plain.op_inputs(*problem.arguments())
-    gradients = plain.backward_op(problem.grad_output, [False, False, True], *inputs)
+    args = plain.args_of(*problem.arguments())
+    gradients = plain.backward_op(
+        DeformBackwardArgs(problem.grad_output, [False, False, True], args)
+    )
     assert [g.numel() for g in gradients] == [0, 0, problem.weights.numel()]
 
 

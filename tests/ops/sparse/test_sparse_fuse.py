@@ -5,13 +5,13 @@ import pickle
 
 import pytest
 import torch
+from benchmarks import sparse_networks
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 from gatherops import sparse
-from gatherops._cli.bench import sparse_networks
 from gatherops.compat import _mx_driving
 from gatherops.compat._spconv import pytorch as spconv
 from helpers import assert_accurate, counted_ops

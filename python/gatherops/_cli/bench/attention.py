@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import gatherops
-from gatherops._cli.bench import openvino_paged, runtimes
 from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
 
 _PAGE = 16
@@ -105,7 +104,16 @@ def _ours(
     return lambda: [gatherops.paged_attention(inputs.q, k, v, table, lengths, **options)]
 
 
-def _mask(workload: Workload, queries: int, keys: int) -> Tensor | None:
+@dataclass(frozen=True)
+class Problem:
+    """What another runtime needs to do a case's work."""
+
+    workload: Workload
+    inputs: Inputs
+    tolerance: float
+
+
+def explicit_mask(workload: Workload, queries: int, keys: int) -> Tensor | None:
     """None where a peer's own causal rule will do."""
     if queries == keys and workload.left is None:
         return None
@@ -120,7 +128,7 @@ def _sdpa_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> Callable
     if queries == 1:
         folded = q.view(batch, kv_heads, -1, channels)
         return lambda: scaled_dot_product_attention(folded, k, v).view(q.shape)
-    mask = _mask(workload, queries, keys)
+    mask = explicit_mask(workload, queries, keys)
     by_head = q.view(batch, queries, -1, channels).transpose(1, 2)
     attend = partial(scaled_dot_product_attention, is_causal=mask is None, enable_gqa=True)
     return lambda: attend(by_head, k, v, mask).transpose(1, 2).reshape(q.shape)
@@ -145,23 +153,7 @@ def _flex_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> Callable
     return lambda: attend(by_head, k, v, **options).transpose(1, 2).reshape(q.shape)
 
 
-def _openvino_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
-    """For prefill, its inputs are transposed and its KV heads repeated beforehand."""
-    batch, kv_heads, keys, channels = k.shape
-    queries = len(q) // batch
-    if queries == 1:
-        decode = runtimes.openvino_attention(
-            q.view(batch, kv_heads, -1, channels), k, v, None, False
-        )
-        return lambda: decode()[0].view(q.shape)
-    by_head = q.view(batch, queries, -1, channels).transpose(1, 2).contiguous()
-    k, v = (x.repeat_interleave(q.shape[1] // kv_heads, dim=1) for x in (k, v))
-    mask = _mask(workload, queries, keys)
-    prefill = runtimes.openvino_attention(by_head, k, v, mask, mask is None)
-    return lambda: prefill()[0].transpose(1, 2).reshape(q.shape)
-
-
-def _peer(
+def peer_call(
     batch_call: Callable[..., Callable[[], Tensor]], workload: Workload, inputs: Inputs
 ) -> Call:
     """One call on contiguous K and V; or one for each sequence, which beats padding them."""
@@ -176,16 +168,6 @@ def _peer(
         for q, k, v in zip(each_q, inputs.k, inputs.v, strict=True)
     ]
     return lambda: [torch.cat([call() for call in calls])]
-
-
-def _onnxruntime_batch(workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
-    return runtimes.group_query_attention(q.view(len(k), -1, *q.shape[1:]), k, v, workload.left)
-
-
-def _openvino_paged(workload: Workload, inputs: Inputs) -> Call:
-    queries = [count for count, _ in workload.sequences]
-    call = openvino_paged.attention(inputs.q, inputs.k, inputs.v, queries, workload.left)
-    return lambda: [call()]
 
 
 def _our_settings(workload: Workload, inputs: Inputs, tolerance: float) -> Iterator[Contender]:
@@ -211,17 +193,11 @@ def build(workload: Workload, dtype_name: str) -> Work:
         v=[torch.randn(shape).to(dtype) for shape in shapes],
     )
 
-    contenders = [Contender("sdpa", partial(_peer, _sdpa_batch, workload, inputs), (), tolerance)]
-    if dtype != torch.bfloat16:  # Its CPU kernel has none.
-        prepare = partial(_peer, _onnxruntime_batch, workload, inputs)
-        contenders.append(Contender("onnxruntime", prepare, ("onnxruntime", "onnx"), tolerance))
-    if dtype == torch.float32:
-        prepare = partial(_peer, _openvino_batch, workload, inputs)
-        contenders.append(Contender("openvino", prepare, ("openvino",), tolerance))
-    prepare = partial(_openvino_paged, workload, inputs)
-    contenders.append(Contender("openvino-paged", prepare, ("openvino",), tolerance))
+    contenders = [
+        Contender("sdpa", partial(peer_call, _sdpa_batch, workload, inputs), (), tolerance)
+    ]
     if workload.uniform and not workload.paged:
-        prepare = partial(_peer, _flex_batch, workload, inputs)
+        prepare = partial(peer_call, _flex_batch, workload, inputs)
         contenders.append(Contender("compiled", prepare, (), tolerance, by_default=False))
     if workload.left is not None:
         prepare = partial(_ours, replace(workload, left=None), inputs)
@@ -234,6 +210,7 @@ def build(workload: Workload, dtype_name: str) -> Work:
         contenders=[] if workload is _LONG_PREFILL else contenders,
         flops=4 * scores * workload.channels,
         bytes=2 * inputs.q.nbytes + sum(x.nbytes for x in (*inputs.k, *inputs.v)),
+        problem=None if workload is _LONG_PREFILL else Problem(workload, inputs, tolerance),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,14 @@ class Contender:
 
 
 @dataclass(frozen=True)
+class Formula:
+    """A problem in plain PyTorch, which can be exported."""
+
+    function: Callable[..., Any]
+    inputs: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
 class Work:
     """A case's inputs, bound into calls.
 
@@ -44,6 +53,7 @@ class Work:
         flops: The fewest floating-point operations that do the work.
         bytes: The fewest bytes read and written.
         capturable: Whether the calls can run in a CUDA graph.
+        problem: The work in a form from which a checkout's benchmarks can add other runtimes.
     """
 
     ours: Call
@@ -51,6 +61,7 @@ class Work:
     flops: float
     bytes: float
     capturable: bool = True
+    problem: object = None
 
 
 @dataclass(frozen=True)

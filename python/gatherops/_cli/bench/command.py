@@ -3,10 +3,13 @@
 import argparse
 import dataclasses
 import importlib.util
+import inspect
 import itertools
 import json
 import os
+import pkgutil
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,33 +18,24 @@ import torch
 from torch import Tensor
 
 from gatherops import _C
-from gatherops._cli import info, named_kernels
-from gatherops._cli.bench import (
-    attention,
-    attention_training,
-    chart,
-    deform_attn,
-    exported,
-    fused_deform_attn,
-    gpu_cases,
-    gpu_measure,
-    harness,
-    lidar,
-    measure,
-    models,
-    report,
-    rope,
-    sparse,
-)
+from gatherops._cli import bench, info, named_kernels
+from gatherops._cli.bench import chart, gpu_cases, gpu_measure, harness, lidar, measure, report
 from gatherops._cli.bench.case import Case
+from gatherops.lidar import read_scan
+
+Offer = Callable[[Tensor | None, bool], list[Case]]
 
 
-def all_cases(scan: Tensor | None = None) -> list[Case]:
-    """Every operator's cases, and whole models."""
-    deformable = (*deform_attn.cases(), *fused_deform_attn.cases())
-    attending = (*attention.cases(), *attention_training.cases())
-    whole = (*models.cases(), *exported.cases())
-    return [*deformable, *attending, *rope.cases(), *sparse.cases(scan), *whole]
+def all_cases(scan: Tensor | None = None, on_gpu: bool = False) -> list[Case]:
+    """Those of each module here that has `cases`. One that works on a scan takes `points`."""
+    if on_gpu:
+        return gpu_cases.cases(scan)
+    found: list[Case] = []
+    for module in pkgutil.iter_modules(bench.__path__, f"{bench.__name__}."):
+        cases = getattr(importlib.import_module(module.name), "cases", None)
+        if cases is not None and cases is not gpu_cases.cases:
+            found += cases(scan) if "points" in inspect.signature(cases).parameters else cases()
+    return found
 
 
 def _positive(text: str) -> int:
@@ -69,7 +63,7 @@ def _scan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Tenso
             parser.error("argument --columns: must come with --scan")
         return None
     try:
-        points = lidar.read_scan(options.scan, options.columns)
+        points = read_scan(options.scan, options.columns)
     except (OSError, ValueError) as error:
         parser.error(f"argument --scan: {error}")
     if len(lidar.voxels_of(points)[0]) < 2:
@@ -90,8 +84,8 @@ def _kernel_names(text: str) -> list[str]:
         raise argparse.ArgumentTypeError(str(error).removeprefix("it ")) from None
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the benchmark's options."""
+def configure(parser: argparse.ArgumentParser, offer: Offer | None = None) -> None:
+    """Add the benchmark's options. `offer` gives the cases, in place of `all_cases`."""
     add = parser.add_argument
     add("patterns", nargs="*", help="run the cases whose name contains one of these")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="where to run (default cpu)")
@@ -110,10 +104,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=_positive, help="threads for every contender (default: torch's)")
     add("--memory", action="store_true", help="also measure peak extra memory")
     add("--scan", type=Path, metavar="FILE", help="a .bin, .npy, .pcd or .ply (default: simulated)")
-    lidar.add_columns_option(parser)
+    parser.add_argument(
+        "--columns",
+        type=int,
+        metavar="N",
+        help="the numbers for each point in a scan without a header: 4 for KITTI, 5 for nuScenes",
+    )
     add("--json", type=_writable, metavar="FILE", help="also write the figures to this file")
     add("--chart", type=_chart, metavar="FILE", help="also draw the speed-ups, as an SVG")
-    parser.set_defaults(run=lambda options: _run(options, _scan(parser, options)))
+    parser.set_defaults(
+        run=lambda options: _run(options, offer or all_cases, _scan(parser, options))
+    )
 
 
 def _progress(prefix: str, step: str) -> None:
@@ -146,16 +147,17 @@ def _record(
         _write_whole(path, json.dumps(figures, indent=2) + "\n")
 
 
-def _run(options: argparse.Namespace, scan: Tensor | None) -> int:
+def _run(options: argparse.Namespace, offer: Offer, scan: Tensor | None) -> int:
     patterns = options.patterns or [""]
     on_gpu = options.device == "cuda"
-    offered = gpu_cases.cases(scan) if on_gpu else all_cases(scan)
+    offered = offer(scan, on_gpu)
     cases = [case for case in offered if any(part in case.name for part in patterns)]
     if not (options.list or options.all):
         cases = [case for case in cases if case.by_default or case.name in patterns]
     if not cases:
         print(
-            f"no case matches {' or '.join(patterns)}; see --list, and give --all for slow cases",
+            f"no case matches {' or '.join(patterns)}; see --list, and give --all for slow cases. "
+            "Whole models and other runtimes are in a checkout's `python -m benchmarks`",
             file=sys.stderr,
         )
         return 2

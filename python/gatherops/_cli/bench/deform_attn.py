@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 import gatherops
-from gatherops._cli.bench import runtimes
+from gatherops._cli.bench import case
 from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
 from gatherops._cli.bench.deform_attn_workloads import WORKLOADS, Workload, make_inputs
 
@@ -114,8 +114,7 @@ def build(workload: Workload, backward: bool) -> Work:
     if isinstance(workload.points, int):  # It has no per-level point counts.
         extension = partial(prepare, _torch_ms_deform_attn)
         contenders.append(Contender("torch-ms-deform-attn", extension, ("torch_ms_deform_attn",)))
-    if not backward:
-        contenders += runtimes.contenders(_lean_grid_sample(workload), (value, locations, weights))
+    exportable = case.Formula(_lean_grid_sample(workload), (value, locations, weights))
 
     corner_elements = 4 * weights.numel() * workload.channels
     per_query = locations.nbytes + weights.nbytes + grad_output.nbytes
@@ -127,6 +126,7 @@ def build(workload: Workload, backward: bool) -> Work:
         contenders=contenders,
         flops=2 * corner_elements * (3 if backward else 1),
         bytes=forward_bytes + (backward_bytes if backward else 0),
+        problem=None if backward else exportable,
     )
 
 

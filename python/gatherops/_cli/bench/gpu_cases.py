@@ -14,7 +14,6 @@ from gatherops._cli.bench import (
     attention_training,
     deform_attn,
     fused_deform_attn,
-    models,
     rope,
     sparse,
 )
@@ -101,7 +100,7 @@ def _attention(workload: attention.Workload, dtype: str) -> Work:
 
 
 def _attention_training(case: Case) -> Work:
-    work = _without_graphs(case.build, "sdpa")
+    work = without_graphs(case.build, "sdpa")
     return work if case.name.endswith("float32") else _beside_each_sdpa(work)
 
 
@@ -117,7 +116,7 @@ def _rope(tokens: int, dtype: str) -> Work:
     )
 
 
-def _without_graphs(build: Callable[[], Work], *names: str) -> Work:
+def without_graphs(build: Callable[[], Work], *names: str) -> Work:
     """Building a map waits for the device, and autograd is not captured."""
     work = build()
     return replace(work, contenders=_only(work, *names), capturable=False)
@@ -144,8 +143,5 @@ def _cases(scan: torch.Tensor | None) -> Iterator[Case]:
         yield Case(f"rope/{tokens}-tokens/{dtype}", partial(_rope, tokens, dtype))
     for case in sparse.cases(scan, "float16"):
         if not case.name.startswith("sparse_conv"):
-            case = Case(case.name, partial(_without_graphs, case.build, "searchsorted"))
+            case = Case(case.name, partial(without_graphs, case.build, "searchsorted"))
         yield case
-    for case in models.cases():
-        if case.name.endswith(("bfloat16", "inference")):
-            yield Case(case.name, partial(_without_graphs, case.build, "stock"))

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 import gatherops
-from gatherops._cli.bench import runtimes
-from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
+from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Formula, Work
 
 _HEADS = (32, 8)
 _CHANNELS = 128
@@ -46,7 +45,7 @@ def build(tokens: int, dtype_name: str) -> Work:
         torch.compiler.reset()
         return peer(torch.compile(_formula, dynamic=False))
 
-    exported = runtimes.contenders(
+    exportable = Formula(
         _fused, (q, k, positions, *(x.contiguous() for x in table.chunk(2, dim=1)))
     )
     return Work(
@@ -54,11 +53,11 @@ def build(tokens: int, dtype_name: str) -> Work:
         contenders=[
             Contender("eager", partial(peer, _formula), tolerance=tolerance),
             Contender("compiled", compiled, tolerance=tolerance),
-            *(exported if dtype == torch.float32 else []),
             Contender("neg_", lambda: lambda: (our_q.neg_(), our_k.neg_()), tolerance=None),
         ],
         flops=3 * (q.numel() + k.numel()),
         bytes=q.nbytes + k.nbytes + table[positions].nbytes,
+        problem=exportable if dtype == torch.float32 else None,
     )
 
 

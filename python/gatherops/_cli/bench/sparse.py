@@ -1,21 +1,17 @@
 """Benchmark cases and peers for sparse convolution."""
 
-import importlib
 import itertools
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops._cli.bench import lidar, sparse_drop_ins, sparse_networks
-from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work, on_one_thread
+from gatherops._cli.bench import lidar
+from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
 from gatherops._ops.sparse.conv import conv_gradients
-from gatherops.compat._spconv import pytorch as drop_in
+from gatherops.lidar import simulated_scan
 
 Scan = Callable[[], Tensor]
 TapPairs = list[tuple[Tensor, Tensor]]
@@ -175,87 +171,15 @@ def _build_map(scan: Scan) -> Work:
     return Work(call(coords, lidar.GRID), contenders, 0, coords.nbytes + 8 * kmap.num_pairs)
 
 
-def _real_spconv() -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        spconv = importlib.import_module("spconv.pytorch")
-    # Its CPU backward asks for a CUDA stream, and fails without one.
-    spconv.ops.get_current_stream = lambda: 0
-    return spconv
-
-
-def _build_network(
-    dtype_name: str, scan: Scan, network: Callable[[Any], torch.nn.Module], training: bool
-) -> Work:
-    torch.manual_seed(0)
-    features, coords = lidar.voxels_of(scan())
-    features = (features - features.mean(0)) / features.std(0)
-    # Even sides, so that halving loses no site.
-    grid = lidar.GRID if network is sparse_networks.second else (48, *lidar.GRID[1:])
-    state = network(drop_in).state_dict()
-    dtype = DTYPES[dtype_name]
-    autocast = (
-        nullcontext
-        if dtype == torch.float32
-        else partial(torch.autocast, coords.device.type, dtype)
-    )
-
-    def call(spconv: Any, scans: int = 1, fuse: bool = not training) -> Call:
-        model = network(spconv).train(training)
-        model.load_state_dict(state)
-        # spconv's CPU kernels take neither a bias nor an activation in inference.
-        if fuse and spconv is drop_in:
-            model = sparse.fuse(model)
-        batch = torch.cat([coords + torch.tensor([i, 0, 0, 0]).int() for i in range(scans)])
-        inputs = features.repeat(scans, 1)
-
-        def step() -> list[Tensor]:
-            with torch.set_grad_enabled(training), autocast():
-                output = model(spconv.SparseConvTensor(inputs, batch, grid, scans))
-            if training:
-                model.zero_grad()
-                output.features.square().mean().backward()
-            return [
-                sparse_networks.sorted_features(output.replace_feature(output.features.detach()))
-            ]
-
-        return step
-
-    def spconv() -> Call:
-        step = call(_real_spconv())
-        checked: list[Tensor] = []
-
-        def check_once_on_one_thread() -> Sequence[Tensor]:
-            """Its threads race, so its results are right only on one."""
-            if checked:
-                return step()
-            checked.extend(on_one_thread(step))
-            return checked
-
-        return check_once_on_one_thread
-
-    with torch.autograd.profiler.profile(record_shapes=True) as profile, torch.no_grad():
-        network(drop_in)(drop_in.SparseConvTensor(features, coords, grid, 1))
-    shapes = [e.input_shapes for e in profile.function_events if e.name == "gatherops::sparse_conv"]
-    flops = sum(2 * weight[-2] * weight[-1] * pairs[0] for _, weight, *_, pairs in shapes)
-    contenders = [
-        Contender("spconv", spconv, requires=("spconv",)),
-        Contender("10 scans", partial(call, drop_in, 10), tolerance=None, by_default=False),
-    ]
-    if not training:
-        contenders.append(Contender("unfused", partial(call, drop_in, fuse=False), ours=True))
-    return Work(call(drop_in), contenders, flops * (3 if training else 1), 0)
-
-
-def _load_scan(points: Tensor | None) -> Tensor:
+def load_scan(points: Tensor | None) -> Tensor:
     with torch.device("cpu"):
-        scan = lidar.simulated_scan() if points is None else points
+        scan = simulated_scan() if points is None else points
     return scan.to(torch.get_default_device())
 
 
 def cases(points: Tensor | None, dtype_name: str = "float32") -> Iterator[Case]:
-    """Submanifold layers, their map and whole networks. With no points, the scan is simulated."""
-    scan = cache(partial(_load_scan, points))
+    """Submanifold layers, and their map. With no points, the scan is simulated."""
+    scan = cache(partial(load_scan, points))
     for direction in ("forward", "backward"):
         for channels in (16, 32, 64, 128):
             build = partial(_build_layer, scan, channels, direction == "backward", dtype_name)
@@ -265,14 +189,4 @@ def cases(points: Tensor | None, dtype_name: str = "float32") -> Iterator[Case]:
                 _build_depthwise, scan, channels, size, direction == "backward", dtype_name
             )
             yield Case(f"sparse_depthwise/subm{size}-{channels}/{direction}", build)
-    for mode in ("inference", "training"):
-        build = partial(sparse_drop_ins.build, scan, mode == "training")
-        yield Case(f"sparse_drop_ins/minkunet14/{mode}", build, by_default=False)
     yield Case("sparse_map/subm3", partial(_build_map, scan))
-    for name, network in (
-        ("second", sparse_networks.second),
-        ("minkunet", sparse_networks.MinkUNet),
-    ):
-        for mode in ("inference", "training"):
-            build = partial(_build_network, dtype_name, scan, network, mode == "training")
-            yield Case(f"sparse_network/{name}/{mode}", build, by_default=name == "second")

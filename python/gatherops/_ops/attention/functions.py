@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from gatherops import _C
-from gatherops._ops.attention.ops import NO_EXTRAS, forward_op, out_op
-from gatherops._ops.kv_cache import CacheScale, scale_inputs
-from gatherops._torch import library
+from gatherops._ops.attention.ops import AttentionArgs, IntoArgs, forward_op, into_op
+from gatherops._ops.kv_cache import NO_SCALES, CacheScale, Scales, scales_of
+from gatherops._torch import checks
+from gatherops._torch.op import is_plain
 from gatherops._torch.versions import is_exporting
 
 Window = tuple[int | None, int | None]
@@ -64,10 +65,24 @@ def attention(
         TypeError: For a wrong type or dtype.
         ValueError: For any other bad argument.
     """
-    library.require_tensors("attention", q=q, k=k, v=v)
-    options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
+    checks.require_tensors("attention", q=q, k=k, v=v)
     return attend(
-        "attention", (q, k, v, None, None, None, None), *options, dropout_p, None, precision
+        "attention",
+        q,
+        k,
+        v,
+        causal=causal,
+        mask=mask,
+        window=window,
+        q_offset=q_offset,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        return_lse=return_lse,
+        out=out,
+        precision=precision,
+        dropout_p=dropout_p,
     )
 
 
@@ -98,17 +113,28 @@ def varlen_attention(
     position in the sequence. The other options are as in `attention`.
     """
     name = "varlen_attention"
-    library.require_tensors(
+    checks.require_tensors(
         name, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k
     )
-    options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
     return attend(
         name,
-        (q, k, v, cu_seqlens_q, cu_seqlens_k, None, None),
-        *options,
-        dropout_p,
-        None,
-        precision,
+        q,
+        k,
+        v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        causal=causal,
+        mask=mask,
+        window=window,
+        q_offset=q_offset,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        return_lse=return_lse,
+        out=out,
+        precision=precision,
+        dropout_p=dropout_p,
     )
 
 
@@ -150,7 +176,7 @@ def paged_attention(
     pass raises.
     """
     name = "paged_attention"
-    library.require_tensors(
+    checks.require_tensors(
         name,
         q=q,
         k_cache=k_cache,
@@ -159,11 +185,28 @@ def paged_attention(
         kv_lens=kv_lens,
     )
     if cu_seqlens_q is not None:
-        library.require_tensors(name, cu_seqlens_q=cu_seqlens_q)
-    options = (causal, mask, window, q_offset, scale, softcap, alibi_slopes, sinks, return_lse, out)
-    tensors = (q, k_cache, v_cache, cu_seqlens_q, None, block_table, kv_lens)
-    scales = scale_inputs(name, k_cache, v_cache, k_scale, v_scale)
-    return attend(name, tensors, *options, 0.0, None, precision, scales)
+        checks.require_tensors(name, cu_seqlens_q=cu_seqlens_q)
+    return attend(
+        name,
+        q,
+        k_cache,
+        v_cache,
+        cu_seqlens_q=cu_seqlens_q,
+        block_table=block_table,
+        kv_lens=kv_lens,
+        causal=causal,
+        mask=mask,
+        window=window,
+        q_offset=q_offset,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        return_lse=return_lse,
+        out=out,
+        precision=precision,
+        scales=scales_of(name, k_cache, v_cache, k_scale, v_scale),
+    )
 
 
 def attend_heads_first(
@@ -180,12 +223,24 @@ def attend_heads_first(
     sinks: Tensor | None,
 ) -> Any:
     """Fast `attention` on `[B, H, S, D]`. At short context, the long way would lose to SDPA."""
-    if library.is_plain((q, k, v, mask, sinks)):
+    if is_plain((q, k, v, mask, sinks)):
         batch, heads, tokens, _ = q.shape
         out = q.new_empty((batch, tokens, heads, v.shape[-1]))
-        settings = (causal, *window, q_offset, scale, softcap, False, 0.0, None, True)
-        inputs = (q, k, v, None, None, None, None, mask, None, None, sinks, *settings)
-        _C.attention(inputs, out, None, True)
+        args = AttentionArgs(
+            q,
+            k,
+            v,
+            mask=mask,
+            sinks=sinks,
+            causal=causal,
+            left=window[0],
+            right=window[1],
+            q_offset=q_offset,
+            scale=scale,
+            softcap=softcap,
+            fast=True,
+        )
+        _C.attention(args, out, None, True)
         return out
     return attention(
         *(x.transpose(1, 2) for x in (q, k, v)),
@@ -203,7 +258,7 @@ def attend_heads_first(
 def _sides(op_name: str, window: Any) -> list[int | None]:
     if not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise ValueError(f"{op_name}: window must be a pair (left, right), got {window!r}")
-    return [None if n is None else library.int_list(op_name, "window", [n])[0] for n in window]
+    return [None if n is None else checks.int_list(op_name, "window", [n])[0] for n in window]
 
 
 def new_seed(device: torch.device) -> Tensor:
@@ -221,58 +276,63 @@ def _draw_seed(like: Tensor) -> Tensor:
 
 def attend(
     name: str,
-    tensors: tuple[Any, ...],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    kv_lens: Tensor | None = None,
     causal: bool,
-    mask: Tensor | None,
+    mask: Tensor | None = None,
     window: Window | None,
-    q_offset: int | Tensor | None,
+    q_offset: int | Tensor | None = None,
     scale: float | None,
     softcap: float | None,
-    slopes: Tensor | None,
-    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None = None,
     return_lse: bool,
-    out: Tensor | None,
+    out: Tensor | None = None,
     dropout_p: float = 0.0,
     seed: Tensor | None = None,
-    precision: Precision = "strict",
-    scales: tuple[Any, ...] = (),
+    precision: Precision,
+    scales: Scales = NO_SCALES,
 ) -> Any:
-    """Any of the three calls. `tensors` are q, k, v and the four tables, in the op's order."""
+    """Any of the three calls."""
     # Absent options are passed over without a call, as this is a fair part of a decode step.
-    if not (mask is None and slopes is None and sinks is None and out is None):
-        optional = library.present(mask=mask, alibi_slopes=slopes, sinks=sinks, out=out)
-        library.require_tensors(name, **optional)
+    if not (mask is None and alibi_slopes is None and sinks is None and out is None):
+        optional = checks.present(mask=mask, alibi_slopes=alibi_slopes, sinks=sinks, out=out)
+        checks.require_tensors(name, **optional)
     if causal not in (False, True):
         raise TypeError(f"{name}: causal must be True or False, got {causal!r}")
     if precision not in ("strict", "fast"):
         raise ValueError(f"{name}: precision must be 'strict' or 'fast', got {precision!r}")
     left, right = (None, None) if window is None else _sides(name, window)
-    each, shared = None, None
+    q_offsets, offset = None, None
     if q_offset is not None and isinstance(q_offset, Tensor):
-        each = q_offset
+        q_offsets = q_offset
     elif q_offset is not None:
-        (shared,) = library.int_list(name, "q_offset", [q_offset])
-    scale = None if scale is None else library.real(name, "scale", scale)
-    softcap = None if softcap is None else library.real(name, "softcap", softcap)
+        (offset,) = checks.int_list(name, "q_offset", [q_offset])
+    scale = None if scale is None else checks.real(name, "scale", scale)
+    softcap = None if softcap is None else checks.real(name, "softcap", softcap)
 
     # A GPU's backward pass is faster from the LSE.
     wants_lse = bool(return_lse) or (
-        tensors[0].is_cuda and torch.is_grad_enabled() and any(x.requires_grad for x in tensors[:3])
+        q.is_cuda and torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     )
-    settings = bool(causal), left, right, shared, scale, softcap, wants_lse
-    inputs = (*tensors, mask, each, slopes, sinks, *settings)
     drops = not (isinstance(dropout_p, (int, float)) and dropout_p == 0)
-    if drops:
-        inputs += (
-            library.real(name, "dropout_p", dropout_p),
-            new_seed(tensors[0].device) if seed is None else seed,
-        )
-    if scales or precision == "fast":
-        inputs += (*(() if drops else (0.0, None)), precision == "fast", *scales)
+    # By position, which takes half as long.
+    args = AttentionArgs(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, kv_lens, mask, q_offsets, alibi_slopes,
+        sinks, bool(causal), left, right, offset, scale, softcap, wants_lse,
+        checks.real(name, "dropout_p", dropout_p) if drops else 0.0,
+        (new_seed(q.device) if seed is None else seed) if drops else None,
+        precision == "fast", *scales,
+    )  # fmt: skip
     if out is None:
-        out, lse = library.call(forward_op, *inputs)
+        out, lse = forward_op(args)
     else:
-        library.require_writable(name, {"out": out}, *tensors, mask, slopes, sinks)
-        extras = inputs[len(tensors) + 4 + len(settings) :]
-        lse = library.call(out_op, out, *inputs, *NO_EXTRAS[len(extras) :])
+        checks.require_writable(name, {"out": out}, q, k, v, mask, alibi_slopes, sinks)
+        lse = into_op(IntoArgs(out, args))
     return (out, lse) if return_lse else out

@@ -1,26 +1,18 @@
 """Deformable attention in operators that ONNX has, for its exporter and second derivatives."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from gatherops._ops.deform_attn.args import DeformArgs, FusedArgs, Levels
 from gatherops._torch import onnx_target
 
 
-def formula(
-    value: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    shapes: Tensor | None,
-    starts: Tensor | None,
-    shape_list: Sequence[int] | None,
-    start_list: Sequence[int] | None,
-    points_per_level: Sequence[int] | None,
-    discrete: bool,
-) -> Tensor:
-    """Takes the op's arguments. It gathers: `grid_sample` would need the tables as constants."""
+def formula(args: DeformArgs) -> Tensor:
+    """It gathers: `grid_sample` would need the tables as constants."""
+    value, locations, weights, tables, discrete = args
+    shapes, starts, shape_list, start_list, points_per_level = tables
     batch, pixels, heads, channels = value.shape
     device = value.device
     if shapes is None:
@@ -59,16 +51,15 @@ def formula(
     return total.flatten(2).to(value.dtype)
 
 
-def fused_formula(*inputs: Any) -> Tensor:
-    """Takes the fused op's arguments."""
-    return formula(*unfused(*inputs))
+def fused_formula(args: FusedArgs) -> Tensor:
+    """The same for the fused op."""
+    return formula(unfused(args))
 
 
-def unfused(
-    value: Tensor, references: Tensor, offsets: Tensor, logits: Tensor, *settings: Any
-) -> tuple[Any, ...]:
+def unfused(args: FusedArgs) -> DeformArgs:
     """The plain op's arguments, from the fused op's."""
-    shapes, starts, shape_list, start_list, counts, box_scale = settings
+    value, references, offsets, logits, tables, box_scale = args
+    shapes, starts, shape_list, start_list, counts = tables
     if counts is None:
         counts = [offsets.shape[4]] * offsets.shape[3]
         offsets, logits = offsets.flatten(3, 4), logits.flatten(3, 4)
@@ -76,16 +67,14 @@ def unfused(
     wide = torch.promote_types(value.dtype, torch.float32)
     locations = locations_of(references.to(wide), offsets.to(wide), sides, counts, box_scale)
     weights = logits.to(wide).softmax(-1)
-    return value, locations, weights, shapes, starts, shape_list, start_list, counts, False
+    tables = Levels(shapes, starts, shape_list, start_list, counts)
+    return DeformArgs(value, locations, weights, tables, False)
 
 
 def locations_of(
-    references: Tensor, offsets: Tensor, sides: Tensor, counts: Sequence[int], box_scale: Any
+    references: Tensor, offsets: Tensor, sides: Tensor, counts: Sequence[int], box_scale: float
 ) -> Tensor:
-    """`[B, Q, M, K, 2]`, from offsets of that shape and each level's (H, W).
-
-    `box_scale` is a number, or a float64 tensor of one.
-    """
+    """`[B, Q, M, K, 2]`, from offsets of that shape and each level's (H, W)."""
     levels = [level for level, count in enumerate(counts) for _ in range(count)]
     each = references.expand(-1, -1, len(counts), -1)[:, :, None, levels]
     if references.shape[3] == 2:

@@ -1,23 +1,19 @@
 """Deformable attention with a layer's softmax and location arithmetic inside."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gatherops import _C
 from gatherops._ops.deform_attn import plain
+from gatherops._ops.deform_attn.args import FusedArgs, FusedBackwardArgs, levels_of
 from gatherops._ops.deform_attn.formula import unfused
-from gatherops._ops.deform_attn.plain import LEVELS_SCHEMA, level_inputs
-from gatherops._torch import library, onnx_target
+from gatherops._torch import checks, onnx_target
+from gatherops._torch.op import Op
+from gatherops._torch.tensors import by_name, new_gradients, wanted_among
 
 _NAME = "fused_deform_attn"
-_INPUTS = (
-    "Tensor value, Tensor reference_points, Tensor offsets, Tensor logits, "
-    f"{LEVELS_SCHEMA}, float box_scale"
-)
-_DIFFERENTIABLE, _TENSOR_INPUTS = 4, 6
+_DIFFERENTIABLE = "value", "reference_points", "offsets", "logits"
 
 
 def fused_deform_attn(
@@ -56,19 +52,20 @@ def fused_deform_attn(
         TypeError: For a wrong type or dtype.
         ValueError: For any other bad argument.
     """
-    library.require_tensors(
+    checks.require_tensors(
         _NAME, value=value, reference_points=reference_points, offsets=offsets, logits=logits
     )
     if not isinstance(box_scale, float):
-        (box_scale,) = library.float_list(_NAME, "box_scale", [box_scale], 1)
-    levels = level_inputs(_NAME, spatial_shapes, level_start_index, points_per_level)
-    inputs = (value, reference_points, offsets, logits, *levels, box_scale)
+        (box_scale,) = checks.float_list(_NAME, "box_scale", [box_scale], 1)
+    levels = levels_of(_NAME, spatial_shapes, level_start_index, points_per_level)
+    args = FusedArgs(value, reference_points, offsets, logits, levels, box_scale)
     if onnx_target.current() not in (None, "onnxruntime"):
-        return plain.run(*unfused(*inputs))  # type: ignore[arg-type]
-    return library.call(forward_op, *inputs)  # type: ignore[no-any-return]
+        return plain.run(unfused(args))
+    return forward_op(args)
 
 
-def _new_output(value: Tensor, offsets: Tensor) -> Tensor:
+def _new_output(args: FusedArgs) -> Tensor:
+    value, offsets = args.value, args.offsets
     if value.dim() != 4 or offsets.dim() < 5:
         raise ValueError(
             f"{_NAME}: value must have shape [B, S, M, D] and offsets [B, Q, M, L, P, 2] or "
@@ -78,47 +75,27 @@ def _new_output(value: Tensor, offsets: Tensor) -> Tensor:
     return value.new_empty((batch, offsets.shape[1], heads * channels))
 
 
-def _forward(*inputs: Any) -> Tensor:
-    output = _new_output(inputs[0], inputs[2])
-    _C.fused_deform_attn(inputs, output)
-    return output
+def _new_gradients(args: FusedBackwardArgs) -> tuple[Tensor, ...]:
+    return new_gradients([getattr(args.forward, name) for name in _DIFFERENTIABLE], args.wanted)
 
 
-def _forward_fake(*inputs: Any) -> Tensor:
-    library.require_one_device(forward_op, inputs, ("spatial_shapes", "level_start_index"))
-    return _new_output(inputs[0], inputs[2])
+def _differentiate(
+    args: FusedArgs, needs: Collection[str], _: Any, grad_output: Tensor
+) -> dict[str, Tensor | None]:
+    wanted = wanted_among(_DIFFERENTIABLE, needs)
+    return by_name(_DIFFERENTIABLE, _backward_op(FusedBackwardArgs(grad_output, wanted, args)))
 
 
-def _new_gradients(_: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Tensor, ...]:
-    return library.new_gradients(inputs[:_DIFFERENTIABLE], wanted)
+def _flops(args: FusedArgs) -> Any:
+    return 2 * 4 * args.logits.numel() * args.value.shape[-1]
 
 
-def _backward(grad_output: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Tensor, ...]:
-    gradients = _new_gradients(grad_output, wanted, *inputs)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    _C.fused_deform_attn_backward(
-        inputs, grad_output, library.only_wanted(gradients, wanted), deterministic
-    )
-    return gradients
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:_TENSOR_INPUTS])
-    ctx.settings = inputs[_TENSOR_INPUTS:]
-
-
-def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad[:_DIFFERENTIABLE]
-    gradients = backward_op(grad_output, wanted, *ctx.saved_tensors, *ctx.settings)
-    return library.only_wanted(gradients, wanted)
-
-
-forward_op = library.define(f"{_NAME}({_INPUTS}) -> Tensor", _forward, _forward_fake)
-backward_op = library.define(
-    f"{_NAME}_backward(Tensor grad_output, bool[4] wanted, {_INPUTS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _backward,
+forward_op = Op(_NAME, FusedArgs, _new_output, flops=_flops)
+forward_op.define_gradient(_differentiate)
+_backward_op = Op(
+    f"{_NAME}_backward",
+    FusedBackwardArgs,
     _new_gradients,
+    flops=lambda args: plain.backward_passes(args.wanted) * _flops(args.forward),
 )
-library.define_gradient(forward_op, _differentiate, _save)
-library.forbid_double_backward(backward_op, _NAME)
+_backward_op.forbid_double_backward(_NAME)

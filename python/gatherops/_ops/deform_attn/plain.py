@@ -1,28 +1,19 @@
 """Multi-scale deformable attention: the function, and the torch ops behind it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from gatherops import _C
+from gatherops._ops.deform_attn.args import DeformArgs, DeformBackwardArgs, levels_of
 from gatherops._ops.deform_attn.formula import formula
-from gatherops._torch import library, onnx_target
+from gatherops._torch import checks, onnx_target
+from gatherops._torch.op import Op
+from gatherops._torch.tensors import by_name, new_gradients, wanted_among
 
 _NAME = "deform_attn"
-
-# A level table travels as a tensor or as a list, as it was given: converting would cost a host sync
-# one way and a copy to the device the other.
-LEVELS_SCHEMA = (
-    "Tensor? spatial_shapes, Tensor? level_start_index, SymInt[]? shape_list, "
-    "SymInt[]? start_list, SymInt[]? points_per_level"
-)
-_INPUTS = (
-    "Tensor value, Tensor sampling_locations, Tensor attention_weights, "
-    f"{LEVELS_SCHEMA}, bool discrete"
-)
-_TENSOR_INPUTS = 5
+_DIFFERENTIABLE = "value", "sampling_locations", "attention_weights"
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -62,7 +53,7 @@ def deform_attn(
         TypeError: For a wrong type or dtype.
         ValueError: For any other bad argument.
     """
-    inputs = op_inputs(
+    args = args_of(
         value,
         spatial_shapes,
         sampling_locations,
@@ -71,17 +62,17 @@ def deform_attn(
         points_per_level,
         mode,
     )
-    return run(*inputs)
+    return run(args)
 
 
-def run(*inputs: Any) -> Tensor:
+def run(args: DeformArgs) -> Tensor:
     """Call the op; or in an ONNX graph that cannot hold it, the formula."""
-    if not onnx_target.takes_deform_attn(inputs[0], *inputs[-2:]):
-        return formula(*inputs)
-    return library.call(forward_op, *inputs)  # type: ignore[no-any-return]
+    if not onnx_target.takes_deform_attn(args.value, args.levels.points_per_level, args.discrete):
+        return formula(args)
+    return forward_op(args)
 
 
-def op_inputs(
+def args_of(
     value: Tensor,
     spatial_shapes: Tensor | Sequence[Sequence[int]],
     locations: Tensor,
@@ -89,47 +80,19 @@ def op_inputs(
     level_start_index: Tensor | Sequence[int] | None = None,
     points_per_level: Sequence[int] | None = None,
     mode: str = "bilinear",
-) -> tuple[Any, ...]:
-    """Bring `deform_attn`'s arguments into the order and types of the ops' schema."""
-    library.require_tensors(
+) -> DeformArgs:
+    """From the public arguments."""
+    checks.require_tensors(
         _NAME, value=value, sampling_locations=locations, attention_weights=weights
     )
     if mode not in ("bilinear", "discrete"):
         raise ValueError(f"{_NAME}: mode must be 'bilinear' or 'discrete', got {mode!r}")
-    levels = level_inputs(_NAME, spatial_shapes, level_start_index, points_per_level)
-    return (value, locations, weights, *levels, mode == "discrete")
+    levels = levels_of(_NAME, spatial_shapes, level_start_index, points_per_level)
+    return DeformArgs(value, locations, weights, levels, mode == "discrete")
 
 
-def level_inputs(
-    op_name: str,
-    spatial_shapes: Tensor | Sequence[Sequence[int]],
-    level_start_index: Tensor | Sequence[int] | None,
-    points_per_level: Sequence[int] | None,
-) -> tuple[Any, ...]:
-    """The level tables, in the order and types of `LEVELS_SCHEMA`."""
-    shapes, shape_list, starts, start_list = None, None, None, None
-    if isinstance(spatial_shapes, Tensor):
-        shapes = spatial_shapes
-    else:
-        shape_list = _flatten_pairs(op_name, spatial_shapes)
-    if level_start_index is None or isinstance(level_start_index, Tensor):
-        starts = level_start_index
-    else:
-        start_list = library.int_list(op_name, "level_start_index", level_start_index)
-    if points_per_level is not None:
-        points_per_level = library.int_list(op_name, "points_per_level", points_per_level)
-    return shapes, starts, shape_list, start_list, points_per_level
-
-
-def _flatten_pairs(op_name: str, pairs: Sequence[Sequence[int]]) -> list[int]:
-    try:
-        sides = [side for height, width in pairs for side in (height, width)]
-    except (TypeError, ValueError):
-        raise ValueError(f"{op_name}: spatial_shapes must be (H, W) pairs, got {pairs!r}") from None
-    return library.int_list(op_name, "spatial_shapes", sides)
-
-
-def _new_output(value: Tensor, locations: Tensor) -> Tensor:
+def _new_output(args: DeformArgs) -> Tensor:
+    value, locations = args.value, args.sampling_locations
     if value.dim() != 4 or locations.dim() < 5:
         raise ValueError(
             f"{_NAME}: value must have shape [B, S, M, D] and sampling_locations "
@@ -140,39 +103,24 @@ def _new_output(value: Tensor, locations: Tensor) -> Tensor:
     return value.new_empty((batch, locations.shape[1], heads * channels))
 
 
-def _forward(*inputs: Any) -> Tensor:
-    output = _new_output(inputs[0], inputs[1])
-    _C.deform_attn(inputs, output)
-    return output
+def _new_gradients(args: DeformBackwardArgs) -> tuple[Tensor, ...]:
+    return new_gradients([getattr(args.forward, name) for name in _DIFFERENTIABLE], args.wanted)
 
 
-def _forward_fake(*inputs: Any) -> Tensor:
-    library.require_one_device(forward_op, inputs, ("spatial_shapes", "level_start_index"))
-    return _new_output(inputs[0], inputs[1])
+def _differentiate(
+    args: DeformArgs, needs: Collection[str], _: Any, grad_output: Tensor
+) -> dict[str, Tensor | None]:
+    wanted = wanted_among(_DIFFERENTIABLE, needs)
+    return by_name(_DIFFERENTIABLE, backward_op(DeformBackwardArgs(grad_output, wanted, args)))
 
 
-def _new_gradients(_: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Tensor, ...]:
-    return library.new_gradients(inputs[:3], wanted)
+def _flops(args: DeformArgs) -> Any:
+    return 2 * (1 if args.discrete else 4) * args.attention_weights.numel() * args.value.shape[-1]
 
 
-def _backward(grad_output: Tensor, wanted: Sequence[bool], *inputs: Any) -> tuple[Tensor, ...]:
-    gradients = _new_gradients(grad_output, wanted, *inputs)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    _C.deform_attn_backward(
-        inputs, grad_output, library.only_wanted(gradients, wanted), deterministic
-    )
-    return gradients
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:_TENSOR_INPUTS])
-    ctx.settings = inputs[_TENSOR_INPUTS:]
-
-
-def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad[:3]
-    gradients = backward_op(grad_output, wanted, *ctx.saved_tensors, *ctx.settings)
-    return library.only_wanted(gradients, wanted)
+def backward_passes(wanted: Sequence[bool]) -> int:
+    """How many forward passes the gradients cost. Those of the points share their dot products."""
+    return wanted[0] + any(wanted[1:])
 
 
 def widen_to_fit(value: Tensor, *points: Tensor) -> list[Tensor]:
@@ -184,18 +132,18 @@ def widen_to_fit(value: Tensor, *points: Tensor) -> list[Tensor]:
     ]
 
 
-def _autocast(value: Tensor, locations: Tensor, weights: Tensor, *rest: Any) -> tuple[Any, ...]:
+def _autocast(args: DeformArgs) -> DeformArgs:
     """Narrow nothing: sums are in float32 anyway, so a cast would cost time and accuracy."""
-    return (value, *widen_to_fit(value, locations, weights), *rest)
+    locations, weights = widen_to_fit(args.value, args.sampling_locations, args.attention_weights)
+    return args._replace(sampling_locations=locations, attention_weights=weights)
 
 
-forward_op = library.define(f"deform_attn({_INPUTS}) -> Tensor", _forward, _forward_fake)
-backward_op = library.define(
-    f"deform_attn_backward(Tensor grad_output, bool[3] wanted, {_INPUTS})"
-    " -> (Tensor, Tensor, Tensor)",
-    _backward,
+forward_op = Op(_NAME, DeformArgs, _new_output, flops=_flops, autocast=_autocast)
+forward_op.define_gradient(_differentiate)
+backward_op = Op(
+    f"{_NAME}_backward",
+    DeformBackwardArgs,
     _new_gradients,
+    flops=lambda args: backward_passes(args.wanted) * _flops(args.forward),
 )
-library.define_gradient(forward_op, _differentiate, _save)
-library.define_autocast(forward_op, _autocast)
-library.forbid_double_backward(backward_op, _NAME)
+backward_op.forbid_double_backward(_NAME)

@@ -1,16 +1,44 @@
 """Rotary position embedding: the functions, and the torch ops behind them."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from gatherops import _C
-from gatherops._torch import library
+from gatherops._torch import checks
+from gatherops._torch.op import Op
+from gatherops._torch.tensors import new_like, widened
 
 _Key = TypeVar("_Key", Tensor, None)
+
+
+class RopeArgs(NamedTuple):
+    q: Tensor
+    k: Tensor | None
+    positions: Tensor
+    table: Tensor
+    interleaved: bool
+    backward: bool = False
+    per_channel: bool = False
+
+
+class ApplyArgs(NamedTuple):
+    q: Tensor
+    k: Tensor | None
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool
+    backward: bool = False
+    per_channel: bool = False
+
+
+class InPlaceArgs(NamedTuple):
+    q: Tensor
+    k: Tensor | None
+    positions: Tensor
+    table: Tensor
+    interleaved: bool
 
 
 def rope(
@@ -29,16 +57,16 @@ def rope(
         TypeError: For a wrong type or dtype.
         ValueError: For any other bad argument, such as a position outside the table.
     """
-    library.require_tensors("rope", q=q, positions=positions, table=table, **library.present(k=k))
-    return _rotate(_rope_op, q, k, positions, table, bool(interleaved))
+    checks.require_tensors("rope", q=q, positions=positions, table=table, **checks.present(k=k))
+    q_out, k_out = _rope_op(RopeArgs(q, k, positions, table, bool(interleaved)))
+    return q_out, k if k is None else k_out
 
 
 def rope_(
     q: Tensor, k: _Key, positions: Tensor, table: Tensor, *, interleaved: bool = False
 ) -> tuple[Tensor, _Key]:
     """`rope` in place; q and k may be slices of one tensor. Raises if a gradient is needed."""
-    # For one token, the checks would take as long as the rotation.
-    library.call(_in_place_op, q, k, positions, table, bool(interleaved), check=_check_in_place)
+    _in_place_op(InPlaceArgs(q, k, positions, table, bool(interleaved)))
     return q, k
 
 
@@ -46,76 +74,56 @@ def apply_rope(
     q: Tensor, k: _Key, cos: Tensor, sin: Tensor, *, interleaved: bool = False
 ) -> tuple[Tensor, _Key]:
     """`rope` with `cos` and `sin`, `[..., rotary_dim / 2]`, already gathered."""
-    library.require_tensors("apply_rope", q=q, cos=cos, sin=sin, **library.present(k=k))
-    return _rotate(apply_op, q, k, cos, sin, bool(interleaved))
-
-
-def _rotate(op: Any, q: Tensor, k: _Key, *angles_and_pairing: Any) -> tuple[Tensor, _Key]:
-    q_out, k_out = library.call(op, q, k, *angles_and_pairing, False, False)
+    checks.require_tensors("apply_rope", q=q, cos=cos, sin=sin, **checks.present(k=k))
+    q_out, k_out = apply_op(ApplyArgs(q, k, cos, sin, bool(interleaved)))
     return q_out, k if k is None else k_out
 
 
-def _new_outputs(q: Tensor, k: Tensor | None) -> tuple[Tensor, Tensor]:
+def _new_outputs(args: RopeArgs | ApplyArgs) -> tuple[Tensor, Tensor]:
     """Without k the second is empty: an op cannot return None."""
-    return library.new_like(q), q.new_empty(0) if k is None else library.new_like(k)
+    return new_like(args.q), args.q.new_empty(0) if args.k is None else new_like(args.k)
 
 
-def _kernel(name: str, q: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    outputs = _new_outputs(q, k)
-    getattr(_C, name)(q, k, *outputs, *rest)
-    return outputs
+def _flops(args: RopeArgs | ApplyArgs | InPlaceArgs) -> Any:
+    if isinstance(args, ApplyArgs):
+        rotary_dim = args.cos.shape[-1] * (1 if args.per_channel else 2)
+    else:
+        rotary_dim = args.table.shape[-1]
+    return 3 * rotary_dim * sum(x.shape[:-1].numel() for x in (args.q, args.k) if x is not None)
 
 
-def _fake(op: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-    library.require_one_device(op, inputs)
-    return _new_outputs(*inputs[:2])
+def _check_in_place(args: InPlaceArgs) -> None:
+    """For one token, these would take as long as the rotation."""
+    q, k, positions, table, _ = args
+    checks.require_tensors("rope_", q=q, positions=positions, table=table, **checks.present(k=k))
+    checks.require_writable("rope_", {"q": q, "k": k}, table)
 
 
-def _check_in_place(q: Tensor, k: Tensor | None, positions: Tensor, table: Tensor, _: bool) -> None:
-    library.require_tensors("rope_", q=q, positions=positions, table=table, **library.present(k=k))
-    library.require_writable("rope_", {"q": q, "k": k}, table)
-
-
-def _in_place(
-    q: Tensor, k: Tensor | None, positions: Tensor, table: Tensor, interleaved: bool
-) -> None:
-    _C.rope(q, k, q, k, positions, table, interleaved, False, False)
-    torch.autograd.graph.increment_version((q,) if k is None else (q, k))
-
-
-def _in_place_fake(*inputs: Any) -> None:
-    library.require_one_device(_in_place_op, inputs)
-
-
-def _in_place_with_torch_writes(q: Tensor, k: Tensor | None, *rest: Any) -> None:
-    for target, rotated in zip((q, k), _rope_op(q, k, *rest, False, False), strict=True):
+def _in_place_with_torch_writes(args: InPlaceArgs) -> None:
+    for target, rotated in zip((args.q, args.k), _rope_op(RopeArgs(*args)), strict=True):
         if target is not None:
             target.copy_(rotated)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    q, k, first, second, *ctx.flags = inputs
-    ctx.has_k = k is not None
-    # The data is needed only for the angles' own gradient, which is rare.
-    ctx.save_for_backward(first, second, *((q, k) if any(ctx.needs_input_grad[2:4]) else ()))
+def _drop_the_heads(_: RopeArgs | ApplyArgs, needs: Collection[str]) -> tuple[str, ...]:
+    """They are needed only for the angles' own gradient, which is rare."""
+    return ("q", "k") if {"table", "cos", "sin"}.isdisjoint(needs) else ()
 
 
 def _angle_gradients(
-    ctx: Any, data: Sequence[Tensor], incoming: Sequence[Tensor], pairs: int
+    args: RopeArgs | ApplyArgs, incoming: Sequence[Tensor | None], pairs: int
 ) -> tuple[Tensor, Tensor]:
     """The gradients of each token's cosines and sines."""
-    interleaved, backward, per_channel = ctx.flags
-    if per_channel:
+    if args.per_channel:
         raise NotImplementedError("apply_rope: per-channel angles have no gradient")
 
-    def split(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        heads = torch.cat(list(tensors[: 1 + ctx.has_k]), dim=-2)[..., : 2 * pairs]
-        heads = library.widened(heads)
-        return (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=-1)
+    def split(tensors: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        heads = widened(torch.cat([x for x in tensors if x is not None], dim=-2)[..., : 2 * pairs])
+        return (heads[..., 0::2], heads[..., 1::2]) if args.interleaved else heads.chunk(2, dim=-1)
 
-    (x, y), (grad_x, grad_y) = split(data), split(incoming)
+    (x, y), (grad_x, grad_y) = split((args.q, args.k)), split(incoming)
     grad_sin = (grad_y * x - grad_x * y).sum(-2)
-    return (grad_x * x + grad_y * y).sum(-2), -grad_sin if backward else grad_sin
+    return (grad_x * x + grad_y * y).sum(-2), -grad_sin if args.backward else grad_sin
 
 
 def _sum_by_position(rows: Tensor, positions: Tensor, shape: Sequence[int]) -> Tensor:
@@ -126,41 +134,31 @@ def _sum_by_position(rows: Tensor, positions: Tensor, shape: Sequence[int]) -> T
     return table.index_put((positions,), rows, accumulate=True)
 
 
-def _differentiate(gathered: bool, ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Any, ...]:
-    # Checkpointing lets them be read only once.
-    first, second, *saved_data = ctx.saved_tensors
-    interleaved, backward, per_channel = ctx.flags
-    op = apply_op if gathered else _rope_op
-    data = op(
-        grad_q, grad_k if ctx.has_k else None, first, second, interleaved, not backward, per_channel
-    )
-
-    angles: list[Tensor | None] = [None, None]
-    if any(ctx.needs_input_grad[2:4]):
-        pairs = second.shape[-1] // (1 if gathered else 2)
-        cos_and_sin = _angle_gradients(ctx, saved_data, (grad_q, grad_k), pairs)
-        if gathered:
-            angles = [gradient.sum_to_size(second.shape) for gradient in cos_and_sin]
-        else:
-            rows = torch.cat(cos_and_sin, dim=-1)
-            positions = first.expand(rows.shape[:-1]).flatten()
-            angles[1] = _sum_by_position(rows.reshape(-1, 2 * pairs), positions, second.shape)
-    return data[0], data[1] if ctx.has_k else None, *angles
-
-
-def _define(name: str, angles: str) -> Any:
-    flags = "bool interleaved, bool backward, bool per_channel"
-    schema = f"{name}(Tensor q, Tensor? k, {angles}, {flags}) -> (Tensor, Tensor)"
-    op: Any = library.define(schema, partial(_kernel, name), lambda *inputs: _fake(op, *inputs))
-    library.define_gradient(op, partial(_differentiate, name == "apply_rope"), _save)
-    return op
+def _differentiate(
+    args: RopeArgs | ApplyArgs, needs: Collection[str], _: Any, grad_q: Tensor, grad_k: Tensor
+) -> dict[str, Tensor | None]:
+    incoming = grad_q, grad_k if grad_k.dim() > 1 else None
+    turned_back = args._replace(q=incoming[0], k=incoming[1], backward=not args.backward)
+    q, k = apply_op(turned_back) if isinstance(turned_back, ApplyArgs) else _rope_op(turned_back)
+    gradients: dict[str, Tensor | None] = {"q": q, "k": k}
+    if isinstance(args, ApplyArgs) and ("cos" in needs or "sin" in needs):
+        cos, sin = _angle_gradients(args, incoming, args.sin.shape[-1])
+        gradients |= {
+            "cos": cos.sum_to_size(args.cos.shape),
+            "sin": sin.sum_to_size(args.sin.shape),
+        }
+    elif isinstance(args, RopeArgs) and "table" in needs:
+        pairs = args.table.shape[-1] // 2
+        rows = torch.cat(_angle_gradients(args, incoming, pairs), dim=-1)
+        positions = args.positions.expand(rows.shape[:-1]).flatten()
+        rows = rows.reshape(-1, 2 * pairs)
+        gradients["table"] = _sum_by_position(rows, positions, args.table.shape)
+    return gradients
 
 
-_rope_op = _define("rope", "Tensor positions, Tensor table")
-apply_op = _define("apply_rope", "Tensor cos, Tensor sin")
-_in_place_op = library.define(
-    "rope_(Tensor(a!) q, Tensor(b!)? k, Tensor positions, Tensor table, bool interleaved) -> ()",
-    _in_place,
-    _in_place_fake,
-)
-library.define_writes(_in_place_op, _in_place_fake, _in_place_with_torch_writes)
+_rope_op = Op("rope", RopeArgs, _new_outputs, flops=_flops)
+_rope_op.define_gradient(_differentiate, drops=_drop_the_heads)
+apply_op = Op("apply_rope", ApplyArgs, _new_outputs, flops=_flops)
+apply_op.define_gradient(_differentiate, drops=_drop_the_heads)
+_in_place_op = Op("rope_", InPlaceArgs, lambda _: None, flops=_flops, check=_check_in_place)
+_in_place_op.define_writes(_in_place_with_torch_writes)

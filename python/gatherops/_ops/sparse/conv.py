@@ -1,17 +1,48 @@
 """Sparse convolution: the function, and the torch ops behind it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from gatherops import _C
 from gatherops._ops.sparse import tiles
-from gatherops._ops.sparse.kernel_map import MAP_SCHEMA, OUT_ORDER, KernelMap, map_tensors
-from gatherops._torch import library
+from gatherops._ops.sparse.kernel_map import KernelMap, map_tensors
+from gatherops._ops.sparse.map_ops import MAP_SCHEMA, MapTensors
+from gatherops._torch import checks
+from gatherops._torch.op import Op
+from gatherops._torch.tensors import by_name, new_gradients, only_wanted, wanted_among
 
 _NAME = "sparse.conv"
+_DIFFERENTIABLE = "features", "weight", "bias"
+
+
+class ConvArgs(NamedTuple):
+    features: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    kmap: MapTensors
+
+
+class FusedArgs(NamedTuple):
+    features: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    relu: bool
+    kmap: MapTensors
+
+
+class BackwardArgs(NamedTuple):
+    grad_output: Tensor
+    wanted: Sequence[bool]
+    features: Tensor
+    weight: Tensor
+    kmap: MapTensors
+
+
+_Forward = TypeVar("_Forward", ConvArgs, FusedArgs)
 
 
 def conv(
@@ -46,8 +77,8 @@ def conv(
         TypeError: For a wrong type or dtype.
         ValueError: For any other bad argument.
     """
-    optional = library.present(bias=bias, residual=residual)
-    library.require_tensors(_NAME, features=features, weight=weight, **optional)
+    optional = checks.present(bias=bias, residual=residual)
+    checks.require_tensors(_NAME, features=features, weight=weight, **optional)
     if activation is not None and not (isinstance(activation, str) and activation == "relu"):
         raise ValueError(f"{_NAME}: activation must be None or 'relu', got {activation!r}")
     tensors = map_tensors(_NAME, kmap)
@@ -57,19 +88,19 @@ def conv(
             f"{list(kmap.kernel_size)}, got {list(weight.shape)}"
         )
     _check_groups(features, weight, groups)
-    if tiles.are_of_use(features, weight) and tensors[0].is_cuda:
+    if tiles.are_of_use(features, weight) and tensors.tap_starts.is_cuda:
         for_backward = features.requires_grad and torch.is_grad_enabled()
         tiles.prepare(tensors, kmap.kernel_size, for_backward)
     if residual is None and activation is None:
-        return library.call(_forward_op, features, weight, bias, *tensors)  # type: ignore[no-any-return]
+        return _forward_op(ConvArgs(features, weight, bias, tensors))
     relu = activation is not None
-    return library.call(_fused_op, features, weight, bias, residual, relu, *tensors)  # type: ignore[no-any-return]
+    return _fused_op(FusedArgs(features, weight, bias, residual, relu, tensors))
 
 
 def _check_groups(features: Tensor, weight: Tensor, groups: int) -> None:
     """The ops tell the groups from the shapes, so a wrong weight could pass for a grouped one."""
     if type(groups) is not int:
-        (groups,) = library.int_list(_NAME, "groups", [groups])
+        (groups,) = checks.int_list(_NAME, "groups", [groups])
     if features.dim() != 2:
         return
     inputs, outputs = features.shape[1], weight.shape[-1]
@@ -101,54 +132,27 @@ def reset_uniform(fan_in: int, *parameters: Tensor | None) -> None:
             torch.nn.init.uniform_(parameter, -bound, bound)
 
 
-def _new_output(features: Tensor, weight: Tensor, kmap: Sequence[Tensor]) -> Tensor:
-    return features.new_empty((kmap[OUT_ORDER].shape[0], weight.shape[-1]))
+def _new_output(args: ConvArgs | FusedArgs) -> Tensor:
+    return args.features.new_empty((args.kmap.out_order.shape[0], args.weight.shape[-1]))
 
 
-def _forward(features: Tensor, weight: Tensor, bias: Tensor | None, *kmap: Tensor) -> Tensor:
-    return _fused(features, weight, bias, None, False, *kmap)
-
-
-def _fused(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    relu: bool,
-    *kmap: Tensor,
-) -> Tensor:
-    output = _new_output(features, weight, kmap)
-    _C.sparse_conv(features, weight, bias, residual, relu, kmap, tiles.known(kmap, 1), output)
+def _forward(args: ConvArgs | FusedArgs) -> Tensor:
+    output, kmap = _new_output(args), args.kmap
+    residual, relu = (args.residual, args.relu) if isinstance(args, FusedArgs) else (None, False)
+    known = tiles.known(kmap, 1)
+    _C.sparse_conv(args.features, args.weight, args.bias, residual, relu, kmap, known, output)
     return output
 
 
-def _fused_fake(*inputs: Any) -> Tensor:
-    library.require_one_device(_fused_op, inputs)
-    return _new_output(inputs[0], inputs[1], inputs[5:])
+def _new_gradients(args: BackwardArgs) -> tuple[Tensor, ...]:
+    like_bias = args.features.new_empty(args.weight.shape[-1:])
+    return new_gradients([args.features, args.weight, like_bias], args.wanted)
 
 
-def _forward_fake(features: Tensor, weight: Tensor, bias: Tensor | None, *kmap: Tensor) -> Tensor:
-    library.require_one_device(_forward_op, (features, weight, bias, *kmap))
-    return _new_output(features, weight, kmap)
-
-
-def _new_gradients(
-    _: Tensor, wanted: Sequence[bool], features: Tensor, weight: Tensor, *__: Tensor
-) -> tuple[Tensor, ...]:
-    """A gradient that is not wanted is empty: an op cannot return None."""
-    shapes = (features.shape, weight.shape, weight.shape[-1:])
-    return tuple(
-        features.new_empty(shape if needed else 0)
-        for shape, needed in zip(shapes, wanted, strict=True)
-    )
-
-
-def _backward(
-    grad_output: Tensor, wanted: Sequence[bool], features: Tensor, weight: Tensor, *kmap: Tensor
-) -> tuple[Tensor, ...]:
-    gradients = _new_gradients(grad_output, wanted, features, weight)
-    results = library.only_wanted(gradients, wanted)
-    _C.sparse_conv_backward(features, weight, kmap, tiles.known(kmap, 0), grad_output, results)
+def _backward(args: BackwardArgs) -> tuple[Tensor, ...]:
+    gradients, known = _new_gradients(args), tiles.known(args.kmap, 0)
+    results = only_wanted(gradients, args.wanted)
+    _C.sparse_conv_backward(args.features, args.weight, args.kmap, known, args.grad_output, results)
     return gradients
 
 
@@ -165,87 +169,85 @@ def conv_gradients(
     _check_groups(features, weight, groups)
     if tiles.are_of_use(features, weight):
         tiles.prepare(tensors, kmap.kernel_size, wanted[0])
-    gradients = _backward_op(grad_output, wanted, features, weight, *tensors)
-    return library.only_wanted(gradients, wanted)
+    gradients = _backward_op(BackwardArgs(grad_output, wanted, features, weight, tensors))
+    return only_wanted(gradients, wanted)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    features, weight, _, *kmap = inputs
-    ctx.save_for_backward(features, weight, *kmap)
+def _differentiate(
+    args: ConvArgs | FusedArgs, needs: Collection[str], rectified: Sequence[Tensor], grad: Tensor
+) -> dict[str, Tensor | None]:
+    if rectified:
+        grad = torch.ops.aten.threshold_backward(grad, rectified[0], 0)
+    wanted = wanted_among(_DIFFERENTIABLE, needs)
+    gradients = _backward_op(BackwardArgs(grad, wanted, args.features, args.weight, args.kmap))
+    return by_name(_DIFFERENTIABLE, gradients) | {"residual": grad}
 
 
-def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad[:3]
-    gradients = _backward_op(grad_output, wanted, *ctx.saved_tensors)
-    return library.only_wanted(gradients, wanted)
-
-
-def _save_fused(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    features, weight, _, _, relu, *kmap = inputs
-    ctx.save_for_backward(output if relu else None, features, weight, *kmap)
-
-
-def _differentiate_fused(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    rectified, *saved = ctx.saved_tensors
-    if rectified is not None:
-        grad_output = torch.ops.aten.threshold_backward(grad_output, rectified, 0)
-    wanted = ctx.needs_input_grad[:3]
-    gradients = library.only_wanted(_backward_op(grad_output, wanted, *saved), wanted)
-    return *gradients, grad_output if ctx.needs_input_grad[3] else None
-
-
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    grad_output, ctx.wanted, *others = inputs
-    ctx.save_for_backward(grad_output, *others)
-
-
-def _differentiate_backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate_backward(
+    args: BackwardArgs, needs: Collection[str], _: Any, *incoming: Tensor
+) -> dict[str, Tensor | None]:
     """Each gradient is linear in `grad_output`, and in the other one of features and weight."""
-    grad_output, features, weight, *kmap = ctx.saved_tensors
-    of_features, of_weight, of_bias = library.only_wanted(incoming, ctx.wanted)
-    for_output, _, for_features, for_weight = ctx.needs_input_grad[:4]
-    terms, grad_features, grad_weight = [], None, None
-    if of_features is not None and for_output:
-        terms.append(_forward_op(of_features, weight, None, *kmap))
-    if of_features is not None and for_weight:
-        grad_weight = _backward_op(grad_output, (False, True, False), of_features, weight, *kmap)[1]
-    if of_weight is not None and for_output:
-        terms.append(_forward_op(features, of_weight, None, *kmap))
-    if of_weight is not None and for_features:
-        wanted = True, False, False
-        grad_features = _backward_op(grad_output, wanted, features, of_weight, *kmap)[0]
-    if of_bias is not None and for_output:
-        terms.append(of_bias.expand_as(grad_output))
-    return sum(terms[1:], terms[0]) if terms else None, None, grad_features, grad_weight
+    of_features, of_weight, of_bias = only_wanted(incoming, args.wanted)
+    terms: list[Tensor] = []
+    gradients: dict[str, Tensor | None] = {}
+    if of_features is not None and "grad_output" in needs:
+        terms.append(_forward_op(ConvArgs(of_features, args.weight, None, args.kmap)))
+    if of_features is not None and "weight" in needs:
+        again = args._replace(wanted=(False, True, False), features=of_features)
+        gradients["weight"] = _backward_op(again)[1]
+    if of_weight is not None and "grad_output" in needs:
+        terms.append(_forward_op(ConvArgs(args.features, of_weight, None, args.kmap)))
+    if of_weight is not None and "features" in needs:
+        again = args._replace(wanted=(True, False, False), weight=of_weight)
+        gradients["features"] = _backward_op(again)[0]
+    if of_bias is not None and "grad_output" in needs:
+        terms.append(of_bias.expand_as(args.grad_output))
+    return gradients | {"grad_output": sum(terms[1:], terms[0]) if terms else None}
 
 
-def _autocast(*inputs: Any) -> tuple[Any, ...]:
-    narrow = torch.get_autocast_dtype(inputs[0].device.type)
+def _autocast(args: _Forward) -> _Forward:
+    narrow = torch.get_autocast_dtype(args.features.device.type)
     eligible = (torch.float32, torch.float16, torch.bfloat16)
-    return tuple(
-        t.to(narrow) if isinstance(t, Tensor) and t.dtype in eligible else t for t in inputs
-    )
+    cast: list[Any] = [
+        x.to(narrow) if isinstance(x, Tensor) and x.dtype in eligible else x for x in args
+    ]
+    return type(args)(*cast)
 
 
-_forward_op = library.define(
+def _flops(args: ConvArgs | FusedArgs | BackwardArgs) -> Any:
+    passes = sum(args.wanted[:2]) if isinstance(args, BackwardArgs) else 1
+    return passes * 2 * args.kmap.out_own.shape[0] * args.weight.shape[-2] * args.weight.shape[-1]
+
+
+_forward_op: Op[ConvArgs, Tensor] = Op(
     f"sparse_conv(Tensor features, Tensor weight, Tensor? bias, {MAP_SCHEMA}) -> Tensor",
-    _forward,
-    _forward_fake,
+    ConvArgs,
+    _new_output,
+    kernel=_forward,
+    flops=_flops,
+    autocast=_autocast,
 )
-_fused_op = library.define(
+_forward_op.define_gradient(_differentiate, drops=lambda *_: ["bias"])
+_fused_op: Op[FusedArgs, Tensor] = Op(
     "sparse_conv_fused(Tensor features, Tensor weight, Tensor? bias, Tensor? residual, bool relu, "
     f"{MAP_SCHEMA}) -> Tensor",
-    _fused,
-    _fused_fake,
+    FusedArgs,
+    _new_output,
+    kernel=_forward,
+    flops=_flops,
+    autocast=_autocast,
 )
-_backward_op = library.define(
+_fused_op.define_gradient(
+    _differentiate,
+    drops=lambda *_: ["bias", "residual"],
+    keeps=lambda args, output: [output] if args.relu else [],
+)
+_backward_op = Op(
     "sparse_conv_backward(Tensor grad_output, bool[3] wanted, Tensor features, Tensor weight, "
     f"{MAP_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    _backward,
+    BackwardArgs,
     _new_gradients,
+    kernel=_backward,
+    flops=_flops,
 )
-library.define_gradient(_forward_op, _differentiate, _save)
-library.define_autocast(_forward_op, _autocast)
-library.define_gradient(_fused_op, _differentiate_fused, _save_fused)
-library.define_autocast(_fused_op, _autocast)
-library.define_gradient(_backward_op, _differentiate_backward, _save_backward)
+_backward_op.define_gradient(_differentiate_backward)

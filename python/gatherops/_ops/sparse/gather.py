@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from gatherops._ops.sparse.pool import require_rows
-from gatherops._torch import library, onnx_target
+from gatherops._torch import checks, onnx_target
+from gatherops._torch.tensors import widened
 
 
 def gather(features: Tensor, rows: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -22,9 +23,7 @@ def gather(features: Tensor, rows: Tensor, weights: Tensor | None = None) -> Ten
     count = features.shape[0]
     rows, weights = _checked("sparse.gather", features, rows, weights, count)
     # Two more rows: zeros for -1, and NaN for what a GPU could not refuse.
-    table = pad(
-        pad(library.widened(features).contiguous(), (0, 0, 0, 1)), (0, 0, 0, 1), value=torch.nan
-    )
+    table = pad(pad(widened(features).contiguous(), (0, 0, 0, 1)), (0, 0, 0, 1), value=torch.nan)
     picks = torch.where(
         rows == -1, count, rows.masked_fill((rows < 0) | (rows >= count), count + 1)
     )
@@ -42,7 +41,7 @@ def scatter(
     """
     name = "sparse.scatter"
     require_rows(name, values=values)
-    (num_rows,) = library.int_list(name, "num_rows", [num_rows])
+    (num_rows,) = checks.int_list(name, "num_rows", [num_rows])
     rows, weights = _checked(name, values, rows, weights, num_rows)
     if rows.shape[0] != values.shape[0]:
         raise ValueError(
@@ -55,7 +54,7 @@ def scatter(
     )
     ends = torch.searchsorted(targets, torch.arange(num_rows + 2, device=rows.device))
     weights = None if weights is None else weights.flatten()[order]
-    table = library.widened(values).contiguous()
+    table = widened(values).contiguous()
     sums = _sum_bags(table, order // max(rows.shape[1], 1), ends, weights)
     return sums[:num_rows].to(values.dtype)
 
@@ -71,9 +70,9 @@ def _checked(
     name: str, data: Tensor, rows: Tensor, weights: Tensor | None, count: int
 ) -> tuple[Tensor, Tensor | None]:
     """`rows` as an int64 matrix, and the weights likewise, with zeros at -1."""
-    given = {"rows": rows} | library.present(weights=weights)
-    library.require_tensors(name, **given)
-    library.require_indices(name, rows=rows)
+    given = {"rows": rows} | checks.present(weights=weights)
+    checks.require_tensors(name, **given)
+    checks.require_indices(name, rows=rows)
     for argument, tensor in given.items():
         if tensor.device != data.device:
             raise ValueError(f"{name}: {argument} must be on {data.device}, got {tensor.device}")

@@ -1,27 +1,28 @@
 """Kernel maps: which input row each output row reads through each tap."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
-from gatherops import _C
 from gatherops._ops.sparse import same_indices
-from gatherops._torch import library, versions
+from gatherops._ops.sparse.map_ops import (
+    MapArgs,
+    MapTensors,
+    OntoArgs,
+    PairArgs,
+    Window,
+    map_op,
+    onto_op,
+    pairs_op,
+)
+from gatherops._torch import checks, private
 from gatherops._torch.containers import register_node, same_objects
 
 PerAxis = int | Sequence[int]
 
-# How the ops take a map. src/ops/sparse/map_data.h explains the tensors.
-MAP_SCHEMA = (
-    "Tensor tap_starts, Tensor in_order, Tensor in_own, Tensor in_other, "
-    "Tensor out_order, Tensor out_own, Tensor out_other"
-)
-IN_ORDER, OUT_ORDER = 1, 4
 _MAX_TAPS = 2**24
 
 
@@ -73,11 +74,12 @@ class KernelMap:
             kernel_size: The weight's leading axes. A single number means one axis.
         """
         name = "KernelMap.from_pairs"
-        library.require_tensors(name, in_rows=in_rows, out_rows=out_rows, taps=taps)
-        sizes = library.int_list(name, "kernel_size", _as_sequence(kernel_size, 1))
-        num_in, num_out = library.int_list(name, "num_in and num_out", (num_in, num_out))
-        starts, *sides = library.call(_pairs_op, in_rows, out_rows, taps, num_in, num_out, sizes)
-        return KernelMap(tuple(sizes), starts, _Side(*sides[:3]), _Side(*sides[3:]))
+        checks.require_tensors(name, in_rows=in_rows, out_rows=out_rows, taps=taps)
+        sizes = checks.int_list(name, "kernel_size", _as_sequence(kernel_size, 1))
+        num_in, num_out = checks.int_list(name, "num_in and num_out", (num_in, num_out))
+        starts, *sides = pairs_op(PairArgs(in_rows, out_rows, taps, num_in, num_out, sizes))
+        inputs, outputs = (_Side(sides[i], sides[i + 1], sides[i + 2]) for i in (0, 3))
+        return KernelMap(tuple(sizes), starts, inputs, outputs)
 
     @property
     def out_coords(self) -> Tensor | None:
@@ -216,37 +218,40 @@ def kernel_map(
         ValueError: For a coordinate outside the grid, or any other bad argument.
     """
     name = "kernel_map"
-    given = library.present(out_coords=out_coords, offsets=offsets)
-    library.require_tensors(name, coords=coords, **given)
-    shape = [] if spatial_shape is None else library.int_list(name, "spatial_shape", spatial_shape)
+    given = checks.present(out_coords=out_coords, offsets=offsets)
+    checks.require_tensors(name, coords=coords, **given)
+    shape = [] if spatial_shape is None else checks.int_list(name, "spatial_shape", spatial_shape)
     if spatial_shape is not None and not shape:
         raise ValueError(f"{name}: spatial_shape must have 1 to 4 axes or be None, got {shape}")
     axes = len(shape) or spatial_axes(name, coords)
     if (kernel_size is None) == (offsets is None):
         raise TypeError(f"{name}: kernel_size must be given, unless offsets are, got {kernel_size}")
-    window = [
-        kernel_sizes(name, 1 if kernel_size is None else kernel_size, axes),
-        per_axis(name, "stride", stride, axes),
-        per_axis(name, "padding", padding, axes),
-        per_axis(name, "dilation", dilation, axes),
-        per_axis(name, "output_padding", output_padding, axes),
-    ]
+    window = Window(
+        coords,
+        shape,
+        kernel_size=kernel_sizes(name, 1 if kernel_size is None else kernel_size, axes),
+        stride=per_axis(name, "stride", stride, axes),
+        padding=per_axis(name, "padding", padding, axes),
+        dilation=per_axis(name, "dilation", dilation, axes),
+        output_padding=per_axis(name, "output_padding", output_padding, axes),
+        submanifold=bool(submanifold),
+        transposed=bool(transposed),
+    )
     if keep_repeats and given:
         raise ValueError(f"{name}: keep_repeats must not come with out_coords or offsets")
-    arguments = coords, shape, *window, bool(submanifold), bool(transposed)
     starts, in_order, ins, outs, in_coords, out_order, out_coords = (
-        library.call(_onto_op, *arguments, out_coords, offsets)
+        onto_op(OntoArgs(window, out_coords, offsets))
         if given
-        else library.call(_map_op, *arguments, bool(keep_repeats))
+        else map_op(MapArgs(window, bool(keep_repeats)))
     )
     same_indices.note_equal(in_coords, coords)
     inputs = _Side(in_order, ins, outs, in_coords, tuple(shape) or None)
     if submanifold:
         outputs = _Side(in_order, outs, ins, in_coords, inputs.shape)
     else:
-        out_shape = [_out_size(transposed, n, *(x[i] for x in window)) for i, n in enumerate(shape)]
+        out_shape = [_out_size(window, axis) for axis in range(len(shape))]
         outputs = _Side(out_order, outs, ins, out_coords, tuple(out_shape) or None)
-    sizes = tuple(window[0]) if offsets is None else (offsets.shape[0],)
+    sizes = tuple(window.kernel_size) if offsets is None else (offsets.shape[0],)
     return KernelMap(sizes, starts, inputs, outputs)
 
 
@@ -275,7 +280,7 @@ def if_it_leads_to(kmap: KernelMap, coords: Tensor, message: str) -> KernelMap:
 
 def per_axis(op_name: str, name: str, value: PerAxis, axes: int) -> tuple[int, ...]:
     """One integer for each axis."""
-    values = library.int_list(op_name, name, _as_sequence(value, axes))
+    values = checks.int_list(op_name, name, _as_sequence(value, axes))
     if len(values) != axes:
         raise ValueError(f"{op_name}: {name} must be one integer or {axes}, got {value!r}")
     return tuple(values)
@@ -289,11 +294,11 @@ def kernel_sizes(op_name: str, kernel_size: PerAxis, axes: int) -> tuple[int, ..
     return sizes
 
 
-def map_tensors(op_name: str, kmap: KernelMap) -> tuple[Tensor, ...]:
-    """A map in the order of `MAP_SCHEMA`."""
+def map_tensors(op_name: str, kmap: KernelMap) -> MapTensors:
+    """A map as the ops take it."""
     if not isinstance(kmap, KernelMap):
         raise TypeError(f"{op_name}: kmap must be a KernelMap, got {type(kmap).__name__}")
-    return (kmap._tap_starts, *kmap._inputs.lists(), *kmap._outputs.lists())
+    return MapTensors(kmap._tap_starts, *kmap._inputs.lists(), *kmap._outputs.lists())
 
 
 def same_pairs(a: KernelMap, b: KernelMap) -> bool:
@@ -303,7 +308,9 @@ def same_pairs(a: KernelMap, b: KernelMap) -> bool:
 
 def can_be_cached(kmap: KernelMap, coords: Tensor) -> bool:
     """A map that a tracer made of real coordinates has no data."""
-    return torch.compiler.is_dynamo_compiling() or is_fake(kmap._tap_starts) == is_fake(coords)
+    return torch.compiler.is_dynamo_compiling() or private.is_fake(
+        kmap._tap_starts
+    ) == private.is_fake(coords)
 
 
 def _as_sequence(value: Any, axes: int) -> Iterable[Any]:
@@ -313,98 +320,9 @@ def _as_sequence(value: Any, axes: int) -> Iterable[Any]:
     return value if is_sequence else [value] * axes
 
 
-def _out_size(
-    transposed: bool, size: int, kernel: int, stride: int, padding: int, dilation: int, extra: int
-) -> int:
-    reach = dilation * (kernel - 1)
-    if transposed:
-        return (size - 1) * stride - 2 * padding + reach + extra + 1
+def _out_size(window: Window, axis: int) -> int:
+    size, stride, padding = window.spatial_shape[axis], window.stride[axis], window.padding[axis]
+    reach = window.dilation[axis] * (window.kernel_size[axis] - 1)
+    if window.transposed:
+        return (size - 1) * stride - 2 * padding + reach + window.output_padding[axis] + 1
     return (size + 2 * padding - reach - 1) // stride + 1
-
-
-def _build(kernel: Callable[..., tuple[Tensor, ...]], *inputs: Any) -> tuple[Tensor, ...]:
-    """Maps are cached and reused, and training could not save one made of inference tensors."""
-    if not torch.is_inference_mode_enabled():
-        return kernel(*inputs)
-    with torch.inference_mode(False):
-        return kernel(*inputs)
-
-
-def _find_pairs_onto(*inputs: Any) -> tuple[Tensor, ...]:
-    """An op cannot return one tensor twice."""
-    arguments: Any = *inputs[:-2], False, *inputs[-2:]  # It keeps no repeats.
-    *others, in_coords, out_order, out_coords = _C.sparse_kernel_map(*arguments)
-    return (
-        *others,
-        in_coords,
-        out_order,
-        out_coords.clone() if out_coords is in_coords else out_coords,
-    )
-
-
-def _onto_fake(*inputs: Any) -> tuple[Tensor, ...]:
-    coords, _, kernel_size, *_, out_coords, offsets = inputs
-    if out_coords is None:
-        raise ValueError("kernel_map: offsets must come with out_coords")
-    pairs = torch.library.get_ctx().new_dynamic_size()
-    taps = math.prod(kernel_size) if offsets is None else offsets.shape[0]
-    return (
-        coords.new_empty(taps + 1, dtype=torch.int64),
-        *(coords.new_empty(size, dtype=torch.int32) for size in (coords.shape[0], pairs, pairs)),
-        coords.new_empty(coords.shape),
-        coords.new_empty(out_coords.shape[0], dtype=torch.int32),
-        coords.new_empty(out_coords.shape),
-    )
-
-
-def _map_fake(coords: Tensor, _: Any, kernel_size: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
-    """A submanifold map leaves the last two empty: an op cannot return one tensor twice."""
-    context = torch.library.get_ctx()
-    pairs = context.new_dynamic_size()
-    submanifold = rest[4]
-    outputs = 0 if submanifold else context.new_dynamic_size()
-    return (
-        coords.new_empty(math.prod(kernel_size) + 1, dtype=torch.int64),
-        *(coords.new_empty(size, dtype=torch.int32) for size in (coords.shape[0], pairs, pairs)),
-        coords.new_empty(coords.shape),
-        coords.new_empty(outputs, dtype=torch.int32),
-        coords.new_empty((outputs, coords.shape[1])),
-    )
-
-
-def _pairs_fake(
-    in_rows: Tensor, _: Tensor, __: Tensor, num_in: int, num_out: int, kernel_size: Sequence[int]
-) -> tuple[Tensor, ...]:
-    pairs = in_rows.shape[0]
-    sizes = (num_in, pairs, pairs, num_out, pairs, pairs)
-    return (
-        in_rows.new_empty(math.prod(kernel_size) + 1, dtype=torch.int64),
-        *(in_rows.new_empty(size, dtype=torch.int32) for size in sizes),
-    )
-
-
-_SEVEN_TENSORS = f"({', '.join(['Tensor'] * 7)})"
-_WINDOW_SCHEMA = (
-    "Tensor coords, SymInt[] spatial_shape, int[] kernel_size, int[] stride, int[] padding, "
-    "int[] dilation, int[] output_padding, bool submanifold, bool transposed"
-)
-_map_op = library.define(
-    f"sparse_kernel_map({_WINDOW_SCHEMA}, bool keep_repeats=False) -> {_SEVEN_TENSORS}",
-    partial(_build, _C.sparse_kernel_map),
-    _map_fake,
-    tags=versions.tags("dynamic_output_shape", "cudagraph_unsafe"),
-)
-_onto_op = library.define(
-    f"sparse_kernel_map_onto({_WINDOW_SCHEMA}, Tensor? out_coords, Tensor? offsets) -> "
-    f"{_SEVEN_TENSORS}",
-    partial(_build, _find_pairs_onto),
-    _onto_fake,
-    tags=versions.tags("dynamic_output_shape", "cudagraph_unsafe"),
-)
-_pairs_op = library.define(
-    "sparse_map_from_pairs(Tensor in_rows, Tensor out_rows, Tensor taps, SymInt num_in, "
-    f"SymInt num_out, int[] kernel_size) -> {_SEVEN_TENSORS}",
-    partial(_build, _C.sparse_map_from_pairs),
-    _pairs_fake,
-    tags=versions.tags("cudagraph_unsafe"),
-)

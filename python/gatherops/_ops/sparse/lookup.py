@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gatherops._ops.sparse.kernel_map import kernel_map, spatial_axes
-from gatherops._torch import library
+from gatherops._torch import checks
 
 
 def find(coords: Tensor, queries: Tensor) -> Tensor:
@@ -28,8 +28,8 @@ def unique(coords: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _find(name: str, coords: Tensor, queries: Tensor) -> Tensor:
-    library.require_tensors(name, coords=coords, queries=queries)
-    library.require_indices(name, coords=coords, queries=queries)
+    checks.require_tensors(name, coords=coords, queries=queries)
+    checks.require_indices(name, coords=coords, queries=queries)
     if queries.shape[1:] != (1 + spatial_axes(name, coords),):
         raise ValueError(
             f"{name}: queries must have shape [M, {coords.shape[1]}], got {list(queries.shape)}"

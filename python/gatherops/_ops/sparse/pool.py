@@ -1,14 +1,27 @@
 """Sparse pooling: the functions, and the torch ops behind them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gatherops import _C
 from gatherops._ops.sparse.conv import conv
-from gatherops._ops.sparse.kernel_map import IN_ORDER, MAP_SCHEMA, OUT_ORDER, KernelMap, map_tensors
-from gatherops._torch import library
+from gatherops._ops.sparse.kernel_map import KernelMap, map_tensors
+from gatherops._ops.sparse.map_ops import MapTensors
+from gatherops._torch import checks
+from gatherops._torch.op import Op
+
+
+class PoolArgs(NamedTuple):
+    features: Tensor
+    maximum: bool
+    kmap: MapTensors
+
+
+class PoolBackwardArgs(NamedTuple):
+    grad_output: Tensor
+    max_of: Tensor | None  # The features of a max pool. An average pool needs none.
+    kmap: MapTensors
 
 
 def max_pool(features: Tensor, kmap: KernelMap) -> Tensor:
@@ -40,7 +53,7 @@ def sum_pool(features: Tensor, kmap: KernelMap) -> Tensor:
 
 def require_rows(op_name: str, **arguments: Tensor) -> None:
     """Raise unless these are floating-point matrices."""
-    library.require_tensors(op_name, **arguments)
+    checks.require_tensors(op_name, **arguments)
     for name, rows in arguments.items():
         if rows.dim() != 2:
             raise ValueError(f"{op_name}: {name} must have shape [N, C], got {list(rows.shape)}")
@@ -52,51 +65,31 @@ def require_rows(op_name: str, **arguments: Tensor) -> None:
 
 def _pool(name: str, features: Tensor, kmap: KernelMap, maximum: bool) -> Tensor:
     require_rows(name, features=features)
-    return library.call(_forward_op, features, maximum, *map_tensors(name, kmap))  # type: ignore[no-any-return]
+    return _forward_op(PoolArgs(features, maximum, map_tensors(name, kmap)))
 
 
 def _new_rows(like: Tensor, order: Tensor) -> Tensor:
     return like.new_empty((order.shape[0], like.shape[-1]))
 
 
-def _forward(features: Tensor, maximum: bool, *kmap: Tensor) -> Tensor:
-    output = _new_rows(features, kmap[OUT_ORDER])
-    _C.sparse_pool(features, maximum, kmap, output)
-    return output
+def _differentiate(args: PoolArgs, _: Any, __: Any, grad: Tensor) -> dict[str, Tensor | None]:
+    max_of = args.features if args.maximum else None
+    return {"features": _backward_op(PoolBackwardArgs(grad, max_of, args.kmap))}
 
 
-def _forward_fake(features: Tensor, maximum: bool, *kmap: Tensor) -> Tensor:
-    library.require_one_device(_forward_op, (features, maximum, *kmap))
-    return _new_rows(features, kmap[OUT_ORDER])
-
-
-def _new_gradient(grad_output: Tensor, _: Tensor | None, *kmap: Tensor) -> Tensor:
-    return _new_rows(grad_output, kmap[IN_ORDER])
-
-
-def _backward(grad_output: Tensor, max_of: Tensor | None, *kmap: Tensor) -> Tensor:
-    """`max_of` holds the features of a max pool. An average pool needs none."""
-    gradient = _new_gradient(grad_output, max_of, *kmap)
-    _C.sparse_pool_backward(max_of, kmap, grad_output, gradient)
-    return gradient
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    features, maximum, *kmap = inputs
-    ctx.save_for_backward(features if maximum else None, *kmap)
-
-
-def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    return (_backward_op(grad_output, *ctx.saved_tensors),)
-
-
-_forward_op = library.define(
-    f"sparse_pool(Tensor features, bool maximum, {MAP_SCHEMA}) -> Tensor", _forward, _forward_fake
+_forward_op = Op(
+    "sparse_pool",
+    PoolArgs,
+    lambda args: _new_rows(args.features, args.kmap.out_order),
+    flops=lambda args: args.kmap.out_own.shape[0] * args.features.shape[-1],
 )
-_backward_op = library.define(
-    f"sparse_pool_backward(Tensor grad_output, Tensor? max_of, {MAP_SCHEMA}) -> Tensor",
-    _backward,
-    _new_gradient,
+_forward_op.define_gradient(
+    _differentiate, drops=lambda args, _: [] if args.maximum else ["features"]
 )
-library.define_gradient(_forward_op, _differentiate, _save)
-library.forbid_double_backward(_backward_op, "sparse pooling")
+_backward_op = Op(
+    "sparse_pool_backward",
+    PoolBackwardArgs,
+    lambda args: _new_rows(args.grad_output, args.kmap.in_order),
+    flops=lambda args: args.kmap.out_own.shape[0] * args.grad_output.shape[-1],
+)
+_backward_op.forbid_double_backward("sparse pooling")

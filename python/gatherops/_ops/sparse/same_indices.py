@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gatherops import _C
-from gatherops._torch import onnx_target, versions
+from gatherops._torch import onnx_target, private, versions
 
 _EDITED = "sparse: coordinates were edited in place, unseen, after a layer had used them"
 _TOKENS: Any = WeakIdKeyDictionary()
@@ -22,20 +21,20 @@ def _has_memory(tensor: Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
         or type(tensor) is not Tensor
-        or torch._C._are_functorch_transforms_active()
-        or not torch._C._has_storage(tensor)  # Left over from a transform.
+        or private.are_functorch_transforms_active()
+        or not private.has_storage(tensor)  # Left over from a transform.
         or tensor.is_meta
-        or is_fake(tensor)
+        or private.is_fake(tensor)
     )
 
 
 def _state(tensor: Tensor) -> tuple[Any, ...] | None:
     """None for a tensor that gets no token."""
     if versions.is_exporting() and not torch.compiler.is_dynamo_compiling():
-        return None if tensor.is_inference() else (tensor._version,)
+        return None if tensor.is_inference() else (private.version_of(tensor),)
     if not _has_memory(tensor) or tensor.is_cpu or tensor.is_inference():
         return None
-    return tensor._version, tensor.data_ptr(), tensor.shape, tensor.stride()
+    return private.version_of(tensor), tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _token(tensor: Tensor) -> object | None:
@@ -72,7 +71,7 @@ def are_equal(tensor: Tensor, source: Tensor) -> bool:
     exporting = versions.is_exporting()
     if (token := _token(tensor)) is not None and token is _token(source):
         if not exporting:  # A write through `.data`, or by another library, is not counted.
-            torch._assert_async(_all_equal(tensor, source), _EDITED)
+            private.assert_async(_all_equal(tensor, source), _EDITED)
         return True
     if equal := not exporting and torch.equal(tensor, source):
         note_equal(tensor, source)
@@ -87,7 +86,7 @@ def are_still_equal(tensor: Tensor, source: Tensor) -> bool:
         return token is other
     if onnx_target.current() is not None:  # It would drop the check.
         return False
-    torch._assert_async(_all_equal(tensor, source), _EDITED)
+    private.assert_async(_all_equal(tensor, source), _EDITED)
     return True
 
 
@@ -104,9 +103,9 @@ def if_equal(result: Tensor, tensor: Tensor, source: Tensor, message: str) -> Te
 
 
 def _lacks_values(tensor: Tensor) -> bool:
-    return torch.compiler.is_compiling() or tensor.is_meta or is_fake(tensor)
+    return torch.compiler.is_compiling() or tensor.is_meta or private.is_fake(tensor)
 
 
 def _all_equal(tensor: Tensor, source: Tensor) -> Tensor:
-    torch._check(tensor.shape[0] == source.shape[0])
+    private.check(tensor.shape[0] == source.shape[0])
     return (tensor == source).all()

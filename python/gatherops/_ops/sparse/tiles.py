@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gatherops import _C
+from gatherops._torch import private
 
 _OWN_POSITIONS = (2, 5)  # Of the inputs and the outputs, among a map's tensors.
 
@@ -30,11 +31,11 @@ def _stream(tensor: Tensor) -> int | None:
     """The current one, or None while a CUDA graph captures it."""
     if torch.cuda.is_current_stream_capturing():
         return None
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+    return int(private.current_raw_stream(tensor.get_device()))
 
 
 def _state(kmap: Sequence[Tensor]) -> list[tuple[int, int]]:
-    return sorted((tensor.data_ptr(), tensor._version) for tensor in kmap)
+    return sorted((tensor.data_ptr(), private.version_of(tensor)) for tensor in kmap)
 
 
 def _entry(kmap: Sequence[Tensor], side: int, stream: int | None) -> _Entry | None:
@@ -57,15 +58,15 @@ def are_of_use(features: Tensor, weight: Tensor) -> bool:
 def prepare(kmap: Sequence[Tensor], kernel_size: Sequence[int], for_backward: bool) -> None:
     """Lay out the sides that a convolution will need, unless that has been done."""
     if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        private.count_dispatch_modes()
+        or private.are_functorch_transforms_active()
         or any(type(tensor) is not Tensor or tensor.is_inference() for tensor in kmap)
         or (stream := _stream(kmap[0])) is None
     ):
         return
     for side in (0, 1) if for_backward else (1,):
         if _entry(kmap, side, stream) is None:
-            tiles = _C.sparse_tiles(tuple(kmap), kernel_size, side == 1)
+            tiles: Any = _C.sparse_tiles(tuple(kmap), kernel_size, side == 1)
             _ENTRIES[kmap[_OWN_POSITIONS[side]]] = _Entry(_state(kmap), stream, tiles)
 
 

@@ -1,13 +1,23 @@
 """A call in FlashAttention's terms, and its results in that library's conventions."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
 from gatherops._ops.attention.functions import attend, new_seed
-from gatherops._torch import library
+from gatherops._torch import checks
+
+
+class Tables(TypedDict, total=False):
+    """The index tables and the slopes of a call, under our names."""
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    block_table: Tensor
+    kv_lens: Tensor
+    alibi_slopes: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -16,8 +26,8 @@ class Packing:
 
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
-    most_queries: int
-    most_keys: int
+    max_queries: int
+    max_keys: int
     block_table: Tensor | None = None
     used_keys: Tensor | None = None
 
@@ -48,7 +58,7 @@ class Call:
 
     def seeded(self, q: Tensor) -> "Call":
         """The same call, which drops the same weights each time that it runs."""
-        library.require_tensors(self.name, q=q)
+        checks.require_tensors(self.name, q=q)
         return replace(self, seed=new_seed(q.device)) if self.dropout_p != 0 else self
 
     def window(self) -> Any:
@@ -57,9 +67,7 @@ class Call:
         def limits(sides: tuple[int, int]) -> tuple[int | None, ...]:
             return tuple(None if side < 0 else side for side in sides)
 
-        return library.converted(
-            self.name, "window_size", "hold integers", limits, self.window_size
-        )
+        return checks.converted(self.name, "window_size", "hold integers", limits, self.window_size)
 
     def factor(self) -> float | None:
         """The scale of the scores."""
@@ -72,29 +80,38 @@ class Call:
 
     def _number(self, name: str, number: Any) -> Any:
         if isinstance(number, Tensor) and number.numel() == 1:
-            library.require_constants(self.name, name, number)
+            checks.require_constants(self.name, name, number)
             number = number.item()
-        return library.real(self.name, name, number)
+        return checks.real(self.name, name, number)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False) -> Any:
         """The results in our own conventions."""
-        library.require_tensors(self.name, q=q, k=k, v=v)
-        tables, slopes = self.tables(q)
-        options = (self.causal, None, self.window(), None, self.factor(), self.cap(), slopes, None)
-        tensors = (q, k, v, *tables)
+        checks.require_tensors(self.name, q=q, k=k, v=v)
         return attend(
-            self.name, tensors, *options, return_lse, None, self.dropout_p, self.seed, "fast"
+            self.name,
+            q,
+            k,
+            v,
+            **self.tables(q),
+            causal=self.causal,
+            window=self.window(),
+            scale=self.factor(),
+            softcap=self.cap(),
+            return_lse=return_lse,
+            dropout_p=self.dropout_p,
+            seed=self.seed,
+            precision="fast",
         )
 
-    def tables(self, q: Tensor) -> tuple[tuple[Tensor | None, ...], Tensor | None]:
+    def tables(self, q: Tensor) -> Tables:
         """Rows past the last offset become one more sequence, which has no keys."""
         packing, slopes = self.packing, self.slopes
         if packing is None:
-            return (None,) * 4, slopes
+            return {"alibi_slopes": slopes}
         offsets = {"cu_seqlens_q": packing.cu_seqlens_q, "cu_seqlens_k": packing.cu_seqlens_k}
-        tables = offsets | library.present(block_table=packing.block_table)
-        library.require_tensors(self.name, q=q, **tables, **library.present(alibi_slopes=slopes))
-        library.require_indices(self.name, **tables)
+        tables = offsets | checks.present(block_table=packing.block_table)
+        checks.require_tensors(self.name, q=q, **tables, **checks.present(alibi_slopes=slopes))
+        checks.require_indices(self.name, **tables)
         shapes = [list(x.shape) for x in (q, *tables.values())]
         if q.dim() != 3 or len(shapes[1]) != 1 or shapes[1] != shapes[2] or shapes[1] == [0]:
             raise ValueError(
@@ -110,23 +127,29 @@ class Call:
         if slopes is not None and slopes.dim() == 2:
             slopes = extended(slopes)
         if packing.block_table is None:
-            return (ends_q, torch.cat([ends_k, ends_k[-1:]]), None, None), slopes
+            ends_k = torch.cat([ends_k, ends_k[-1:]])
+            return {"cu_seqlens_q": ends_q, "cu_seqlens_k": ends_k, "alibi_slopes": slopes}
         if self.dropout_p != 0:
             raise NotImplementedError(f"{self.name}: a paged call takes no dropout_p")
-        return (ends_q, None, extended(packing.block_table), extended(packing.key_counts())), slopes
+        return {
+            "cu_seqlens_q": ends_q,
+            "block_table": extended(packing.block_table),
+            "kv_lens": extended(packing.key_counts()),
+            "alibi_slopes": slopes,
+        }
 
-    def has_shifted_lse(self, most_keys: int) -> bool:
+    def has_shifted_lse(self, max_keys: int) -> bool:
         """Under a plain causal mask, FlashAttention's ALiBi adds slope times the key's position."""
         left, right = self.window()
         causal = self.causal or right == 0
-        return self.slopes is not None and causal and (left is None or left >= most_keys)
+        return self.slopes is not None and causal and (left is None or left >= max_keys)
 
-    def their_lse(self, lse: Tensor, keys: int | Tensor, most_keys: int) -> Tensor:
+    def their_lse(self, lse: Tensor, keys: int | Tensor, max_keys: int) -> Tensor:
         """Heads come before tokens, and a row without keys has +inf.
 
         `keys` is for a dense call: one number, or `[B]`.
         """
-        if self.slopes is not None and self.has_shifted_lse(most_keys) and lse.numel() > 0:
+        if self.slopes is not None and self.has_shifted_lse(max_keys) and lse.numel() > 0:
             slopes, packing = self.slopes.to(lse.dtype), self.packing
             if packing is None:
                 queries = lse.shape[1]
@@ -145,7 +168,7 @@ class Call:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The output, the LSE and the weights, which are empty without dropout."""
         out, lse = self.run(q, k, v, return_lse=True)
-        keys = k.shape[1] if self.packing is None else self.packing.most_keys
+        keys = k.shape[1] if self.packing is None else self.packing.max_keys
         drops = with_weights and self.dropout_p != 0
         weights = self._signed_weights(q.detach(), k.detach(), keys) if drops else q.new_empty(0)
         return out, self.their_lse(lse, keys, keys), weights
@@ -168,7 +191,7 @@ class Call:
         weights = weights.where(even > 0, dropped).to(q.dtype)
         if packing is not None:
             rows = packing.cu_seqlens_q[:-1, None] + torch.arange(
-                packing.most_queries, device=q.device
+                packing.max_queries, device=q.device
             )
             inside = rows < packing.cu_seqlens_q[1:, None]
             weights = weights[rows.where(inside, 0)].where(inside[..., None, None], 0)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops._ops.attention.ops import backward_op
+from gatherops._ops.attention.ops import AttentionArgs, BackwardArgs, backward_op
 from gatherops.compat._flash_attn.conventions import Call, Packing
 
 __all__ = ["bwd", "fwd", "varlen_bwd", "varlen_fwd"]
@@ -42,18 +42,29 @@ def _backward(
             raise ValueError(f"{call.name}: dropout needs the forward call's rng_state")
         call = replace(call, seed=state[:1].to(qkv[0].device))
     output, lse = call.run(*qkv, return_lse=True)
-    keys = qkv[1].shape[1] if call.packing is None else call.packing.most_keys
+    keys = qkv[1].shape[1] if call.packing is None else call.packing.max_keys
     own_lse = call.their_lse(lse, keys, keys)
     # What part of each row's softmax these keys have.
     share = (own_lse - whole_lse).exp().masked_fill(own_lse.isposinf(), 0).transpose(-1, -2)
     wide = grad_output.to(lse.dtype)
     delta = (wide * whole_output).sum(-1)
     incoming = (wide * share[..., None]).to(output.dtype), share * ((wide * output).sum(-1) - delta)
-    tables, slopes = call.tables(qkv[0])
-    tensors = (*qkv, *tables, None, None, slopes, None)
-    settings = (call.causal, *call.window(), None, call.factor(), call.cap(), True, call.dropout_p)
-    wanted = [True, True, True, False]
-    found = backward_op(*incoming, output, lse, wanted, *tensors, *settings, call.seed)
+    left, right = call.window()
+    forward = AttentionArgs(
+        qkv[0],
+        qkv[1],
+        qkv[2],
+        **call.tables(qkv[0]),
+        causal=call.causal,
+        left=left,
+        right=right,
+        scale=call.factor(),
+        softcap=call.cap(),
+        return_lse=True,
+        dropout_p=call.dropout_p,
+        seed=call.seed,
+    )
+    found = backward_op(BackwardArgs(*incoming, output, lse, [True, True, True, False], forward))
     pairs = zip(into, found[:3], strict=True)
     return (*(x if to is None else to.copy_(x) for to, x in pairs), delta.transpose(-1, -2))
 

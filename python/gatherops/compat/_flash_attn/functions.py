@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gatherops._torch import library
+from gatherops._torch import checks
 from gatherops.compat._flash_attn.conventions import Call, Packing
 
 
@@ -16,7 +16,7 @@ def _attend(call: Call, return_attn_probs: bool, *tensors: Tensor) -> Any:
 
 def _unpacked(function: str, name: str, packed: Tensor, rank: int) -> tuple[Tensor, ...]:
     """One tensor for each letter of its name."""
-    library.require_tensors(function, **{name: packed})
+    checks.require_tensors(function, **{name: packed})
     if packed.dim() != rank or packed.shape[-3] != len(name):
         raise ValueError(
             f"{function}: {name} must have shape [{'B, S' if rank == 5 else 'T'}, "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import gatherops
-from gatherops._torch import library
+from gatherops._torch import checks
 from gatherops.compat._flash_attn.conventions import Call
 
 _AXES = {
@@ -47,17 +47,17 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Append k and v at `cache_seqlens`, and attend to the cache. An error writes nothing."""
     name = "flash_attn_with_kvcache"
-    library.int_list(name, "num_splits", [num_splits])  # Only a hint: the kernels choose.
-    tables = library.present(
+    checks.int_list(name, "num_splits", [num_splits])  # Only a hint: the kernels choose.
+    tables = checks.present(
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table
     )
     if isinstance(cache_seqlens, Tensor):
         tables["cache_seqlens"] = cache_seqlens
     elif cache_seqlens is not None:
-        (cache_seqlens,) = library.int_list(name, "cache_seqlens", [cache_seqlens])
-    new = library.present(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
-    library.require_tensors(name, q=q, k_cache=k_cache, v_cache=v_cache, **new, **tables)
-    library.require_indices(name, **tables)
+        (cache_seqlens,) = checks.int_list(name, "cache_seqlens", [cache_seqlens])
+    new = checks.present(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    checks.require_tensors(name, q=q, k_cache=k_cache, v_cache=v_cache, **new, **tables)
+    checks.require_indices(name, **tables)
     _check_shapes(name, {"q": q, "k_cache": k_cache, "v_cache": v_cache} | new | tables)
     rules = {
         "k and v must come together": (k is None) == (v is None),
@@ -118,8 +118,8 @@ def flash_attn_with_kvcache(
     out = out.unflatten(0, (batch, queries))
     if not return_softmax_lse:
         return out
-    most_keys = block_table.shape[1] * k_cache.shape[1]
-    return out, call.their_lse(lse.unflatten(0, (batch, queries)), cache[-1], most_keys)
+    max_keys = block_table.shape[1] * k_cache.shape[1]
+    return out, call.their_lse(lse.unflatten(0, (batch, queries)), cache[-1], max_keys)
 
 
 def _check_shapes(function: str, tensors: dict[str, Tensor]) -> None:

@@ -2,11 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch._C._autograd import CreationMeta as _CreationMeta
-from torch._C._autograd import _get_creation_meta as _creation_meta
 
 import gatherops
-from gatherops._torch import library
+from gatherops._torch import checks, private
 
 __all__ = ["apply_rotary"]
 
@@ -24,9 +22,9 @@ def _positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> T
 def _overwrite(x: Tensor, rotated: Tensor) -> Tensor:
     """Autograd forbids writing to a leaf or to some views, which FlashAttention does unseen."""
     compiling = torch.compiler.is_compiling()
-    if not (rotated.requires_grad and (x.is_leaf or (not compiling and x._is_view()))):
+    if not (rotated.requires_grad and (x.is_leaf or (not compiling and private.is_view(x)))):
         return x.copy_(rotated)
-    if compiling or x.is_leaf or _creation_meta(x) == _CreationMeta.DEFAULT:
+    if compiling or x.is_leaf or private.creation_meta(x) == private.CreationMeta.DEFAULT:
         x.detach().copy_(rotated.detach())
         return rotated
     # Counted now, a write to one part of an `unbind` would forbid any use of the other parts.
@@ -49,8 +47,8 @@ def apply_rotary(
     conjugate: bool = False,
 ) -> Tensor:
     """Rotate `[B, S, H, D]`, or packed `[T, H, D]`, by tables of `[positions, rotary_dim / 2]`."""
-    library.require_tensors("apply_rotary", x=x, cos=cos, sin=sin)
-    library.require_constants("apply_rotary", "cos and sin", (cos, sin))
+    checks.require_tensors("apply_rotary", x=x, cos=cos, sin=sin)
+    checks.require_constants("apply_rotary", "cos and sin", (cos, sin))
     if x.dim() != (4 if cu_seqlens is None else 3) or cos.dim() != 2 or cos.shape != sin.shape:
         raise ValueError(
             "apply_rotary: x must have shape [B, S, H, D], or [T, H, D] with cu_seqlens, and cos "

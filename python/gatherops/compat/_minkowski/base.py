@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from gatherops import sparse
 from gatherops._ops.sparse.kernel_map import spatial_axes
-from gatherops._torch import library
+from gatherops._torch import checks
 from gatherops.compat._minkowski.kernels import (
     SparseTensorOperationMode,
     SparseTensorQuantizationMode,
@@ -60,7 +60,7 @@ def prepare(
     device: Any,
 ) -> tuple[Tensor, Tensor | None, CoordinateManager]:
     """Check a constructor's arguments, and move them to `device`."""
-    library.require_tensors(name, features=features, **library.present(coordinates=coordinates))
+    checks.require_tensors(name, features=features, **checks.present(coordinates=coordinates))
     if features.dim() != 2:
         raise ValueError(f"{name}: features must have shape [N, C], got {list(features.shape)}")
     features = features if device is None else features.to(device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gatherops import sparse
 from gatherops._ops.sparse.kernel_map import PerAxis, spatial_axes
-from gatherops._torch import library
+from gatherops._torch import checks, private
 from gatherops.compat._minkowski.kernels import KernelGenerator, RegionType, positive_per_axis
 from gatherops.compat._shared.strided_sites import Ints, StridedSites, floored_int32
 
@@ -20,8 +20,8 @@ class CoordinateMapKey:
     def __init__(self, tensor_stride: Sequence[int], string_id: str = "") -> None:
         if torch.compiler.is_dynamo_compiling():
             # Dynamo would put a key of its own making in a dict before it had set its members.
-            torch._dynamo.graph_break()
-        self._stride = tuple(library.int_list("CoordinateMapKey", "tensor_stride", tensor_stride))
+            private.graph_break()
+        self._stride = tuple(checks.int_list("CoordinateMapKey", "tensor_stride", tensor_stride))
         self._tag = string_id
 
     def get_key(self) -> tuple[list[int], str]:
@@ -83,7 +83,7 @@ class CoordinateManager:
         return key
 
     def _checked(self, name: str, coordinates: Tensor) -> Tensor:
-        library.require_tensors(name, coordinates=coordinates)
+        checks.require_tensors(name, coordinates=coordinates)
         if spatial_axes(name, coordinates) != self.D:
             raise ValueError(
                 f"{name}: coordinates must have shape [N, {1 + self.D}], "

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gatherops import sparse
-from gatherops._torch import library
+from gatherops._torch import checks
 from gatherops.compat._minkowski.base import FeatureRows
 from gatherops.compat._minkowski.tensors import SparseTensor, TensorField, union_of
 from gatherops.compat._minkowski.windowed import MinkowskiModuleBase, require_sparse
@@ -125,7 +125,7 @@ class MinkowskiPruning(nn.Module):
         """`mask` is bool `[N]`, and True keeps."""
         name = type(self).__name__
         require_sparse(self, input)
-        library.require_tensors(name, mask=mask)
+        checks.require_tensors(name, mask=mask)
         if mask.dtype not in (torch.bool, torch.uint8):
             raise TypeError(f"{name}: mask must be bool, got {mask.dtype}")
         if mask.shape != (len(input),):

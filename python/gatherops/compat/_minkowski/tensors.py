@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gatherops import sparse
 from gatherops._ops.sparse.kernel_map import PerAxis
-from gatherops._torch import library
+from gatherops._torch import checks
 from gatherops._torch.checkpoints import guarded
 from gatherops._torch.containers import declare_fields
 from gatherops.compat._minkowski.base import FeatureRows, Operation, merged, prepare, require_rows
@@ -29,7 +29,7 @@ def _cells(name: str, points: Tensor, stride: Ints) -> Tensor:
 
 def corners_of(name: str, points: Tensor, stride: Ints) -> tuple[Tensor, Tensor]:
     """The sites around each point, `[N * 2^D, 1 + D]`, and multilinear weights, `[N, 2^D]`."""
-    library.require_tensors(name, coordinates=points)
+    checks.require_tensors(name, coordinates=points)
     if points.shape[1:] != (1 + len(stride),):
         raise ValueError(
             f"{name}: coordinates must have shape [N, {1 + len(stride)}], got {list(points.shape)}"

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from gatherops._torch import library
+from gatherops._torch import checks
 from gatherops.compat._mmcv import ms_deform_attn
 from gatherops.compat.mmcv import cast_for_value
 
@@ -46,7 +46,7 @@ def ms_deform_attn_backward(
         "grad_sampling_loc": grad_sampling_loc,
         "grad_attn_weight": grad_attn_weight,
     }
-    library.require_tensors(name, **buffers)
+    checks.require_tensors(name, **buffers)
     locations, weights = cast_for_value(value, sampling_locations, attention_weights)
     tables = value_spatial_shapes, value_level_start_index
     with torch.no_grad():

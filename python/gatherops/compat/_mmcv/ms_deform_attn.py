@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from gatherops._ops.deform_attn import plain
-from gatherops._torch import library
+from gatherops._ops.deform_attn.args import DeformBackwardArgs
+from gatherops._torch import checks
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -33,8 +34,8 @@ def ms_deform_attn_backward(
 ) -> list[Tensor]:
     """Return the gradients of the value, the locations and the weights."""
     tensors = {"sampling_loc": sampling_loc, "attn_weight": attn_weight, "grad_output": grad_output}
-    library.require_tensors("ms_deform_attn_backward", value=value, **tensors)
+    checks.require_tensors("ms_deform_attn_backward", value=value, **tensors)
     # The forward pass may have had mixed dtypes under autocast, which is off by now.
     locations, weights = plain.widen_to_fit(value, sampling_loc, attn_weight)
-    inputs = plain.op_inputs(value, spatial_shapes, locations, weights, level_start_index)
-    return list(plain.backward_op(grad_output, (True, True, True), *inputs))
+    args = plain.args_of(value, spatial_shapes, locations, weights, level_start_index)
+    return list(plain.backward_op(DeformBackwardArgs(grad_output, (True, True, True), args)))

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gatherops import sparse
 from gatherops._ops.deform_attn.plain import deform_attn
 from gatherops._ops.sparse.conv import reset_uniform
 from gatherops._ops.sparse.kernel_map import PerAxis
@@ -101,19 +100,13 @@ class SparseConvolution(KeyedConvolution):
         reset_uniform(fan, self.weight)
         reset_uniform(taps_and_inputs, self.bias)
 
-    def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
-        """As in the SDK, the parameters take the features' dtype."""
-        weight: Tensor = self.weight
-        bias = self.bias
+    def _conv_parameters(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
+        """As in the SDK, they take the features' dtype."""
         autocasting = not features.is_meta and torch.is_autocast_enabled(features.device.type)
-        if features.is_floating_point() and not autocasting:
-            weight, bias = (
-                weight.to(features.dtype),
-                None if bias is None else bias.to(features.dtype),
-            )
-        return sparse.conv(
-            features, weight, kmap, bias, groups=self.groups, activation=self._activation
-        )
+        if autocasting or not features.is_floating_point():
+            return self.weight, self.bias
+        dtype = features.dtype
+        return self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
 
 
 class _Convolution(SparseConvolution):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gatherops import sparse
 from gatherops._ops.sparse.conv import conv_gradients
-from gatherops._torch import library
+from gatherops._torch import checks
 
 __all__ = ["npu_sparse_conv3d_grad"]
 
@@ -27,8 +27,8 @@ def npu_sparse_conv3d_grad(
     row o of `grad [Nout, Cout]`. With K taps, an entry v means input row v // K through tap v % K.
     """
     lists = {"former_sorted_indices": former_sorted_indices, "indices_offset": indices_offset}
-    library.require_tensors(_NAME, **lists, feature=feature, weight=weight, grad=grad)
-    library.require_indices(_NAME, **lists)
+    checks.require_tensors(_NAME, **lists, feature=feature, weight=weight, grad=grad)
+    checks.require_indices(_NAME, **lists)
     shapes = [list(tensor.shape) for tensor in (*lists.values(), feature, weight, grad)]
     if list(map(len, shapes)) != [1, 1, 2, 5, 2] or len(indices_offset) != len(grad) + 1:
         raise ValueError(

@@ -199,7 +199,7 @@ class KeyedLayer(SparseModule):
         )
 
 
-class KeyedConvolution(KeyedLayer, Foldable):
+class KeyedConvolution(Foldable, KeyedLayer):
     """Adds the parameters. A subclass may store the weight in another layout."""
 
     def _add_parameters(
@@ -221,11 +221,6 @@ class KeyedConvolution(KeyedLayer, Foldable):
         """Draw the parameters as `torch.nn.Conv3d` does."""
         reset_uniform(
             self.in_channels // self.groups * math.prod(self.kernel_size), self.weight, self.bias
-        )
-
-    def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
-        return sparse.conv(
-            features, self.weight, kmap, self.bias, groups=self.groups, activation=self._activation
         )
 
     def extra_repr(self) -> str:

@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from gatherops import sparse
 from gatherops._ops.sparse import same_indices
-from gatherops._torch import library
+from gatherops._torch import checks
 from gatherops._torch.checkpoints import guarded
 from gatherops._torch.containers import declare_fields, register_node
 from gatherops.sparse._tensor import to_dense
@@ -116,10 +116,10 @@ class SparseConvTensor:
             vars(self).update(_others, **dict(zip(_FIELDS, given, strict=True)))
             return
         name = "SparseConvTensor"
-        library.require_tensors(name, features=features)
+        checks.require_tensors(name, features=features)
         if not hasattr(indices, "shape"):  # An array may stand in until the indices are used.
-            library.require_tensors(name, indices=indices)
-        self.spatial_shape = library.converted(
+            checks.require_tensors(name, indices=indices)
+        self.spatial_shape = checks.converted(
             name,
             "spatial_shape",
             "hold integers",
@@ -222,12 +222,12 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """`[B, C, *spatial_shape]`, or `[B, *spatial_shape, C]`."""
-        library.require_tensors("dense", indices=self.indices)
+        checks.require_tensors("dense", indices=self.indices)
         indices = self.indices.to(self.features.device)
         batch_size = self.batch_size
         if not isinstance(batch_size, torch.SymInt):
-            batch_size = library.converted("dense", "batch_size", "be an integer", int, batch_size)
-        (batch_size,) = library.int_list("dense", "batch_size", [batch_size])
+            batch_size = checks.converted("dense", "batch_size", "be an integer", int, batch_size)
+        (batch_size,) = checks.int_list("dense", "batch_size", [batch_size])
         # As in spconv, the last row of a repeated coordinate wins.
         dense = to_dense(self.features.flip(0), indices.flip(0), self.spatial_shape, batch_size)
         return dense if channels_first else dense.movedim(1, -1).contiguous()

@@ -76,11 +76,8 @@ class SparseConvolution(KeyedConvolution):
     def _weight_shape(self) -> tuple[int, ...]:
         return (self.out_channels, *self.kernel_size, self.in_channels // self.groups)
 
-    def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
-        weight = self.weight.movedim(0, -1)
-        return sparse.conv(
-            features, weight, kmap, self.bias, groups=self.groups, activation=self._activation
-        )
+    def _conv_parameters(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self.weight.movedim(0, -1), self.bias
 
     def _outputs_last(self, weight: Tensor) -> Tensor:
         if self.conv1x1 and self.groups == 1:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gatherops import sparse
-from gatherops._torch import library
+from gatherops._torch import checks
 from gatherops.compat._spconv import tensorview
 
 __all__ = [
@@ -35,11 +35,11 @@ class _Generator:
         max_num_points_per_voxel: int,
     ) -> None:
         name = type(self).__name__
-        ndim = self._ndim or library.converted(name, "vsize_xyz", "hold numbers", len, vsize_xyz)
+        ndim = self._ndim or checks.converted(name, "vsize_xyz", "hold numbers", len, vsize_xyz)
         if not 1 <= ndim <= 4:
             raise ValueError(f"{name}: vsize_xyz must hold 1 to 4 numbers, got {vsize_xyz!r}")
-        self._size = library.float_list(name, "vsize_xyz", vsize_xyz, ndim)
-        bounds = library.float_list(name, "coors_range_xyz", coors_range_xyz, 2 * ndim)
+        self._size = checks.float_list(name, "vsize_xyz", vsize_xyz, ndim)
+        bounds = checks.float_list(name, "coors_range_xyz", coors_range_xyz, 2 * ndim)
         if not (all(map(math.isfinite, self._size + bounds)) and min(self._size) > 0):
             raise ValueError(
                 f"{name}: vsize_xyz must be positive, and like coors_range_xyz finite, "
@@ -58,7 +58,7 @@ class _Generator:
         ]
 
     def _voxelize(self, points: Tensor, empty_mean: bool) -> sparse.Voxels:
-        library.require_tensors(type(self).__name__, points=points)
+        checks.require_tensors(type(self).__name__, points=points)
         if points.shape[1:] != (self.num_point_features,):
             raise ValueError(
                 f"{type(self).__name__}: points must have shape [N, {self.num_point_features}], "
@@ -190,8 +190,8 @@ def gather_features_by_pc_voxel_id(
 ) -> Tensor:
     """Give each point its voxel's row, or `invalid_value` if it has no voxel."""
     name = "gather_features_by_pc_voxel_id"
-    library.require_tensors(name, seg_res_features=seg_res_features, pc_voxel_id=pc_voxel_id)
-    library.require_indices(name, pc_voxel_id=pc_voxel_id)
+    checks.require_tensors(name, seg_res_features=seg_res_features, pc_voxel_id=pc_voxel_id)
+    checks.require_indices(name, pc_voxel_id=pc_voxel_id)
     if seg_res_features.dim() == 0:
         raise ValueError(f"{name}: seg_res_features must have a row for each voxel, got shape []")
     if pc_voxel_id.is_meta:

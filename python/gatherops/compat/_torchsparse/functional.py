@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops._torch import library
+from gatherops._torch import checks
+from gatherops._torch.tensors import widened
 from gatherops.compat._shared.strided_sites import StridedSites
 from gatherops.compat._torchsparse.conv import conv3d, downsampled
 from gatherops.compat._torchsparse.tensor import SparseTensor, make_ntuple, require_coords
@@ -37,7 +38,7 @@ def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:
     require_coords("sphash", coords)
     columns = list(coords.long().unbind(1))
     if offsets is not None:
-        library.require_indices("sphash", offsets=offsets)
+        checks.require_indices("sphash", offsets=offsets)
         if offsets.shape[1:] != (3,):
             raise ValueError(f"sphash: offsets must have shape [K, 3], got {list(offsets.shape)}")
         columns[:3] = (columns[axis] + offsets[:, axis, None] for axis in range(3))
@@ -58,7 +59,7 @@ def sphashquery(queries: Tensor, references: Tensor) -> Tensor:
 
 def spcount(coords: Tensor, num: int) -> Tensor:
     """How often each of `num` rows is named, as int32. Negative entries do not count."""
-    library.require_indices("spcount", coords=coords)
+    checks.require_indices("spcount", coords=coords)
     counts = coords.new_zeros(num + 1, dtype=torch.int32)
     rows = coords.flatten().long().clamp(min=-1) + 1
     return counts.index_add_(0, rows, counts.new_ones(()).expand(rows.shape))[1:]
@@ -66,7 +67,7 @@ def spcount(coords: Tensor, num: int) -> Tensor:
 
 def spvoxelize(feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
     """Each voxel's sum over its count. `coords` holds each point's voxel, or -1."""
-    wide = library.widened(feats) if feats.is_floating_point() else feats
+    wide = widened(feats) if feats.is_floating_point() else feats
     sums = sparse.scatter(wide, coords, num_rows=counts.shape[0])
     return (
         (sums / counts[:, None].clamp(min=1)).masked_fill(counts[:, None] == 0, 0).to(feats.dtype)

@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 from gatherops._ops.sparse import same_indices
 from gatherops._ops.sparse.kernel_map import per_axis
-from gatherops._torch import library
+from gatherops._torch import checks
 from gatherops._torch.checkpoints import guarded
 from gatherops._torch.containers import declare_fields
 from gatherops.compat._shared.arrays import as_tensor
@@ -140,8 +140,8 @@ def _feats_beside(name: str, tensor: SparseTensor, first: SparseTensor) -> Any:
 
 def require_coords(name: str, coords: Tensor) -> None:
     """Raise unless these are whole coordinates of three axes and a batch index."""
-    library.require_tensors(name, coords=coords)
-    library.require_indices(name, coords=coords)
+    checks.require_tensors(name, coords=coords)
+    checks.require_indices(name, coords=coords)
     if coords.shape[1:] != (4,):
         raise ValueError(f"{name}: coords must have shape [N, 4], got {list(coords.shape)}")
 

@@ -79,7 +79,7 @@ Index widest_head(const Call& call) { return std::max(call.q.shape()[3], call.v.
 
 /// wgmma is in no later architecture.
 bool is_hopper(const Capabilities& card) {
-  return card.architecture == 90 && card.shared_bytes >= kHopperSharedBytes;
+  return GATHEROPS_HAS_SM90 && card.architecture == 90 && card.shared_bytes >= kHopperSharedBytes;
 }
 
 /// The kernels fold a positive scale into the exponent, with neither an overflow nor a zero.
@@ -149,7 +149,7 @@ Config write_config(const CacheWriteCall& call, const Capabilities& /*card*/) {
 }  // namespace
 
 constinit const cuda::Chooser<Call> kCudaAttention{
-    {GATHEROPS_CUDA_KERNEL(kCudaAttention, flash_sm90), .runs_on = is_hopper,
+    {GATHEROPS_SM90_KERNEL(kCudaAttention, flash_sm90), .runs_on = is_hopper,
      .supports = supports_hopper, .by_default = kOffByDefault, .configure = hopper_config},
     {GATHEROPS_CUDA_KERNEL(kCudaAttention, flash_sm80), .runs_on = has_mma,
      .supports = supports_flash, .configure = flash_config},
@@ -157,7 +157,7 @@ constinit const cuda::Chooser<Call> kCudaAttention{
 };
 
 constinit const cuda::Chooser<BackwardCall> kCudaAttentionBackward{
-    {GATHEROPS_CUDA_KERNEL(kCudaAttentionBackward, flash_backward_sm90), .runs_on = is_hopper,
+    {GATHEROPS_SM90_KERNEL(kCudaAttentionBackward, flash_backward_sm90), .runs_on = is_hopper,
      .supports = supports_hopper_backward, .by_default = kOffByDefault,
      .configure = hopper_backward_config},
     {GATHEROPS_CUDA_KERNEL(kCudaAttentionBackward, flash_backward_sm80), .runs_on = has_mma,

@@ -2,6 +2,7 @@
 // pair in the tile, it gathers the source rows straight into shared memory, with zeros for absent
 // ones. Nothing is scattered, so there are no atomics on floats.
 
+#include "core/new_tensor.h"
 #include "cuda/for_each.h"
 #include "ops/sparse/conv/cuda/choose.h"
 #include "ops/sparse/conv/cuda/product.h"

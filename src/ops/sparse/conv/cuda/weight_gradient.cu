@@ -2,6 +2,7 @@
 // whose size depends on the shapes alone, and the chunks' sums are added in order.
 
 #include "core/dtype.h"
+#include "core/new_tensor.h"
 #include "cuda/for_each.h"
 #include "ops/sparse/conv/cuda/choose.h"
 #include "ops/sparse/conv/cuda/product.h"

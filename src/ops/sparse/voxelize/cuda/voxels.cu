@@ -1,6 +1,7 @@
 // A stable sort by cell brings each voxel's points together, in their own order. A scan over the
 // voxels' first points then numbers them as they were first seen.
 
+#include "core/new_tensor.h"
 #include "cuda/for_each.h"
 #include "cuda/sort.h"
 #include "ops/sparse/cuda/pairs.h"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops._cli.bench import runtimes
+from benchmarks import runtimes
 
 _BLOCK = 32
 _TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.int32: "i32"}

@@ -7,15 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
+from examples.random_models import deformable_detr
 from torch import Tensor
 
 import gatherops
+from benchmarks import runtimes, sparse_networks
 from gatherops import sparse
-from gatherops._cli.bench import lidar, models, runtimes, sparse_networks
+from gatherops._cli.bench import lidar
 from gatherops._cli.bench.case import Call, Case, Contender, Work
 from gatherops._cli.bench.deform_attn_workloads import WORKLOADS, make_inputs
 from gatherops._ops.sparse.kernel_map import map_tensors
 from gatherops.compat._spconv import pytorch as spconv
+from gatherops.lidar import simulated_scan
 
 
 def _exported(model: torch.nn.Module, inputs: Sequence[Tensor]) -> Call:
@@ -59,7 +62,7 @@ def _voxelize() -> Work:
     bounds = (-54, -54, -5, 54, 54, 3)
     return _beside_pytorch(
         lambda points: list(sparse.voxelize(points, (0.075, 0.075, 0.2), bounds)),
-        [lidar.simulated_scan()],
+        [simulated_scan()],
     )
 
 
@@ -67,11 +70,11 @@ def _map(**window: Any) -> Work:
     def count_pairs(coords: Tensor) -> list[Tensor]:
         return [map_tensors("", sparse.kernel_map(coords, lidar.GRID, 3, **window))[0]]
 
-    return _beside_pytorch(count_pairs, [lidar.voxels_of(lidar.simulated_scan())[1]])
+    return _beside_pytorch(count_pairs, [lidar.voxels_of(simulated_scan())[1]])
 
 
 def _on_a_map(pools: bool) -> Work:
-    _, coords = lidar.voxels_of(lidar.simulated_scan())
+    _, coords = lidar.voxels_of(simulated_scan())
     kmap = sparse.kernel_map(coords, lidar.GRID, 3, submanifold=True)
     weight = torch.randn(3, 3, 3, 32, 32) / 32
 
@@ -88,11 +91,11 @@ def _second() -> Work:
     def backbone(features: Tensor, coords: Tensor) -> list[Tensor]:
         return [model(spconv.SparseConvTensor(features, coords, lidar.GRID, 1)).features]
 
-    return _beside_pytorch(backbone, lidar.voxels_of(lidar.simulated_scan()), model)
+    return _beside_pytorch(backbone, lidar.voxels_of(simulated_scan()), model)
 
 
 def _detector() -> Work:
-    stock, images = models.deformable_detr(), [torch.randn(1, 3, 800, 1200)]
+    stock, images = deformable_detr(), [torch.randn(1, 3, 800, 1200)]
     patched = copy.deepcopy(stock)
     gatherops.patch(patched)
 
@@ -117,8 +120,7 @@ def cases() -> Iterator[Case]:
         "conv-32": partial(_on_a_map, False),
         "max_pool-32": partial(_on_a_map, True),
         "second": _second,
+        "deformable-detr": _detector,
     }
-    if importlib.util.find_spec("transformers"):
-        builds["deformable-detr"] = _detector
     for name, build in builds.items():
         yield Case(f"onnx/{name}", build, by_default=False)

@@ -1,47 +1,21 @@
 """Benchmark cases for whole transformers models, patched beside stock, with seeded weights."""
 
 import copy
-import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import transformers
+from examples.random_models import deformable_detr, smollm2
+from torch import Tensor
 
 import gatherops
 from gatherops._cli.bench.case import DTYPES, Call, Case, Contender, Work
 
 # Rounding grows through a model's layers.
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 1e-1}
-
-
-def deformable_detr() -> Any:
-    """With a ResNet-50, at full size."""
-    import transformers
-
-    torch.manual_seed(0)
-    backbone = transformers.ResNetConfig(out_indices=[2, 3, 4])
-    config = transformers.DeformableDetrConfig(backbone_config=backbone, num_labels=91)
-    model = transformers.DeformableDetrForObjectDetection(config)
-    for name, parameter in model.named_parameters():
-        # These start at zero, which would have every query sample one fixed pattern.
-        if name.endswith(("sampling_offsets.weight", "attention_weights.weight")):
-            nn.init.normal_(parameter, std=0.05)
-    return model.eval()
-
-
-def smollm2(vocab_size: int = 49152) -> Any:
-    """The shape of SmolLM2-135M."""
-    import transformers
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    config = transformers.LlamaConfig(
-        num_attention_heads=9, num_key_value_heads=3, vocab_size=vocab_size, **sizes
-    )
-    return transformers.LlamaForCausalLM(config).eval()
 
 
 def _beside_stock(stock: Any, bind: Callable[[Any], Call], dtype: str = "float32") -> Work:
@@ -79,8 +53,6 @@ def _read(lengths: tuple[int, ...], dtype: str, training: bool = False) -> Work:
 
 
 def _decode(batch: int, context: int, dtype: str) -> Work:
-    import transformers
-
     stock = smollm2().to(DTYPES[dtype])
     config = stock.config
     cache = transformers.DynamicCache()
@@ -99,9 +71,7 @@ def _decode(batch: int, context: int, dtype: str) -> Work:
 
 
 def cases() -> Iterator[Case]:
-    """A detector and a language model, in inference and training, if transformers is installed."""
-    if importlib.util.find_spec("transformers") is None:
-        return
+    """A detector and a language model, in inference and training."""
     builds: dict[str, Callable[[], Work]] = {
         "deformable-detr/inference": partial(_detect, False),
         "deformable-detr/training": partial(_detect, True),

@@ -125,7 +125,7 @@ def in_onnxruntime(model: bytes, inputs: Sequence[Tensor], library: str | None =
 
 
 def import_openvino() -> Any:
-    # Importing OpenVINO reports home, unless its telemetry package fails to import.
+    """Importing OpenVINO reports home, unless its telemetry package fails to import."""
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
 
