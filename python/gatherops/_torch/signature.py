@@ -34,7 +34,7 @@ def _flatten(layout: _Layout, args: Sequence[Any]) -> list[Any]:
 
 def _unflatten(layout: _Layout, inputs: Iterator[Any]) -> Any:
     kind, groups = layout
-    return kind._make([next(inputs) if x is None else _unflatten(x, inputs) for x in groups])
+    return kind(*[next(inputs) if x is None else _unflatten(x, inputs) for x in groups])
 
 
 class Signature(Generic[Args]):

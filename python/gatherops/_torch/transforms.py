@@ -41,7 +41,8 @@ class Gradient(Generic[Args, Results]):
         """For an autograd function whose first inputs are the op's."""
         args, inputs = signature.unflatten(inputs), signature.completed(inputs)
         names = signature.names
-        ctx.needs = {name for name, x in zip(names, ctx.needs_input_grad, strict=False) if x}
+        ctx.needs = [name for name, x in zip(names, ctx.needs_input_grad, strict=False) if x]
+        ctx.num_inputs = len(ctx.needs_input_grad)
         dropped = self.drops(args, ctx.needs) if self.drops else ()
         ctx.indices = [
             i for i, x in enumerate(inputs) if isinstance(x, Tensor) and names[i] not in dropped
@@ -71,9 +72,8 @@ def in_order(
     ctx: Any, signature: Signature[Any], gradients: dict[str, Tensor | None]
 ) -> tuple[Tensor | None, ...]:
     """One for each input of the autograd function."""
-    named = zip(signature.names, ctx.needs_input_grad, strict=False)
-    leading = [gradients.get(name) if is_needed else None for name, is_needed in named]
-    return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+    every = [gradients.get(name) if name in ctx.needs else None for name in signature.names]
+    return (*every, *[None] * ctx.num_inputs)[: ctx.num_inputs]
 
 
 def refuse_tangents(op_name: str, inputs: Iterable[Any]) -> None:

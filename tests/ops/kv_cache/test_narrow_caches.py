@@ -273,7 +273,11 @@ def test_only_caches_may_have_8_bits(stored):
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
-def test_a_compiled_step_gives_the_same_bits(stored, inside, compiler):
+def test_a_compiled_step_gives_the_same_bits(stored, inside, compiler, request):
+    if inside and compiler == "inductor" and stored == torch.float8_e4m3fn:
+        reason = "Inductor cannot compile a write to a float8 view of an input with dynamic sizes"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
+
     def run(q, k, v, pool, v_scale):
         out = torch.empty_like(q)
         return step(q, k, v, pool[0], pool[1], out, k_scale=0.05, v_scale=v_scale)

@@ -271,7 +271,8 @@ def new_seed(device: torch.device) -> Tensor:
 
 
 def _draw_seed(like: Tensor) -> Tensor:
-    return torch.randint(2**62, (1,), device=like.device)
+    """Inductor would put its own generator in place of `randint`, and not restore that one."""
+    return torch.ops.aten.random.to(like.new_zeros(1, dtype=torch.int64), 2**62)  # type: ignore[no-any-return]
 
 
 def attend(

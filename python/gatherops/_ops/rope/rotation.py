@@ -143,10 +143,8 @@ def _differentiate(
     gradients: dict[str, Tensor | None] = {"q": q, "k": k}
     if isinstance(args, ApplyArgs) and ("cos" in needs or "sin" in needs):
         cos, sin = _angle_gradients(args, incoming, args.sin.shape[-1])
-        gradients |= {
-            "cos": cos.sum_to_size(args.cos.shape),
-            "sin": sin.sum_to_size(args.sin.shape),
-        }
+        gradients["cos"] = cos.sum_to_size(args.cos.shape)
+        gradients["sin"] = sin.sum_to_size(args.sin.shape)
     elif isinstance(args, RopeArgs) and "table" in needs:
         pairs = args.table.shape[-1] // 2
         rows = torch.cat(_angle_gradients(args, incoming, pairs), dim=-1)

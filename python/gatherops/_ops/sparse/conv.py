@@ -180,7 +180,7 @@ def _differentiate(
         grad = torch.ops.aten.threshold_backward(grad, rectified[0], 0)
     wanted = wanted_among(_DIFFERENTIABLE, needs)
     gradients = _backward_op(BackwardArgs(grad, wanted, args.features, args.weight, args.kmap))
-    return by_name(_DIFFERENTIABLE, gradients) | {"residual": grad}
+    return {**by_name(_DIFFERENTIABLE, gradients), "residual": grad}
 
 
 def _differentiate_backward(
@@ -202,7 +202,7 @@ def _differentiate_backward(
         gradients["features"] = _backward_op(again)[0]
     if of_bias is not None and "grad_output" in needs:
         terms.append(of_bias.expand_as(args.grad_output))
-    return gradients | {"grad_output": sum(terms[1:], terms[0]) if terms else None}
+    return {**gradients, "grad_output": sum(terms[1:], terms[0]) if terms else None}
 
 
 def _autocast(args: _Forward) -> _Forward:

@@ -39,13 +39,18 @@ class _Level:
 
 
 class _Step:
-    """A map, with the levels on its two sides. Not a dataclass, which FSDP would take apart."""
+    """A map, with the levels on its two sides. Not a dataclass, which FSDP would take apart.
 
-    # Whether z runs fastest through the map's taps, and not x.
-    is_mirrored = False
+    If it is mirrored, z runs fastest through the map's taps, and not x.
+    """
 
-    def __init__(self, fine: _Level, coarse: _Level, kmap: sparse.KernelMap) -> None:
-        self.fine, self.coarse, self.kmap = fine, coarse, kmap
+    def __init__(
+        self, fine: _Level, coarse: _Level, kmap: sparse.KernelMap, is_mirrored: bool
+    ) -> None:
+        self.fine, self.coarse, self.kmap, self.is_mirrored = fine, coarse, kmap, is_mirrored
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"is_mirrored": False} | state)  # Format version 2 has no such steps.
 
 
 def window_of(size: Ints, step: Ints) -> Window:
@@ -90,8 +95,7 @@ def _step_down(input: SparseTensor, size: Ints, stride: Ints, dilation: Ints) ->
             kmap = fine.mirrored.map_onto(coarse.mirrored, window)
         else:
             kmap = fine.sites.map_onto(coarse.sites, window_of(size, input.stride))
-        step = input.kmaps[key] = _Step(fine, coarse, kmap)
-        step.is_mirrored = _is_stored_mirrored(size)
+        step = input.kmaps[key] = _Step(fine, coarse, kmap, _is_stored_mirrored(size))
     return step
 
 
@@ -139,7 +143,8 @@ def conv3d(
     weight = weight.reshape(
         *(size if _is_stored_mirrored(size) else size[::-1]), *weight.shape[-2:]
     )
-    if step.is_mirrored != _is_stored_mirrored(size):  # A step in a pickle of format version 2.
+    # Only a step in a pickle of format version 2 can differ from its weight.
+    if _is_stored_mirrored(size) and not step.is_mirrored:
         weight = weight.permute(2, 1, 0, 3, 4)
     feats = sparse.conv(input.feats, weight, kmap, bias)
     coords = input.coords if step.fine is step.coarse else level.coords
