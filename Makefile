@@ -5,15 +5,16 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
-	$(shell find include src bindings plugins cmake tests/cpp -type f -not -name '*.pyc')
+	$(shell find include src bindings plugins cmake tests/cpp tests/softgpu/CMakeLists.txt -type f -not -name '*.pyc')
 CXX_FILES := $(shell find include src bindings plugins tests examples -name '*.[hc]' -o -name '*.c[cu]')
-# clang-tidy reads the CUDA kernels as the emulator does, and so not the thin wrappers that it replaces.
-# It reads the vector kernels once, not for each target.
-TIDY := xargs -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
-TIDY_AS_EMULATED := $(shell find src/ops src/cuda/sm90 -name '*.cu') src/cuda/absent.cc
-NEED_CUDA_HEADERS := src/cuda/runtime.cc %/fragments_test.cc %/cuda_runtime_test.cc
-TIDY_AS_BUILT := $(filter-out $(TIDY_AS_EMULATED) $(if $(shell command -v nvcc),,$(NEED_CUDA_HEADERS)),\
+HAS_NVCC := $(shell command -v nvcc)
+CUDA_ROOT = $(abspath $(dir $(realpath $(HAS_NVCC)))..)
+# clang-tidy reads the vector kernels once, not for each target. It needs the toolkit for CUDA's code.
+TIDY := xargs -r -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
+NEED_CUDA_HEADERS := src/cuda/runtime.cc tests/cpp/cuda/% tests/softgpu/%
+TIDY_AS_BUILT := $(filter-out $(if $(HAS_NVCC),%/absent.cc,%/sm90/absent.cc $(NEED_CUDA_HEADERS)),\
 	$(filter %.cc,$(CXX_FILES)))
+TIDY_AS_CUDA := $(if $(HAS_NVCC),$(filter %.cu %/absent.cc,$(CXX_FILES)))
 DOWNLOADS := GATHEROPS_DOWNLOAD_DIR=$(CURDIR)/build/downloads
 CONFIGURE := $(BIN)/cmake -G Ninja -D$(DOWNLOADS) -DGATHEROPS_TESTS=ON -DGATHEROPS_WERROR=ON
 # Compiling files in batches halves a whole build, as most of a file's time goes into its headers.
@@ -39,7 +40,7 @@ OLDEST_PYTHON ?= python3.10
 # The fuzzer needs clang 16 or later, with its sanitizer runtimes.
 CLANG ?= clang++
 
-.PHONY: build demo test test-cpp test-python test-sanitize test-neon test-threads test-large \
+.PHONY: build softgpu demo test test-cpp test-python test-cuda test-softgpu test-sanitize test-neon test-threads test-large \
 	test-slow test-models test-install test-oldest wheel docs record-release fuzz bench gpu-report sm90-report lint format clean
 
 build: .venv/.built
@@ -49,28 +50,42 @@ demo: build .venv/.group-demo
 	$(BIN)/python examples/generate.py --device $(DEVICE)
 	$(BIN)/python examples/lidar_backbone.py --device $(DEVICE)
 
-test: test-cpp test-python
+test: test-cpp test-python test-cuda
 
 test-cpp: build
 	$(BIN)/cmake --build build/dev --target gatherops_tests
 	$(CTEST) --test-dir build/dev
 
+# The software GPU, and the modules that are linked against it. tests/softgpu/run calls this.
+softgpu: build
+	$(BIN)/cmake --build build/dev --target softgpu_modules -- --quiet
+
 test-python: build .venv/.group-test
 	$(BIN)/python -m pytest $(ARGS)
 
+# test-cpp has the conformance cases. These are the quick tests that need torch.
+test-cuda: build .venv/.group-test
+	@if [ -d build/dev/tests/softgpu ]; then \
+		tests/softgpu/run python -m pytest tests/ops/test_cuda_faults.py tests/ops/test_cuda_callers.py; \
+	else echo 'The CUDA code was NOT TESTED: the software GPU needs nvcc and an x86-64 processor.'; fi
+
+test-softgpu: softgpu .venv/.group-test
+	tests/softgpu/sweep $(ARGS)
+
+# Only the host's code is sanitized, so the kernels need no SASS.
 test-sanitize: .venv/.group-build
-	$(SANITIZE)address,undefined,float-cast-overflow -B build/sanitize
+	$(SANITIZE)address,undefined,float-cast-overflow -B build/sanitize -DCMAKE_CUDA_ARCHITECTURES=90-virtual
 	$(BIN)/cmake --build build/sanitize --target gatherops_tests
 	GATHEROPS_TEST_EVERY=$(EVERY) $(CTEST) --test-dir build/sanitize
 
-# ThreadSanitizer supports neither the emulator's stacks nor new threads after a fork.
+# ThreadSanitizer does not support new threads after a fork.
 test-threads: .venv/.group-build
-	$(SANITIZE)thread -B build/threads
+	$(SANITIZE)thread -DGATHEROPS_CUDA=OFF -B build/threads
 	$(BIN)/cmake --build build/threads --target gatherops_tests
 	$(CTEST) --test-dir build/threads -R 'Concurrent|ThreadPool' -E Fork
 
 fuzz: .venv/.group-build
-	$(SANITIZE)fuzzer-no-link,address,undefined -B build/fuzz -DCMAKE_CXX_COMPILER=$(CLANG)
+	$(SANITIZE)fuzzer-no-link,address,undefined -B build/fuzz -DGATHEROPS_CUDA=OFF -DCMAKE_CXX_COMPILER=$(CLANG)
 	$(BIN)/cmake --build build/fuzz --target gatherops_fuzz
 	mkdir -p build/fuzz/corpus
 	cd build/fuzz && tests/cpp/gatherops_fuzz corpus -max_total_time=600 -timeout=20 -len_control=0 \
@@ -116,9 +131,9 @@ bench: build .venv/.group-demo .venv/.group-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu-report: build .venv/.group-sass $(CUBINS)
-	$(BIN)/cmake --build build/dev --target gatherops_tests
+	$(BIN)/cmake --build build/dev --target gatherops_cuda_tests
 	@$(BIN)/python tools/gpu_report.py $(ARGS) --architecture $(SM) \
-		--tests build/dev/tests/cpp/gatherops_tests --cubins $(CUBINS)
+		--tests build/dev/tests/cpp/cuda/gatherops_cuda_tests --cubins $(CUBINS)
 
 sm90-report: .venv/.group-sass $(HOPPER_CUBINS)
 	@$(BIN)/python tools/sm90_report.py $(HOPPER_CUBINS)
@@ -145,8 +160,10 @@ lint: build .venv/.group-lint .venv/.group-test
 	$(CONFIGURE) -B build/tidy -DGATHEROPS_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	printf '%s\n' $(TIDY_AS_BUILT) | $(TIDY) -p build/tidy --extra-arg=-DHWY_COMPILE_ONLY_STATIC
-	printf '%s\n' $(TIDY_AS_EMULATED) | $(TIDY) -- -xc++ -std=c++20 '-DGATHEROPS_WHY_NO_CUDA=""' \
-		$(addprefix -I$(CURDIR)/,tests/cpp/emulator src include)
+	echo $(TIDY_AS_CUDA) | xargs -rn 1 | $(TIDY) -- -xcuda -std=c++20 --cuda-host-only -nocudalib \
+		--cuda-path=$(CUDA_ROOT) -Wno-unknown-cuda-version -D__CUDA_ARCH_LIST__=900 \
+		'-DGATHEROPS_WHY_NO_CUDA=""' -I$(CURDIR)/src -I$(CURDIR)/include \
+		$(addprefix -isystem,$(CUDA_ROOT)/include/cccl $(wildcard build/downloads/*/include))
 
 format: .venv/.group-lint
 	$(BIN)/clang-format -i $(CXX_FILES)

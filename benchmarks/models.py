@@ -13,6 +13,7 @@ from torch import Tensor
 
 import gatherops
 from gatherops._cli.bench.case import DTYPES, Call, Case, Contender, Work
+from gatherops._cli.bench.sizes import sized
 
 # Rounding grows through a model's layers.
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 1e-1}
@@ -20,6 +21,7 @@ _TOLERANCES = {"float32": 1e-3, "bfloat16": 1e-1}
 
 def _beside_stock(stock: Any, bind: Callable[[Any], Call], dtype: str = "float32") -> Work:
     """The two share their parameters, so that neither finds them in a warmer cache."""
+    stock.to(torch.get_default_device())  # Some parameters ignore the default device.
     patched = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
     gatherops.patch(patched)
     peer = Contender("stock", partial(bind, stock), tolerance=_TOLERANCES[dtype])
@@ -39,12 +41,19 @@ def _step(model: Any, training: bool, **inputs: Any) -> Call:
 
 
 def _detect(training: bool) -> Work:
-    model, image = deformable_detr(), torch.randn(1, 3, 800, 1200)
+    model, image = (
+        deformable_detr(sized(6, 1), sized(300, 10)),
+        torch.randn(1, 3, sized(800, 64), sized(1200, 64)),
+    )
     return _beside_stock(model, partial(_step, training=training, pixel_values=image))
 
 
+def _language_model(dtype: str) -> Any:
+    return smollm2(sized(49152, 256), sized(30, 1)).to(DTYPES[dtype])
+
+
 def _read(lengths: tuple[int, ...], dtype: str, training: bool = False) -> Work:
-    model = smollm2().to(DTYPES[dtype])
+    model, lengths = _language_model(dtype), tuple(sized(n, n % 31 + 9) for n in lengths)
     tokens = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)))
     mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
     inputs = {"input_ids": tokens, "attention_mask": mask.long(), "use_cache": not training}
@@ -53,7 +62,7 @@ def _read(lengths: tuple[int, ...], dtype: str, training: bool = False) -> Work:
 
 
 def _decode(batch: int, context: int, dtype: str) -> Work:
-    stock = smollm2().to(DTYPES[dtype])
+    stock, context = _language_model(dtype), sized(context, 300)
     config = stock.config
     cache = transformers.DynamicCache()
     for layer in range(config.num_hidden_layers):

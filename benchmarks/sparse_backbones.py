@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import sparse_drop_ins, sparse_networks
 from gatherops import sparse
@@ -35,7 +36,14 @@ def _build_network(
     features = (features - features.mean(0)) / features.std(0)
     # Even sides, so that halving loses no site.
     grid = lidar.GRID if network is sparse_networks.second else (48, *lidar.GRID[1:])
-    state = network(drop_in).state_dict()
+    calibrated = network(drop_in)
+    # With their first statistics, the norms would let the features shrink until float16 underflows.
+    for module in calibrated.modules():
+        if isinstance(module, torch.nn.BatchNorm1d):
+            module.momentum = 1.0
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        calibrated(drop_in.SparseConvTensor(features, coords, grid, 1))
+    state, flops = calibrated.state_dict(), counter.get_total_flops()
     dtype = DTYPES[dtype_name]
     autocast = (
         nullcontext
@@ -77,10 +85,6 @@ def _build_network(
 
         return check_once_on_one_thread
 
-    with torch.autograd.profiler.profile(record_shapes=True) as profile, torch.no_grad():
-        network(drop_in)(drop_in.SparseConvTensor(features, coords, grid, 1))
-    shapes = [e.input_shapes for e in profile.function_events if e.name == "gatherops::sparse_conv"]
-    flops = sum(2 * weight[-2] * weight[-1] * pairs[0] for _, weight, *_, pairs in shapes)
     contenders = [
         Contender("spconv", spconv, requires=("spconv",)),
         Contender("10 scans", partial(call, drop_in, 10), tolerance=None, by_default=False),

@@ -18,8 +18,8 @@ endmacro()
 if(NOT GATHEROPS_CUDA)
   set(gatherops_why_no_cuda "GATHEROPS_CUDA was OFF; build it again without that setting")
   return()
-elseif(cuda_choice STREQUAL "AUTO" AND (CMAKE_CROSSCOMPILING OR GATHEROPS_SANITIZE))
-  set(gatherops_why_no_cuda "it was cross-compiled or sanitized; build it with GATHEROPS_CUDA=ON")
+elseif(cuda_choice STREQUAL "AUTO" AND CMAKE_CROSSCOMPILING)
+  set(gatherops_why_no_cuda "it was cross-compiled; build it with GATHEROPS_CUDA=ON")
   return()
 endif()
 
@@ -68,6 +68,9 @@ if(NOT CMAKE_CUDA_ARCHITECTURES)
   list(JOIN asked_architectures ", " asked_architectures)
   leave_cuda_out("no architecture in CUDAARCHS (${asked_architectures}) is from sm_80 on and known \
 to nvcc; for such a card, build again without CUDAARCHS")
+endif()
+if(GATHEROPS_TESTS)
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "-real" "")  # The software GPU runs the PTX.
 endif()
 message(STATUS "gatherops: CUDA ${CMAKE_CUDA_COMPILER_VERSION}, for ${CMAKE_CUDA_ARCHITECTURES}")
 

@@ -21,7 +21,11 @@ function(gatherops_choose_architectures result asked known native)
   elseif(NOT asked)
     # The PTX of 90 serves newer cards, but only on a driver as new as the toolkit.
     set(asked 80-real 90)
-    foreach(number 100 120)
+    set(further 100 120)
+    if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+      list(APPEND further 87 110)  # Jetson's Orin and Thor run no other card's code.
+    endif()
+    foreach(number IN LISTS further)
       if(number IN_LIST known)
         list(APPEND asked ${number}-real)
       endif()

@@ -72,7 +72,7 @@ function(gatherops_find_onnxruntime result)
     string(REPLACE AUTO OPTIONAL need "${GATHEROPS_ONNXRUNTIME}")
     gatherops_fetch(folder linux-64/onnxruntime-cpp-1.20.1-h641f3bf_0_cpu.conda
       7f922be30f5aa09c14ca836f69dc31114d20fbcc44271eb7b4ee4a73c3693541
-      "The operators for ONNX Runtime need version 1.17 or later in CMAKE_PREFIX_PATH." ${need})
+      "The operators for ONNX Runtime need version 1.18 or later in CMAKE_PREFIX_PATH." ${need})
     if(folder)
       set(onnxruntime_headers "${folder}/include/onnxruntime/core/session")
     endif()
@@ -80,7 +80,7 @@ function(gatherops_find_onnxruntime result)
   set(${result} "${onnxruntime_headers}" PARENT_SCOPE)
 endfunction()
 
-# For the test of the emulator's fragment tables.
+# For the software GPU's own tests.
 function(gatherops_find_cute result)
   find_path(cute_headers cute/atom/mma_traits_sm80.hpp NO_CACHE)
   if(NOT cute_headers)

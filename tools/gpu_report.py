@@ -1,7 +1,7 @@
 """Prints each named CUDA kernel's registers, shared memory, occupancy and main loop, with no card.
 
 The compiler gives all but the size of a launch. That comes from the conformance cases on the
-emulator, which also show which functions a named kernel launches.
+software GPU, which also show which functions a named kernel launches.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import subprocess
 from collections import defaultdict
 from pathlib import Path
 
-from sass import Function, functions_in, main_loop, short_name
+from sass import Function, demangled, functions_in, main_loop, short_name
 
 # The shared memory and threads of one multiprocessor, by architecture.
 _PROCESSORS = {
@@ -48,38 +48,26 @@ def blocks_on_a_processor(architecture: int, registers: int, threads: int, share
     return min(warps // (threads // 32), most_threads // threads, memory // (shared + 1024))
 
 
-def _functions_by_offset(program: Path) -> dict[int, str]:
-    """The emulator names a function by its distance from `cuda::launch`."""
-    table = subprocess.check_output(["nm", "--demangle", "--defined-only", program], text=True)
-    names = {
-        int(at, 16): name for at, name in re.findall(r"^(\w+) [tTW] (.*)$", table, re.MULTILINE)
-    }
-    origin = next(
-        at for at, name in names.items() if re.fullmatch(r"gatherops::cuda::launch\([^)]*\)", name)
-    )
-    return {at - origin: name for at, name in names.items()}
-
-
 def launches_by_kernel(program: Path) -> dict[str, Launches]:
-    """Run the conformance cases on the emulator, and read their trace."""
+    """Run the conformance cases on the software GPU, and read their trace."""
     trace = subprocess.run(
-        [program, "--gtest_filter=*/EmulatedCuda.*:*/EmulatedHopper.*"],
-        env=os.environ | {"GATHEROPS_TRACE": "1"},
+        [program, "--gtest_filter=CudaConformance.*"],
+        env=os.environ | {"GATHEROPS_TRACE": "1", "SOFTGPU_TRACE": "1"},
         capture_output=True,
         check=True,
         text=True,
     ).stderr
-    functions = _functions_by_offset(program)
+    symbols = sorted(set(re.findall(r" symbol=(\S+)", trace)))
+    functions = dict(zip(symbols, demangled(symbols), strict=True))
     shared: Launches = defaultdict(int)
     calls: dict[tuple[str, int], set[frozenset[str]]] = defaultdict(set)
     kernels = frozenset[str]()
     for line in trace.splitlines():
         if line.startswith("gatherops: "):
             kernels = frozenset(part.split()[0] for part in line.split(": ")[2].split("; "))
-        elif line.startswith("emulator: "):
-            offset, threads, size = map(int, line.split()[1:])
-            key = functions[offset], threads
-            shared[key] = max(shared[key], size)
+        elif launch := re.search(r"threads=(\d+) shared=(\d+) .* symbol=(\S+)", line):
+            key = functions[launch[3]], int(launch[1])
+            shared[key] = max(shared[key], int(launch[2]))
             calls[key].add(kernels)
     found: dict[str, Launches] = defaultdict(dict)
     for key, callers in calls.items():
@@ -117,13 +105,12 @@ def main() -> None:
         if not any(pattern in kernel for pattern in options.patterns or [""]):
             continue
         print(kernel)
-        # The two compilers name lambdas differently, so these cannot be matched.
-        loops = [key for key in launches if "each_kernel<" in key[0]]
+        loops = [key for key in launches if "each_kernel<" in key[0] or "cub::" in key[0]]
         for (name, threads), shared in sorted(launches.items()):
             if (name, threads) not in loops:
                 print(_row(options.architecture, name, compiled[name], threads, shared))
         if loops:
-            print(f"  and {len(loops)} element-wise functions")
+            print(f"  and {len(loops)} functions that are element-wise or CUB's")
 
 
 if __name__ == "__main__":

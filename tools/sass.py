@@ -55,6 +55,11 @@ def short_name(name: str) -> str:
     return re.sub(r"void |\w+::|\(anonymous namespace\)::", "", name).partition("(")[0]
 
 
+def demangled(symbols: list[str]) -> list[str]:
+    """In their order."""
+    return subprocess.check_output(["c++filt"], input="\n".join(symbols), text=True).splitlines()
+
+
 def functions_in(cubin: Path) -> dict[str, Function]:
     """By demangled name. The output of `ptxas -v` lies beside the cubin, as a .log."""
     nvdisasm = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm"))
@@ -62,8 +67,7 @@ def functions_in(cubin: Path) -> dict[str, Function]:
     _, *parts = re.split(r"^\.text\.(\S+):$", listing, flags=re.MULTILINE)
     code = dict(zip(parts[::2], parts[1::2], strict=True))
     usage = _USAGE.findall(cubin.with_suffix(".log").read_text())
-    mangled = "\n".join(name for name, *_ in usage)
-    names = subprocess.check_output(["c++filt"], input=mangled, text=True).splitlines()
+    names = demangled([name for name, *_ in usage])
     return {
         readable: Function(int(registers), int(spilled), int(stack), code[name])
         for readable, (name, stack, spilled, registers) in zip(names, usage, strict=True)

@@ -127,6 +127,12 @@ gatherops_status record_failure() noexcept {
 int32_t gatherops_c_api_version() { return GATHEROPS_C_API_VERSION; }
 const char* gatherops_last_error() { return gatherops::c_api::last_message.data(); }
 
+gatherops_status gatherops_synchronize(const gatherops_context* context, int32_t device_index) {
+  return gatherops::c_api::guarded(__func__, context, [&](const gatherops::c_api::Call& call) {
+    gatherops::synchronize(call.context(), device_index);
+  });
+}
+
 gatherops_status gatherops_thread_pool_create(int32_t num_threads, gatherops_thread_pool** pool) {
   return gatherops::c_api::guarded(__func__, nullptr, [&](const gatherops::c_api::Call& call) {
     gatherops_thread_pool*& result = call.required("pool", pool);

@@ -90,6 +90,14 @@ gatherops_status gatherops_kernel_map_describe(const gatherops_kernel_map* map,
 
 void gatherops_kernel_map_release(gatherops_kernel_map* map) { delete map; }
 
+gatherops_status gatherops_kernel_map_release_after(const gatherops_context* context,
+                                                    gatherops_kernel_map* map) {
+  return guarded(__func__, context, [&](const Call& call) {
+    if (map != nullptr) std::move(map->map).release_after(call.context());
+    delete map;
+  });
+}
+
 gatherops_status gatherops_sparse_conv(const gatherops_context* context,
                                        const gatherops_sparse_conv_args* given) {
   return guarded(__func__, context, [&](const Call& call) {

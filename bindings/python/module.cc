@@ -1,6 +1,7 @@
 #include <exception>
 
 #include "bindings.h"
+#include "cuda/faults.h"
 #include "cuda/runtime.h"
 #include "gatherops/error.h"
 #include "gatherops/version.h"
@@ -32,6 +33,7 @@ NB_MODULE(_C, module) {
   python::connect_tensors(torch);
   python::connect_threads(torch);
   nanobind::register_exception_translator(python::translate);
+  nanobind::exception<gatherops::cuda::RecordedFault>(module, "RecordedFault", PyExc_ValueError);
   module.attr("version") = GATHEROPS_VERSION;
   module.def("all_plain", python::all_plain);
   module.def("same_bytes", python::same_bytes);

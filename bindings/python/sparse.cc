@@ -11,6 +11,7 @@
 #include "core/views.h"
 #include "frontend/checker.h"
 #include "gatherops/map_tensors.h"
+#include "ops/sparse/map/call.h"
 #include "ops/sparse/map_data.h"
 #include "ops/sparse/tiles.h"
 #include "tensors.h"
@@ -37,7 +38,7 @@ Dims dims_of(std::string_view op, std::string_view name, const Ints& values) {
 nb::tuple kernel_map(nb::handle coords, const Ints& spatial_shape, const Ints& kernel_size,
                      const Ints& stride, const Ints& padding, const Ints& dilation,
                      const Ints& output_padding, bool submanifold, bool transposed,
-                     bool keep_repeats, nb::handle out_coords, nb::handle offsets) {
+                     bool keep_repeats, nb::handle out_coords, nb::handle offsets, bool is_sorted) {
   constexpr std::string_view kOp = "kernel_map";
   const Borrower borrow(kOp);
   const TensorView view = borrow("coords", coords);
@@ -52,8 +53,9 @@ nb::tuple kernel_map(nb::handle coords, const Ints& spatial_shape, const Ints& k
                                          borrow.unless_none("out_coords", out_coords),
                                          borrow.unless_none("offsets", offsets),
                                          keep_repeats};
-  MapData map = MapData::of(borrow.run(
-      [&](const Context& context) { return sparse::kernel_map(context, view, shape, options); }));
+  const auto build = is_sorted ? sparse::map_of_sorted_sites : sparse::kernel_map;
+  MapData map = MapData::of(
+      borrow.run([&](const Context& context) { return build(context, view, shape, options); }));
   if (submanifold) {  // An op cannot return one tensor twice.
     map.outputs.order = TorchFactory().empty(DType::kInt32, {0}, view.device());
     map.outputs.coords = TorchFactory().empty(view.dtype(), {0, view.shape()[1]}, view.device());
@@ -150,7 +152,7 @@ void bind_sparse(nb::module_& module) {
   const auto optional = nb::arg().none();
   const auto left_out = nb::arg().none() = nb::none();
   module.def("sparse_kernel_map", kernel_map, any, any, any, any, any, any, any, any, any,
-             nb::arg() = false, left_out, left_out);
+             nb::arg() = false, left_out, left_out, nb::arg("is_sorted") = false);
   module.def("sparse_map_from_pairs", map_from_pairs);
   module.def("sparse_conv", conv, any, any, optional, optional, any, any, optional, any);
   module.def("sparse_tiles", tiles);

@@ -16,6 +16,7 @@
 
 #include "bindings.h"
 #include "conformance/harness.h"
+#include "cuda/faults.h"
 #include "cuda/runtime.h"
 #include "cuda/sm90/probe.h"
 #include "frontend/dispatcher.h"
@@ -44,6 +45,7 @@ void bind_backends(nb::module_& module) {
       nb::arg("name").none());
   module.attr("cuda_architectures") = cuda::architectures();
   module.def("cuda_refusal", cuda::refusal, nb::arg("device") = 0);
+  module.def("throw_recorded_fault", cuda::throw_recorded_fault, nb::arg("device"));
   module.attr("compiler") =
 #ifdef __clang__
       __VERSION__;

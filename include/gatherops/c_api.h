@@ -87,6 +87,9 @@ typedef struct gatherops_context {
   int32_t check_indices;
 } gatherops_context;
 
+/// Waits for the context's stream, and fails if a kernel on that GPU has met a bad index.
+gatherops_status gatherops_synchronize(const gatherops_context* context, int32_t device_index);
+
 // ---- Deformable attention. A backward call takes the forward call's arguments, less `output`.
 
 typedef struct gatherops_deform_attn_args {
@@ -328,6 +331,10 @@ gatherops_status gatherops_kernel_map_tiled(const gatherops_context* context,
 gatherops_status gatherops_kernel_map_describe(const gatherops_kernel_map* map,
                                                gatherops_kernel_map_info* info);
 void gatherops_kernel_map_release(gatherops_kernel_map* map);
+/// The same without waiting for a GPU. All uses of the map must come before, on the context's
+/// stream.
+gatherops_status gatherops_kernel_map_release_after(const gatherops_context* context,
+                                                    gatherops_kernel_map* map);
 
 typedef struct gatherops_sparse_conv_args {
   size_t struct_size;

@@ -78,12 +78,16 @@ struct Context {
   /// On a GPU, gives up floating-point atomics, so that gradients have the same bits on every run.
   bool deterministic = false;
   /// On a GPU, waits for the stream, reads the indices back and throws on a bad one, as
-  /// GATHEROPS_CHECK=1 does. Otherwise a bad read gives NaN rows, and a bad write is skipped.
+  /// GATHEROPS_CHECK=1 does. Otherwise a later call throws, as `synchronize` describes.
   bool check_indices = false;
   /// Kernels to prefer wherever they apply, as "name,name", the first name first. If it is empty,
   /// those of GATHEROPS_KERNELS. An unknown name is an Error that lists the known ones.
   std::string_view kernels{};
 };
+
+/// Waits for the context's stream on a GPU, and throws Error if a kernel on that GPU has met a bad
+/// index. Any call on that GPU throws the same without waiting, if the kernel has run by then.
+void synchronize(const Context& context, int device);
 
 }  // namespace gatherops
 #pragma GCC visibility pop

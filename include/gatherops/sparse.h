@@ -73,6 +73,10 @@ class KernelMap {
   /// call. They take 4 bytes for each row and tap of both sides. On the CPU there are none.
   [[nodiscard]] KernelMap tiled(const Context& context) const;
 
+  /// Lets go of the map. Freeing a GPU's map otherwise waits for the whole device, unless it came
+  /// from a factory. All uses of the map and its copies must come before, on the context's stream.
+  void release_after(const Context& context) &&;
+
  private:
   friend struct MapData;
   explicit KernelMap(std::shared_ptr<const MapData> data) : data_(std::move(data)) {}

@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/new_tensor.h"
+
 #ifdef GATHEROPS_HAS_CUDA
 #include <cuda_runtime_api.h>
 #endif
@@ -104,7 +106,27 @@ std::optional<std::vector<std::int64_t>> Attributes::integers(const char* name) 
 
 Run::Run(OrtKernelContext* run, std::string_view inputs, bool on_gpu)
     : run_(run), inputs_(inputs), on_gpu_(on_gpu), context_{.executor = this} {
-  if (on_gpu) check(api->KernelContext_GetGPUComputeStream(run, &context_.stream));
+  if (!on_gpu) return;
+  check(api->KernelContext_GetGPUComputeStream(run, &context_.stream));
+  context_.factory = this;
+}
+
+Tensor Run::empty(DType dtype, const Dims& shape, Device device) {
+  OrtMemoryInfo* where = nullptr;
+  check(api->CreateMemoryInfo("Cuda", OrtDeviceAllocator, device.index, OrtMemTypeDefault, &where));
+  const std::unique_ptr<OrtMemoryInfo, decltype(api->ReleaseMemoryInfo)> owner(
+      where, api->ReleaseMemoryInfo);
+  OrtAllocator* arena = nullptr;
+  check(api->KernelContext_GetAllocator(run_, where, &arena));
+  const std::shared_ptr<OrtAllocator> allocator(arena, api->ReleaseAllocator);
+  void* data = nullptr;
+  // Unlike the allocator's own memory, this is tied to the node's stream, so it may be freed early.
+  if (const std::int64_t bytes = checked_bytes(dtype, shape); bytes > 0)
+    check(api->KernelContext_GetScratchBuffer(run_, where, bytes, &data));
+  return {{data, dtype, shape, contiguous_strides(shape), device},
+          std::shared_ptr<void>(data, [allocator](void* memory) {
+            if (memory != nullptr) allocator->Free(allocator.get(), memory);
+          })};
 }
 
 std::optional<TensorView> Run::optional_input(std::size_t index) const {

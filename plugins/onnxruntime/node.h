@@ -17,6 +17,8 @@ namespace gatherops::ort {
 
 /// Of ONNX Runtime's C API. Later runtimes keep serving it.
 constexpr std::uint32_t kApiVersion = 17;
+/// The CUDA nodes need this one, for their scratch memory.
+constexpr std::uint32_t kCudaApiVersion = 18;
 
 /// Set when the library is registered.
 inline const OrtApi* api = nullptr;
@@ -36,12 +38,12 @@ class Attributes {
   const OrtKernelInfo* info_;
 };
 
-class Run final : Executor {
+class Run final : Executor, TensorFactory {
  public:
   /// `inputs` has the letters of Operator::inputs.
   Run(OrtKernelContext* run, std::string_view inputs, bool on_gpu);
 
-  /// ONNX Runtime's threads and stream.
+  /// ONNX Runtime's threads, stream and GPU memory.
   [[nodiscard]] const Context& context() const { return context_; }
 
   [[nodiscard]] TensorView input(std::size_t index) const;
@@ -66,6 +68,8 @@ class Run final : Executor {
 
   [[nodiscard]] int num_threads() const override;
   void run(int count, Job job, void* state) override;
+  /// From the CUDA provider's arena.
+  [[nodiscard]] Tensor empty(DType dtype, const Dims& shape, Device device) override;
 
   OrtKernelContext* run_;
   std::string_view inputs_;

@@ -1,13 +1,18 @@
 // The library's one entry point. No exception may cross it, nor any of the callbacks.
 
+#include <algorithm>
 #include <deque>
 #include <exception>
+#include <span>
 #include <string>
 
+#include "cuda/runtime.h"
 #include "operators.h"
 
 namespace gatherops::ort {
 namespace {
+
+constexpr std::string_view kCudaProvider = "CUDAExecutionProvider";
 
 template <class Body>
 OrtStatus* as_status(const Body& body) noexcept {
@@ -36,7 +41,7 @@ class Registration : public OrtCustomOp {
     describe_tensors();
     GetName = [](Self self) { return of(self).op_.name; };
     GetExecutionProviderType = [](Self self) {
-      return of(self).on_gpu_ ? "CUDAExecutionProvider" : "CPUExecutionProvider";
+      return of(self).on_gpu_ ? kCudaProvider.data() : "CPUExecutionProvider";
     };
     CreateKernelV2 = [](Self self, const OrtApi*, const OrtKernelInfo* info, void** node) {
       return as_status([&] {
@@ -85,14 +90,18 @@ class Registration : public OrtCustomOp {
   bool on_gpu_;
 };
 
-#ifdef GATHEROPS_HAS_CUDA
-constexpr bool kHasCuda = true;
-#else
-constexpr bool kHasCuda = false;
-#endif
+/// Otherwise our nodes run on the CPU, beside the session's other providers.
+bool can_run_on_cuda(const OrtApiBase& base) {
+  char** providers = nullptr;
+  int count = 0;
+  check(api->GetAvailableProviders(&providers, &count));
+  const bool has_provider = std::ranges::count(std::span(providers, count), kCudaProvider) > 0;
+  check(api->ReleaseAvailableProviders(providers, count));
+  return has_provider && cuda::has_supported_card() && base.GetApi(kCudaApiVersion) != nullptr;
+}
 
 /// Never released, as a session may use it until the process ends.
-OrtCustomOpDomain* new_domain() {
+OrtCustomOpDomain* new_domain(bool with_cuda) {
   const std::vector floats{
       ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
       ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE};
@@ -106,7 +115,7 @@ OrtCustomOpDomain* new_domain() {
   for (const Operator& op : operators) {
     for (const ONNXTensorElementDataType type : op.inputs[0] == 'F' ? floats : indices) {
       check(api->CustomOpDomain_Add(domain, &registrations.emplace_back(op, type, false)));
-      if (kHasCuda)
+      if (with_cuda)
         check(api->CustomOpDomain_Add(domain, &registrations.emplace_back(op, type, true)));
     }
   }
@@ -122,7 +131,7 @@ extern "C" [[gnu::visibility("default")]] OrtStatus* RegisterCustomOps(OrtSessio
   if (found == nullptr)
     return base->GetApi(1)->CreateStatus(ORT_FAIL, "gatherops needs ONNX Runtime 1.17 or later");
   return as_status([&] {
-    static OrtCustomOpDomain* const domain = new_domain();
+    static OrtCustomOpDomain* const domain = new_domain(can_run_on_cuda(*base));
     check(api->AddCustomOpDomain(options, domain));
   });
 }

@@ -1,7 +1,7 @@
 """Fast gather-bound operators for PyTorch."""
 
 from gatherops import _C, compat, lidar, onnx, sparse
-from gatherops._devices import cpu_backend, cuda_refusal
+from gatherops._devices import cpu_backend, cuda_refusal, synchronize
 from gatherops._ops.attention.functions import attention, paged_attention, varlen_attention
 from gatherops._ops.attention.merge import merge_attention
 from gatherops._ops.deform_attn.fused import fused_deform_attn
@@ -34,6 +34,7 @@ __all__ = [
     "rope_",
     "rope_table",
     "sparse",
+    "synchronize",
     "varlen_attention",
     "write_kv_cache",
 ]

@@ -186,6 +186,7 @@ Tensors run_on_gpu(const Case& test, Tensors tensors, const Context& context) {
     cuda::copy_and_wait(tensors[i].bytes().data(), copies[i], tensors[i].bytes().size(),
                         context.stream);
   }
+  cuda::throw_recorded_fault(kGpu.index);
   return tensors;
 }
 
@@ -195,11 +196,10 @@ Tensors run_reference(const Case& test, const Tensors& fresh) {
 }
 
 Verdict check_gpu(const Case& test, const Tensors& fresh, const Tensors& expected,
-                  const Context& host, const std::function<void(int run)>& before,
-                  std::string_view kernel) {
+                  const Context& host, std::string_view kernel) {
   std::array<Tensors, 3> runs;
   for (int run = 0; run < std::ssize(runs); ++run) {
-    if (before) before(run);
+    const ProcessorLimit limit(run == 2 ? 1 : std::numeric_limits<int>::max());
     Context context = run == 0 ? Context{} : host;
     context.deterministic = run < 2;
     context.check_indices = run == 1;
@@ -259,12 +259,11 @@ std::vector<Verdict> run_case(const Case& test) {
   return verdicts;
 }
 
-Verdict run_case_on_gpu(const Case& test, const Context& host,
-                        const std::function<void(int run)>& before) {
+Verdict run_case_on_gpu(const Case& test, const Context& host) {
   const Tensors fresh = lay_out(test);
   const Tensors expected = run_reference(test, fresh);
   return judge(test, "cuda", test.spared_kernels, [&](std::string_view kernel) {
-    return check_gpu(test, fresh, expected, host, before, kernel);
+    return check_gpu(test, fresh, expected, host, kernel);
   });
 }
 

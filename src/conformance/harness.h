@@ -62,11 +62,6 @@ struct Suite {
 GATHEROPS_FOR_EACH_OPERATOR(GATHEROPS_DECLARE_SUITES)
 #undef GATHEROPS_DECLARE_SUITES
 
-// The emulator runs Hopper's kernels on these.
-Suite aligned_attention_suite();
-Suite long_attention_suite();
-Suite long_attention_backward_suite();
-
 struct Operator {
   std::string_view name;  ///< Its folder in src/ops.
   std::vector<Suite> suites;
@@ -105,10 +100,10 @@ struct Verdict {
 /// - return all of its scratch memory.
 std::vector<Verdict> run_case(const Case& test);
 
-/// The same for the first GPU, on which it runs three times, each after `before(run)`. The first
-/// two are deterministic and must give the same bits. The second also checks the indices. The last
-/// two take their stream and memory from `host`.
-Verdict run_case_on_gpu(const Case& test, const Context& host,
-                        const std::function<void(int run)>& before = {});
+/// The same for the first GPU, on which it runs three times. The first two are deterministic and
+/// must give the same bits. The second also checks the indices. The third plans for one
+/// multiprocessor, so that small cases take the plans of large ones. The last two take their stream
+/// and memory from `host`.
+Verdict run_case_on_gpu(const Case& test, const Context& host);
 
 }  // namespace gatherops::conformance

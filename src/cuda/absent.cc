@@ -19,6 +19,7 @@ std::optional<std::string> refusal(int /*device*/) {
   return "this build has no CUDA back end, because " GATHEROPS_WHY_NO_CUDA;
 }
 
+bool has_supported_card() { return false; }
 Capabilities capabilities(int) { absent(); }
 bool is_capturing(int, void*) { absent(); }
 std::optional<void*> DeviceScope::enter(int) { absent(); }
@@ -27,6 +28,7 @@ void* allocate(std::size_t, void*) { absent(); }
 void release(void*, int, std::optional<void*>) noexcept {}
 void fill(void*, int, std::size_t, void*) { absent(); }
 void copy_and_wait(void*, const void*, std::size_t, void*) { absent(); }
+void* map_host_page(void*, std::size_t) { absent(); }
 void launch(const Launch&) { absent(); }
 std::vector<std::string> sm90::probe() { absent(); }
 

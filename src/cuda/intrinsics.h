@@ -1,7 +1,7 @@
 #pragma once
 
-// Everything in a kernel that is not plain C++. The tests' emulator replaces this header. Warp
-// operations need all 32 lanes, and a barrier needs the whole block.
+// Everything in a kernel that is not plain C++. Warp operations need all 32 lanes, and a barrier
+// needs the whole block.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -37,6 +37,8 @@ GATHEROPS_DEVICE std::byte* shared_memory() {
 }
 
 GATHEROPS_DEVICE void sync_block() { __syncthreads(); }
+/// It is a barrier too.
+GATHEROPS_DEVICE bool any_of_block(bool vote) { return __syncthreads_or(vote) != 0; }
 GATHEROPS_DEVICE void sync_warp() { __syncwarp(); }
 GATHEROPS_DEVICE unsigned ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 
@@ -85,7 +87,8 @@ GATHEROPS_DEVICE T load_constant(const T* from) {
   return value;
 }
 
-/// Likewise, and it leaves L1 to other data.
+/// Likewise, and it leaves L1 to other data. It is volatile, so that it stays behind its range
+/// test.
 template <class T>
 GATHEROPS_DEVICE T load_once(const T* from) {
   static_assert(alignof(T) == sizeof(T));
@@ -93,15 +96,15 @@ GATHEROPS_DEVICE T load_once(const T* from) {
       w;
 #define GATHEROPS_LOAD "ld.global.nc.L1::no_allocate"
   if constexpr (sizeof(T) == 2) {
-    asm(GATHEROPS_LOAD ".b16 %0, [%1];" : "=h"(w[0]) : "l"(from));
+    asm volatile(GATHEROPS_LOAD ".b16 %0, [%1];" : "=h"(w[0]) : "l"(from));
   } else if constexpr (sizeof(T) == 4) {
-    asm(GATHEROPS_LOAD ".b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+    asm volatile(GATHEROPS_LOAD ".b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
   } else if constexpr (sizeof(T) == 8) {
-    asm(GATHEROPS_LOAD ".v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+    asm volatile(GATHEROPS_LOAD ".v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
   } else {
-    asm(GATHEROPS_LOAD ".v4.b32 {%0, %1, %2, %3}, [%4];"
-        : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-        : "l"(from));
+    asm volatile(GATHEROPS_LOAD ".v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(from));
   }
 #undef GATHEROPS_LOAD
   T value;
@@ -116,8 +119,20 @@ GATHEROPS_DEVICE T* pinned(T* pointer) {
   return pointer;
 }
 
-GATHEROPS_DEVICE void store16(void* to, const Words& words) {
-  *static_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
+GATHEROPS_DEVICE unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+/// Both are in PTX, as nvcc splits the store of a uint4 into four.
+GATHEROPS_DEVICE void store16_global(void* to, const Words& words) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3]));
+}
+
+GATHEROPS_DEVICE void store16_shared(void* to, const Words& words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 template <class T>
@@ -139,7 +154,11 @@ GATHEROPS_DEVICE void atomic_max(T* to, T value) {
 GATHEROPS_DEVICE int take_tickets(int* counter, int count) { return atomicAdd(counter, count); }
 
 GATHEROPS_DEVICE void atomic_and(unsigned* to, unsigned value) { atomicAnd(to, value); }
-GATHEROPS_DEVICE void atomic_min(unsigned* to, unsigned value) { atomicMin(to, value); }
+
+template <class T>
+GATHEROPS_DEVICE void atomic_min(T* to, T value) {
+  atomicMin(to, value);
+}
 
 /// Returns what was there.
 template <class T>

@@ -195,7 +195,7 @@ GATHEROPS_DEVICE Words load_pack(const T* from, Index stride, Index count) {
 template <bool kAligned, class T>
 GATHEROPS_DEVICE void store_pack(T* to, Index stride, Index count, const Words& words) {
   if constexpr (kAligned) {
-    store16(to, words);
+    store16_global(to, words);
   } else {
     const auto elements = bits_as<std::array<T, kPack<T>>>(words);
     GATHEROPS_UNROLL

@@ -7,19 +7,24 @@
 namespace gatherops::cuda {
 namespace {
 
+thread_local std::optional<void*> releasing_stream;
+
 /// Memory from the context's factory, or else from CUDA's pool, which gets it back after `stream`.
 Tensor device_tensor(const Context& context, DType dtype, const Dims& shape, Device device,
                      std::optional<void*> stream) {
   const Index bytes = checked_bytes(dtype, shape);
   if (context.factory != nullptr) return context.factory->empty(dtype, shape, device);
   std::shared_ptr<void> memory(allocate(bytes, context.stream), [device, stream](void* data) {
-    release(data, device.index, stream);
+    release(data, device.index, stream ? stream : releasing_stream);
   });
   const MutableTensorView view(memory.get(), dtype, shape, contiguous_strides(shape), device);
   return {view, std::move(memory)};
 }
 
 }  // namespace
+
+ReleaseAfter::ReleaseAfter(void* stream) { releasing_stream = stream; }
+ReleaseAfter::~ReleaseAfter() { releasing_stream.reset(); }
 
 void* Queue::scratch_bytes(Index count, Index size) {
   const std::optional<Index> bytes = checked_mul_add(count, size);

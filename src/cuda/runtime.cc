@@ -129,6 +129,18 @@ std::optional<std::string> refusal(int device) {
   return std::nullopt;
 }
 
+bool has_supported_card() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) {
+    (void)cudaGetLastError();
+    return false;
+  }
+  for (int device = 0; device < count; ++device) {
+    if (attribute(cudaDevAttrComputeCapabilityMajor, device) >= 8) return true;
+  }
+  return false;
+}
+
 Capabilities capabilities(int device) {
   // Every call asks.
   thread_local std::array<Capabilities, 128> known{};
@@ -198,22 +210,33 @@ void copy_and_wait(void* to, const void* from, std::size_t bytes, void* stream) 
   check(cudaStreamSynchronize(handle(stream)), "waiting for the stream");
 }
 
+void* map_host_page(void* page, std::size_t bytes) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing the capture mode");
+  const cudaError_t status = cudaHostRegister(page, bytes, cudaHostRegisterMapped);
+  (void)cudaThreadExchangeStreamCaptureMode(&mode);
+  check(status, "mapping host memory");
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, page), "asking for mapped memory's address");
+  return attributes.devicePointer;
+}
+
 void launch(const Launch& launch) {
   constexpr std::size_t kSharedWithoutAsking = std::size_t{48} << 10;
-  const auto* const kernel = reinterpret_cast<const void*>(launch.kernel);
   if (launch.blocks > std::numeric_limits<int>::max()) {
     check(cudaErrorInvalidConfiguration, "launching 2^31 blocks or more");
   }
   if (launch.shared_bytes > kSharedWithoutAsking) {
     // All that there is, or another thread's smaller launch could take the allowance away.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+    check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                capabilities(current_device()).shared_bytes),
           "asking for shared memory");
   }
   void* argument = const_cast<void*>(launch.argument);
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(launch.blocks)), dim3(launch.threads),
-                         &argument, launch.shared_bytes, handle(launch.stream)),
-        "launching a kernel");
+  check(
+      cudaLaunchKernel(launch.kernel, dim3(static_cast<unsigned>(launch.blocks)),
+                       dim3(launch.threads), &argument, launch.shared_bytes, handle(launch.stream)),
+      "launching a kernel");
 }
 
 }  // namespace gatherops::cuda

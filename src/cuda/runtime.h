@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-// All that the library asks of the CUDA runtime. Three files define it: runtime.cc for real cards,
-// absent.cc for a build without CUDA, and the tests' emulator. Failures throw.
+// All that the library asks of the CUDA runtime. runtime.cc defines it, or absent.cc in a build
+// without CUDA. Failures throw.
 
 namespace gatherops::cuda {
 
@@ -22,6 +22,9 @@ class OutOfMemory : public std::bad_alloc {
 std::string architectures();
 /// Why kernels cannot run on a device, and what to do about it.
 std::optional<std::string> refusal(int device);
+
+/// Whether any card is new enough, and has a driver that is. It creates no context.
+bool has_supported_card();
 
 struct Capabilities {
   int architecture;  ///< 90 for sm_90.
@@ -61,10 +64,12 @@ void fill(void* data, int byte, std::size_t bytes, void* stream);
 /// Between host and device, either way. Waits for the stream, so it throws during a capture.
 void copy_and_wait(void* to, const void* from, std::size_t bytes, void* stream);
 
+/// Lets kernels on the current device use a page of host memory for good, and returns its address
+/// for them. It works during a capture.
+void* map_host_page(void* page, std::size_t bytes);
+
 struct Launch {
-  void (*kernel)();
-  /// Calls the kernel as a plain function, which only the emulator can.
-  void (*call)(void (*kernel)(), const void* argument);
+  const void* kernel;
   const void* argument;
   std::size_t blocks;
   int threads;

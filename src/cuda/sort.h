@@ -2,7 +2,7 @@
 
 #include "cuda/queue.h"
 
-// Sorts and scans of device memory. CUB does them, and the tests' emulator has stand-ins.
+// Sorts and scans of device memory. CUB does them.
 
 namespace gatherops::cuda {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// mma.sync, ldmatrix and cp.async. The tests' emulator replaces this header.
+// mma.sync, ldmatrix and cp.async.
 
 #include "cuda/numbers.h"
 
@@ -22,10 +22,6 @@ GATHEROPS_DEVICE void mma(std::array<float, 4>& sums, const Words& a, std::uint3
     GATHEROPS_MMA("bf16");
   }
 #undef GATHEROPS_MMA
-}
-
-GATHEROPS_DEVICE unsigned shared_address(const void* pointer) {
-  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
 /// Four 8 x 8 matrices of 16-bit elements from shared memory, one into each word. Lane l gives row

@@ -1,6 +1,8 @@
 #include "frontend/dispatcher.h"
 
+#include <algorithm>
 #include <cstdio>
+#include <limits>
 #include <utility>
 
 #include "core/parallel.h"
@@ -11,6 +13,7 @@ namespace gatherops {
 namespace {
 
 thread_local KernelLog* current_log = nullptr;
+thread_local int max_processors = std::numeric_limits<int>::max();
 
 bool traces_calls() {
   static const bool on = is_switched_on("GATHEROPS_TRACE");
@@ -22,6 +25,10 @@ bool traces_calls() {
 KernelLog::KernelLog() : outer_(std::exchange(current_log, this)) {}
 KernelLog::~KernelLog() { current_log = outer_; }
 
+ProcessorLimit::ProcessorLimit(int processors)
+    : outer_(std::exchange(max_processors, processors)) {}
+ProcessorLimit::~ProcessorLimit() { max_processors = outer_; }
+
 Dispatcher::Dispatcher(const Checker& check, const Context& context)
     : check_(check), context_(context), log_(current_log), tracing_(traces_calls()) {
   context_.cpu_backend = check.cpu_backend(context);
@@ -31,16 +38,23 @@ Dispatcher::Dispatcher(const Checker& check, const Context& context)
     named_by_context_ = kernels_named(context.kernels, concat(check.op(), ": context.kernels"));
     preferred_ = named_by_context_;
   }
+  if (check.on_gpu()) cuda::throw_recorded_fault(check.device().index);
 }
 
 Dispatcher::~Dispatcher() { print_trace(); }
 
 cuda::Queue& Dispatcher::queue() {
-  return queue_ ? *queue_ : queue_.emplace(context_, check_.device());
+  return queue_ ? *queue_ : queue_.emplace(context_, check_.device(), check_.op());
 }
 
 simd::Capabilities Dispatcher::cpu_capabilities() const {
   return simd::capabilities_of(context_.cpu_backend, available_threads(context_));
+}
+
+cuda::Capabilities Dispatcher::gpu_capabilities() const {
+  cuda::Capabilities card = cuda::capabilities(check_.device().index);
+  card.processors = std::min(card.processors, max_processors);
+  return card;
 }
 
 void Dispatcher::add_to_trace(std::string_view kernel, const Config& config) {

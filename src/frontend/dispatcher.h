@@ -31,6 +31,18 @@ class KernelLog {
   KernelLog* outer_;
 };
 
+/// While it lives, this thread's calls plan for a GPU with at most so many multiprocessors.
+class ProcessorLimit {
+ public:
+  explicit ProcessorLimit(int processors);
+  ~ProcessorLimit();
+  ProcessorLimit(const ProcessorLimit&) = delete;
+  ProcessorLimit& operator=(const ProcessorLimit&) = delete;
+
+ private:
+  int outer_;
+};
+
 /// One of a call's several kernels, which runs if `call` is present.
 template <class Chooser>
 struct Step {
@@ -44,7 +56,8 @@ Step(const Chooser&, const Call&) -> Step<Chooser>;
 /// Takes one checked call to its kernels: asks the choosers, prints the trace, and runs them.
 class Dispatcher {
  public:
-  /// Throws Error if the context names a back end or a kernel that is not there.
+  /// Throws Error if the context names a back end or a kernel that is not there, or if an earlier
+  /// call on the same GPU has met a bad index.
   Dispatcher(const Checker& check, const Context& context);
   ~Dispatcher();
   Dispatcher(const Dispatcher&) = delete;
@@ -80,7 +93,7 @@ class Dispatcher {
   template <class Chooser>
   [[nodiscard]] auto capabilities() const {
     if constexpr (kOnGpu<Chooser>) {
-      return cuda::capabilities(check_.device().index);
+      return gpu_capabilities();
     } else {
       return cpu_capabilities();
     }
@@ -110,6 +123,7 @@ class Dispatcher {
   }
 
   [[nodiscard]] simd::Capabilities cpu_capabilities() const;
+  [[nodiscard]] cuda::Capabilities gpu_capabilities() const;
   void add_to_trace(std::string_view kernel, const Config& config);
   void print_trace();
 

@@ -10,7 +10,7 @@ namespace gatherops {
 namespace {
 
 std::string torch_type(const Parameter& parameter, char alias) {
-  const std::string integer = parameter.is_symbolic ? "SymInt" : "int";
+  std::string integer = parameter.is_symbolic ? "SymInt" : "int";
   switch (parameter.kind) {
     case Parameter::Kind::kTensor:
       return parameter.is_written ? std::string("Tensor(") + alias + "!)" : "Tensor";

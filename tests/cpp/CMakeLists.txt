@@ -1,59 +1,16 @@
-gatherops_find_googletest()
-
 # Built only on request, so that an editable install does not wait for it.
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
-list(FILTER test_sources EXCLUDE REGEX "/(cuda_|emulator_|fragments_)[^/]*$")  # These come below.
 add_executable(gatherops_tests EXCLUDE_FROM_ALL ${test_sources})
 gatherops_internal(gatherops_tests)
 # Optimising would take longer than it saves.
 target_compile_options(gatherops_tests PRIVATE -O0)
-target_link_libraries(gatherops_tests PRIVATE gatherops_conformance GTest::gtest_main)
+target_link_libraries(gatherops_tests PRIVATE gatherops_conformance gatherops_static GTest::gtest_main)
 
-# The emulator switches stacks in x86-64 assembly.
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  add_library(gatherops_emulator OBJECT EXCLUDE_FROM_ALL
-              emulator/barriers.cc emulator/fiber.cc emulator/matrices.cc emulator/runtime.cc
-              emulator/scheduler.cc emulator/wgmma.cc)
-  target_compile_options(gatherops_emulator PRIVATE -O3 -fno-sanitize=all)
-  add_library(gatherops_emulated OBJECT EXCLUDE_FROM_ALL ${gatherops_cuda_kernels} emulator/sort.cc)
-  set_source_files_properties(${gatherops_cuda_kernels} PROPERTIES LANGUAGE CXX)
-  target_compile_options(gatherops_emulated PRIVATE -O1 -fno-strict-aliasing)
-  target_sources(gatherops_tests PRIVATE cuda_conformance_test.cc cuda_guards_test.cc
-                 emulator_sm90_test.cc emulator_test.cc)
-  foreach(target gatherops_emulator gatherops_emulated)
-    gatherops_internal(${target})
-    # Its headers come first, and so replace those of the same name in src/cuda.
-    target_include_directories(${target} BEFORE PRIVATE emulator)
-  endforeach()
-  target_include_directories(gatherops_tests BEFORE PRIVATE emulator)
-  target_link_libraries(gatherops_tests PRIVATE gatherops_emulator gatherops_emulated gatherops_host
-                                                gatherops_c_api Threads::Threads)
-  if(gatherops_has_cuda)
-    target_link_libraries(gatherops_tests PRIVATE gatherops_device)
-  else()
-    add_library(gatherops_choosers OBJECT EXCLUDE_FROM_ALL ${gatherops_cuda_choosers})
-    gatherops_internal(gatherops_choosers)
-    target_link_libraries(gatherops_tests PRIVATE gatherops_choosers)
-  endif()
+if(TARGET softgpu)
+  add_subdirectory(cuda EXCLUDE_FROM_ALL)
 else()
-  target_link_libraries(gatherops_tests PRIVATE gatherops_static)
-endif()
-
-if(gatherops_has_cuda)
-  gatherops_find_cute(cute_headers)
-  add_library(gatherops_cute_test OBJECT EXCLUDE_FROM_ALL fragments_test.cc)
-  target_include_directories(gatherops_cute_test PRIVATE emulator "${PROJECT_SOURCE_DIR}/src")
-  target_include_directories(gatherops_cute_test SYSTEM PRIVATE ${cute_headers})
-  target_link_libraries(gatherops_cute_test PRIVATE GTest::gtest CUDA::toolkit)
-  target_link_libraries(gatherops_tests PRIVATE gatherops_cute_test)
-
-  # A program of its own, as it replaces CUDA's runtime.
-  add_executable(gatherops_runtime_tests EXCLUDE_FROM_ALL cuda_runtime_test.cc)
-  gatherops_internal(gatherops_runtime_tests)
-  target_link_libraries(gatherops_runtime_tests PRIVATE gatherops_cuda_runtime CUDA::toolkit
-                                                        GTest::gtest_main)
-  add_dependencies(gatherops_tests gatherops_runtime_tests)
-  add_test(NAME CudaRuntime.OnAModelOfCuda COMMAND gatherops_runtime_tests)
+  add_test(NAME Cuda.IsNotTestedWithoutNvccAndX86 COMMAND "${CMAKE_COMMAND}" -E false)
+  set_tests_properties(Cuda.IsNotTestedWithoutNvccAndX86 PROPERTIES SKIP_RETURN_CODE 1)
 endif()
 if(CMAKE_CROSSCOMPILING_EMULATOR)
   target_compile_definitions(gatherops_tests PRIVATE GATHEROPS_EMULATED)

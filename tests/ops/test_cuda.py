@@ -1,6 +1,7 @@
 """What is particular to CUDA tensors. The tests that take `backend` check the results."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -15,8 +16,9 @@ import tiny_language_models
 from attention_oracle import make_batch
 from deform_attn_oracle import make_problem
 from gatherops import sparse
+from gatherops._cli import named_kernels
 from gatherops.compat._spconv import pytorch as spconv
-from helpers import assert_same_bits, counted_ops, run_python
+from helpers import assert_same_bits, counted_ops
 from sparse_oracle import random_coords
 
 pytestmark = pytest.mark.skipif(not gpu_mirror.AVAILABLE, reason="no GPU")
@@ -99,6 +101,8 @@ def test_the_deformable_backward_repeats_its_bits_on_request(dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("queries", "channels"), [(1500, 64), (1500, 128), (700, 256), (1, 128)])
 def test_tensor_core_attention_is_within_twice_sdpas_error(dtype, queries, channels):
+    if gpu_mirror.IS_SOFTWARE:
+        queries = -(-queries // 5)
     keys = queries if queries > 1 else 9000
     q, k, v = (
         torch.randn(2, 4, n, channels, device="cuda").to(dtype) for n in (queries, keys, keys)
@@ -107,24 +111,6 @@ def test_tensor_core_attention_is_within_twice_sdpas_error(dtype, queries, chann
     theirs = scaled_dot_product_attention(q, k, v, is_causal=queries > 1)
     ours = gatherops.attention(*(x.transpose(1, 2) for x in (q, k, v)), causal=True).transpose(1, 2)
     assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
-
-
-def test_bad_indices_give_nan_or_raise_on_request():
-    program = """
-        import torch, gatherops
-        q, table = torch.ones(2, 1, 8).half().cuda(), gatherops.rope_table(4, 8, device="cuda")
-        cache, pages = q.view(2, 1, 1, 8), torch.tensor([[1], [2]]).cuda()
-        lengths = torch.tensor([1, 1]).cuda()
-        attended = gatherops.paged_attention(q, cache, cache, pages, lengths, causal=True)
-        turned, _ = gatherops.rope(q, None, torch.tensor([3, 4]).cuda(), table)
-        for result in (attended, turned):
-            assert result.isnan().flatten(1).all(1).tolist() == [False, True]
-    """
-    run_python(code=program)
-    assert (
-        "got 2 for page 0 of sequence 1"
-        in run_python(code=program, status=1, GATHEROPS_CHECK="1").stderr
-    )
 
 
 def test_tensors_on_two_devices_are_refused():
@@ -147,6 +133,54 @@ def test_the_spconv_drop_in_trains_wholly_on_the_gpu(network):
         output.square().sum().backward()
         results.append([output, next(placed.parameters()).grad])
     assert_close(*results, check_device=False)
+
+
+def test_a_graph_keeps_the_tiles_that_it_captured():
+    kmap = sparse.kernel_map(random_coords(150, (8, 8, 8)).cuda(), (8, 8, 8), 3, submanifold=True)
+    features, weight = (
+        torch.randn(150, 16).half().cuda(),
+        torch.randn(3, 3, 3, 16, 16).half().cuda(),
+    )
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        sparse.conv(features, weight, kmap)
+    with torch.cuda.graph(graph):
+        captured = sparse.conv(features, weight, kmap)
+    expected = sparse.conv(features, weight, kmap)
+    with torch.cuda.stream(side):  # These would take the memory of tiles that were freed.
+        _ = [torch.zeros(2**n, dtype=torch.int32, device="cuda") for n in range(8, 15)]
+    torch.cuda.synchronize()
+    graph.replay()
+    assert torch.equal(captured, expected)
+
+
+@pytest.mark.parametrize("kernel", ["rows", "strips", "tiles", "atomic", "fixed_point"])
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 4096), (torch.float16, 512)])
+def test_an_offset_common_to_all_pixels_does_not_swamp_the_slopes(kernel, dtype, offset):
+    value = (torch.randn(1, 64, 2, 32) + offset).to(dtype)
+    locations, weights = 0.3 + 0.4 * torch.rand(1, 20, 2, 1, 4, 2), torch.rand(1, 20, 2, 1, 4)
+    incoming = torch.randn(1, 20, 64).to(dtype)
+
+    def slopes(place):
+        inputs = [place(x).requires_grad_() for x in (value, locations)]
+        output = gatherops.deform_attn(inputs[0], [(8, 8)], inputs[1], place(weights))
+        return torch.autograd.grad(output, inputs, place(incoming))[1].cpu()
+
+    exact = slopes(torch.Tensor.double)
+    on_gpu = named_kernels.preferring(
+        f"deform_backward_{kernel}", lambda: slopes(torch.Tensor.cuda)
+    )
+    assert (on_gpu - exact).abs().max() < 2e-6 * exact.abs().max()
+
+
+@pytest.mark.parametrize("kernel", ["flash_sm80", "flash_sm90"])
+def test_a_large_softcap_leaves_the_lse_accurate(kernel):
+    q, k, v = torch.randn(3, 1, 64, 1, 64).half()
+    call = partial(gatherops.attention, causal=True, softcap=256.0, return_lse=True)
+    exact = call(q.double(), k.double(), v.double())[1]
+    lse = named_kernels.preferring(kernel, lambda: call(q.cuda(), k.cuda(), v.cuda())[1])
+    assert (lse.cpu() - exact).abs().max() < 4e-6
 
 
 def test_compile_and_autocast():

@@ -1,8 +1,11 @@
 """Makes every kernel call run on the GPU, so that tests written with CPU tensors test it too."""
 
+import os
+
 import torch
 from torch.utils._pytree import tree_map_only
 
+import gatherops
 from gatherops import _C
 
 # `run` takes every call that has an OpDef.
@@ -17,11 +20,12 @@ _CALLS = (
 )
 
 AVAILABLE = torch.cuda.is_available() and _C.cuda_refusal() is None
+IS_SOFTWARE = "SOFTGPU_OUT" in os.environ
 active = False
 
 
 def _mirrored(call):
-    def run(*arguments):
+    def run(*arguments, **keywords):
         storages, views = {}, {}
 
         def on_gpu(tensor):
@@ -35,7 +39,8 @@ def _mirrored(call):
             )
             return views.setdefault(id(tensor), view)
 
-        result = call(*tree_map_only(torch.Tensor, on_gpu, arguments))
+        result = call(*tree_map_only(torch.Tensor, on_gpu, arguments), **keywords)
+        gatherops.synchronize()
         for host, copy in storages.values():
             host.copy_(copy)
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
@@ -45,6 +50,5 @@ def _mirrored(call):
 
 def install(monkeypatch):
     monkeypatch.setattr(f"{__name__}.active", True)
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     for name in _CALLS:
         monkeypatch.setattr(_C, name, _mirrored(getattr(_C, name)))

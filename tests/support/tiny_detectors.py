@@ -178,14 +178,14 @@ FAMILIES = {
 }
 
 
-def build(family):
+def build(family, **changes):
     """The model in eval mode, its inputs, and its number of deformable attention layers."""
     name, layers, settings = FAMILIES[family]
     if not hasattr(transformers, name):
         pytest.skip(f"this transformers has no {name}")
     torch.manual_seed(0)
     model_class = getattr(transformers, name)
-    config = model_class.config_class.from_dict(copy.deepcopy(settings))
+    config = model_class.config_class.from_dict(copy.deepcopy(settings) | changes)
     model = model_class(config).eval()
     with torch.no_grad():
         # Fresh weights sample exactly at pixel centres with even weights, which would hide faults,

@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _hopper_follows_the_model() -> bool:
-    """Compare the card's wgmma with the emulator's, before a kernel relies on it."""
+    """Compare the card's wgmma with the manual's rules, before a kernel relies on them."""
     kernels = named_kernels.listed(_C.available_backends()[0])
     if not any(kernel.name == "flash_sm90" and kernel.can_run for kernel in kernels):
         return True

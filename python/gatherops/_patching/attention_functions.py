@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.random import fork_rng
 
+from gatherops import _C
 from gatherops._ops.attention.functions import Window, attend_heads_first
 from gatherops._ops.attention.ops import AttentionArgs, forward_op
 from gatherops._patching import attention_speed, fallback, reading
@@ -159,6 +160,8 @@ def _attend(
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
     try:
         return run(*as_sdpa_takes(query, key, value), mask, causal=causal, q_offset=0, **options)
+    except _C.RecordedFault:
+        raise
     except (TypeError, ValueError, IndexError) as error:
         fallback.tell(f"our kernel refuses their arguments ({error})")
         return None

@@ -67,6 +67,8 @@ class Op(Generic[Args, Results]):
         if is_plain(args) and not (self._autocasts and private.is_any_autocast_enabled()):
             try:
                 return self._kernel(args)
+            except _C.RecordedFault:
+                raise
             except (TypeError, ValueError):
                 # Nothing is written yet. A fake may accept the call, or else the op raises.
                 pass

@@ -11,7 +11,7 @@ from gatherops._ops.sparse.kernel_map import (
     KernelMap,
     can_be_cached,
     if_it_leads_to,
-    kernel_map,
+    layer_map,
     same_pairs,
 )
 from gatherops._torch.containers import register_node, same_objects
@@ -50,7 +50,7 @@ class Sites:
         kmap = self._maps.get(key)
         if kmap is not None and same_indices.are_still_equal(self.coords, kmap._in_coords):
             return kmap
-        kmap = kernel_map(self.coords, self.shape, **settings)
+        kmap = layer_map(self.coords, self.shape, **settings)
         if can_be_cached(kmap, self.coords):
             self._maps[key] = kmap
         return kmap

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gatherops import _C
 from gatherops._ops.sparse import same_indices
-from gatherops._ops.sparse.kernel_map import kernel_map
+from gatherops._ops.sparse.kernel_map import layer_map
 from gatherops._ops.sparse.pool import avg_pool
 from gatherops._torch import checks, private, versions
 from gatherops._torch.checkpoints import guarded
@@ -165,15 +166,22 @@ def apply_to_rows(module: torch.nn.Module, features: Tensor) -> Any:
     return module(features)
 
 
-def to_dense(features: Tensor, coords: Tensor, shape: Sequence[int], batch_size: int) -> Tensor:
-    """`[B, C, *shape]`, contiguous. The lowest-numbered row stands for a repeated site."""
+def to_dense(
+    features: Tensor, coords: Tensor, shape: Sequence[int], batch_size: int, last_wins: bool = False
+) -> Tensor:
+    """`[B, C, *shape]`, contiguous. The first row stands for a repeated site, or else the last."""
+    is_sorted = same_indices.are_known_sorted(coords, shape)
+    if last_wins and not is_sorted:
+        features, coords = features.flip(0), coords.flip(0)
     # A one-tap map checks the coordinates, and pooling over it keeps one row of each site.
-    kmap = kernel_map(coords, shape, 1)
+    kmap = layer_map(coords, shape, 1, submanifold=is_sorted)
     batch, *cell = kmap._out_coords.long().unbind(1)
     if not torch.compiler.is_compiling() and batch.shape[0] and batch[-1] >= batch_size:
         raise ValueError(
             f"dense: batch indices must be below batch_size, {batch_size}, got {int(batch[-1])}"
         )
+    if is_sorted:  # The line above has waited for the map's check.
+        _C.throw_recorded_fault(coords.get_device())
     dense = features.new_zeros((batch_size, features.shape[1], *shape))
     if features.is_floating_point():
         rows = avg_pool(features, kmap)

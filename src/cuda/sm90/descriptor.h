@@ -1,7 +1,7 @@
 #pragma once
 
-// Where wgmma finds 16-bit operands in shared memory, under the 128-byte swizzle. The emulator
-// follows these rules, a test compares them with CuTe's, and the probe with a card.
+// Where wgmma finds 16-bit operands in shared memory, under the 128-byte swizzle. The probe
+// compares these rules with a card.
 
 #include <cstdint>
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The instructions of sm_90a: wgmma, mbarriers and named barriers. The tests' emulator replaces
-// this header. A warpgroup is 128 threads, from a multiple of 128 on.
+// The instructions of sm_90a: wgmma, mbarriers and named barriers. A warpgroup is 128 threads, from
+// a multiple of 128 on.
 
 #include "cuda/tensor_cores.h"
 
@@ -17,18 +17,6 @@ GATHEROPS_DEVICE std::byte* tile_memory() {
 template <class T>
 GATHEROPS_DEVICE T shuffle_of_eight(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane, 8);
-}
-
-/// For an address whose origin the compiler cannot see, which would cost it a generic store.
-GATHEROPS_DEVICE void store16_global(void* to, const Words& words) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
-               "r"(words[2]), "r"(words[3]));
-}
-
-GATHEROPS_DEVICE float fast_reciprocal(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
 }
 
 /// Named barrier `id`, from 1 to 15, opens when `threads` threads have come, by either call.

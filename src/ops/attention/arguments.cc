@@ -232,6 +232,9 @@ void prepare_for_gpu(const Checker& check, const Context& context,
                " and ", call.v.shape()[3]);
   }
   if (check.reads_indices(context)) make_problem(check, context, call, mask);
+  if (const Index tokens = call.q.shape()[1];
+      call.tables.cu_seqlens_q && call.batch == 0 && tokens > 0)
+    check.fail("cu_seqlens_q must run from 0 to the ", tokens, " tokens of q, got one offset");
   if (!mask || call.batch == 0) return;
   const Index packed_keys = mask->rank() == 0 ? 1 : 0;
   call.mask = stretch_mask(check, *mask, call, call.dense ? call.most_keys() : packed_keys);

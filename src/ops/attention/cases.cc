@@ -6,6 +6,7 @@
 #include "core/element.h"
 #include "core/text.h"
 #include "gatherops/attention.h"
+#include "ops/attention/append_plan.h"
 
 namespace gatherops::conformance {
 namespace {
@@ -423,12 +424,51 @@ Case long_case(View view, int index, Extra extra) {
   return test;
 }
 
+/// A few blocks, so that sequences often share slots.
+Case append_plan_case(int index) {
+  Operands operands(index);
+  Random& random = operands.random;
+  const Index batch = random.integer(0, 5);
+  const attend::AppendSizes sizes{.queries = random.integer(0, 4),
+                                  .new_tokens = random.integer(0, 9),
+                                  .blocks = batch + 1,
+                                  .page_size = random.pick({1, 4, 40})};
+  const Index pages = ceil_div(20, sizes.page_size);
+  const Dims angles{batch, sizes.new_tokens + random.integer(0, 2), random.integer(0, 9)};
+  const auto draw = [&](const char* name, const Dims& shape, Index highest) {
+    std::vector<Index> values(element_count(shape));
+    for (Index& value : values) value = random.integer(0, highest);
+    operands.add_indices(name, shape, values);
+  };
+  draw("cache_seqlens", {batch}, 11);
+  draw("block_table", {batch, pages}, batch);
+  for (const char* name : {"cos", "sin"})
+    operands.add_random(name, operands.dtype, {22, angles[2]});
+  for (const char* name : {"cos rows", "sin rows"}) operands.add(name, operands.dtype, angles);
+  operands.add("slots", DType::kInt64, {batch * sizes.new_tokens});
+  operands.add("kv_lens", DType::kInt64, {batch});
+  operands.add("cu_seqlens_q", DType::kInt64, {batch + 1});
+  operands.add("cache_rows", DType::kInt64, {batch});
+  const bool has_table = pages > 1 || random.chance(0.5);
+  return {.description = concat("case ", index),
+          .operands = std::move(operands.list),
+          .call = [sizes, has_table](const Context& context, Views views) {
+            attend::plan_cache_append(
+                context, {.cache_seqlens = views[0],
+                          .block_table = has_table ? std::optional(views[1]) : std::nullopt,
+                          .angles = {{{views[2], views[4]}, {views[3], views[5]}}},
+                          .sizes = sizes,
+                          .slots = views[6],
+                          .kv_lens = views[7],
+                          .cu_seqlens_q = views[8],
+                          .cache_rows = views[9]});
+          }};
+}
+
 template <View kView>
 Case attention_case(int index) {
   return AttentionDraft(kView, index).finish();
 }
-
-}  // namespace
 
 Suite attention_suite() { return {"attention", 120, attention_case<View::kDense>}; }
 Suite varlen_attention_suite() { return {"varlen_attention", 80, attention_case<View::kPacked>}; }
@@ -464,15 +504,19 @@ Suite long_attention_backward_suite() {
   };
   return {.name = "long_attention_backward", .cases = 12, .make_case = make, .only_for_gpus = true};
 }
+Suite append_plan_suite() { return {"plan_cache_append", 20, append_plan_case}; }
 Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }
 Suite write_kv_cache_suite() { return {"write_kv_cache", 48, write_case}; }
+
+}  // namespace
 
 std::vector<Suite> attention_suites() {
   return {attention_suite(),       varlen_attention_suite(),
           paged_attention_suite(), merge_attention_suite(),
           write_kv_cache_suite(),  aligned_attention_suite(),
           narrow_cache_suite(),    attention_backward_suite(),
-          long_attention_suite(),  long_attention_backward_suite()};
+          long_attention_suite(),  long_attention_backward_suite(),
+          append_plan_suite()};
 }
 
 }  // namespace gatherops::conformance

@@ -36,10 +36,30 @@ void run_merge_backward(const Context& context, Frame& frame) {
       {gradient("out_a"), gradient("lse_a"), gradient("out_b"), gradient("lse_b")});
 }
 
+void run_append_plan(const Context& context, Frame& frame) {
+  const auto size = [&](std::string_view name) { return frame.get<std::int64_t>(name); };
+  const TensorView lengths = frame.tensor("cache_seqlens");
+  const Index batch = size_at(lengths, 0);
+  const auto angles = [&](std::string_view name) -> attend::AngleRows {
+    const TensorView table = frame.tensor(name);
+    return {table, frame.result(name, {batch, size("steps"), size_at(table, 1)})};
+  };
+  const Index tokens = checked_mul_add(batch, size("new_tokens")).value_or(0);
+  attend::plan_cache_append(
+      context, {.cache_seqlens = lengths,
+                .block_table = frame.optional_tensor("block_table"),
+                .angles = {angles("cos"), angles("sin")},
+                .sizes = {size("queries"), size("new_tokens"), size("blocks"), size("page_size")},
+                .slots = frame.result("slots", {tokens}),
+                .kv_lens = frame.result("kv_lens", {batch}),
+                .cu_seqlens_q = frame.result("cu_seqlens_q", {batch + 1}),
+                .cache_rows = frame.result("cache_rows", {batch})});
+}
+
 }  // namespace
 
 std::vector<OpDef> attention_calls() {
-  using namespace param;
+  using namespace param;  // NOLINT(google-build-using-namespace)
   const Parameters parts{tensor("out_a"), tensor("lse_a"), tensor("out_b"), tensor("lse_b")};
   return {
       {"write_kv_cache",
@@ -49,6 +69,18 @@ std::vector<OpDef> attention_calls() {
         real("v_scale").or_else("1.")},
        {},
        run_write_kv_cache},
+      {"plan_cache_append",
+       {tensor("cos"), tensor("sin"), tensor("cache_seqlens"), tensor("block_table").optional(),
+        integer("steps").symbolic(), integer("queries").symbolic(),
+        integer("new_tokens").symbolic(), integer("blocks").symbolic(),
+        integer("page_size").symbolic()},
+       {{"cos"},
+        {"sin"},
+        {"slots", DType::kInt64},
+        {"kv_lens", DType::kInt64},
+        {"cu_seqlens_q", DType::kInt64},
+        {"cache_rows", DType::kInt64}},
+       run_append_plan},
       {"merge_attention", parts, {{"out"}, {"lse"}}, run_merge},
       {"merge_attention_backward",
        Parameters{tensor("grad_out"), tensor("grad_lse")} + parts,
@@ -63,6 +95,7 @@ void attention_kernels(KernelList& list) {
   list.add("merge_attention", attend::kCpuMerge, attend::kCudaMerge);
   list.add("merge_attention_backward", attend::kCpuMergeBackward, attend::kCudaMergeBackward);
   list.add("write_kv_cache", attend::kCpuCacheWrite, attend::kCudaCacheWrite);
+  list.add("plan_cache_append", attend::kCpuAppendPlan, attend::kCudaAppendPlan);
 }
 
 }  // namespace gatherops

@@ -132,15 +132,15 @@ enum Slot : std::uint8_t { kValue, kShapes, kLocations, kWeights, kStarts, kRefe
 /// Draws what the forward and backward cases share.
 class DeformDraft {
  public:
-  /// A dense case has contiguous tensors, and its level table on the host.
-  DeformDraft(int index, bool fused, bool dense = false)
+  /// A dense case has contiguous tensors, and its level table on the host unless it is told not to.
+  DeformDraft(int index, bool fused, bool dense = false, bool device_table = false)
       : random_(index), fused_(fused), dense_(dense) {
     // Each chosen size comes twice, in float32 and in a 16-bit dtype.
     const bool chosen = index < (dense ? 8 : 2 * std::ssize(chosen_sizes()));
     const Sizes sizes = dense    ? dense_sizes(index / 2, random_)
                         : chosen ? chosen_sizes()[index / 2]
                                  : random_sizes(random_);
-    if (dense) host_sides_ = sizes.sides;
+    if (dense && !device_table) host_sides_ = sizes.sides;
     DType dtype =
         index % 2 == 0 ? DType::kFloat32 : random_.pick({DType::kFloat16, DType::kBFloat16});
     if (!chosen && !dense && random_.chance(0.05)) dtype = DType::kFloat64;
@@ -157,10 +157,9 @@ class DeformDraft {
       locations = {sizes.batch, sizes.queries, sizes.heads, total, 2};
     }
 
-    with_starts_ = !dense && random_.chance(0.3);
+    with_starts_ = host_sides_.empty() && random_.chance(0.3);
     const std::vector<double> starts = place_levels(sizes);
     const auto point_dtype = [&] {
-      if (dense) return fused ? dtype : DType::kFloat32;
       return is_half(dtype) && random_.chance(0.6) ? DType::kFloat32 : dtype;
     };
     const DType index_dtype = random_.pick({DType::kInt32, DType::kInt64});
@@ -177,8 +176,7 @@ class DeformDraft {
     if (fused) {
       const Dims shape{sizes.batch, sizes.queries, random_.pick({Index{1}, sizes.levels()}),
                        random_.pick({2, 4})};
-      add("reference_points", dense ? DType::kFloat32 : point_dtype(), shape,
-          random_references(random_, shape));
+      add("reference_points", point_dtype(), shape, random_references(random_, shape));
     }
 
     output_shape_ = {sizes.batch, sizes.queries, sizes.heads * sizes.channels};
@@ -203,7 +201,7 @@ class DeformDraft {
   Case backward() && {
     const std::size_t incoming = operands_.size();
     add_random("grad_output", operands_[kValue].dtype, output_shape_);
-    const Index all = fused_ && !dense_ ? 15 : 7;
+    const Index all = fused_ ? 15 : 7;
     const Index subset = random_.chance(0.7) ? all : random_.integer(1, all - 1);
     std::vector<Slot> wanted;
     for (int bit = 0; const Slot slot : {kValue, kLocations, kWeights, kReferences}) {
@@ -319,6 +317,17 @@ Suite dense_deform_attn_suite() {
           }};
 }
 
+Suite device_table_suite() {
+  return {.name = "dense_device_table",
+          .cases = 4 * 12,
+          .make_case =
+              [](int index) {
+                DeformDraft draft(index / 4, index % 4 >= 2, true, true);
+                return index % 2 == 0 ? std::move(draft).forward() : std::move(draft).backward();
+              },
+          .only_for_gpus = true};
+}
+
 Suite fused_deform_attn_suite() {
   return {.name = "fused_deform_attn", .cases = kCases / 2, .make_case = [](int index) {
             // Each chosen size gets both passes, as index / 2 picks it.
@@ -330,7 +339,7 @@ Suite fused_deform_attn_suite() {
 
 std::vector<Suite> deform_attn_suites() {
   return {deform_attn_suite(), deform_attn_backward_suite(), fused_deform_attn_suite(),
-          dense_deform_attn_suite()};
+          dense_deform_attn_suite(), device_table_suite()};
 }
 
 }  // namespace gatherops::conformance

@@ -88,7 +88,7 @@ void run_fused_backward(const Context& context, Frame& frame) {
 }  // namespace
 
 std::vector<OpDef> deform_attn_calls() {
-  using namespace param;
+  using namespace param;  // NOLINT(google-build-using-namespace)
   const Parameters levels{tensor("spatial_shapes").optional().on_host(),
                           tensor("level_start_index").optional().on_host(),
                           integers("shape_list").optional().symbolic(),

@@ -51,7 +51,7 @@ void run_rope_table(const Context& context, Frame& frame) {
 }  // namespace
 
 std::vector<OpDef> rope_calls() {
-  using namespace param;
+  using namespace param;  // NOLINT(google-build-using-namespace)
   const Parameters heads{tensor("q"), tensor("k").optional()};
   const Parameters rows{tensor("positions"), tensor("table")};
   const Parameters settings{flag("interleaved"), flag("backward"), flag("per_channel")};

@@ -59,7 +59,7 @@ void run_voxelize(const Context& context, Frame& frame) {
 }  // namespace
 
 std::vector<OpDef> sparse_calls() {
-  using namespace param;
+  using namespace param;  // NOLINT(google-build-using-namespace)
   const Parameters map{tensor("tap_starts"), tensor("in_order"),  tensor("in_own"),
                        tensor("in_other"),   tensor("out_order"), tensor("out_own"),
                        tensor("out_other")};

@@ -50,8 +50,7 @@ MapData on_host(const Context& context, MapData map) {
 bool is_sound(const Context& context, const MapData& map) {
   const Index count = map.inputs.own.shape()[0];
   const std::span starts(data_of<const Index>(map.tap_starts), map.tap_starts.shape()[0]);
-  if (starts.front() != 0 || starts.back() != count || !std::ranges::is_sorted(starts))
-    return false;
+  if (starts.front() != 0 || starts.back() > count || !std::ranges::is_sorted(starts)) return false;
   std::atomic<bool> sound = true;
   const int threads = useful_threads(context, static_cast<double>(count));
   parallel_for(context, threads, 2 * std::ssize(starts), [&](int, Index task) {
@@ -120,6 +119,24 @@ const MapData& check_map(Checker& check, const Context& context, const KernelMap
     check.fail("kmap must be as it was built, got indices that are out of range or order");
   }
   return data;
+}
+
+Pairs pairs_towards(const Checker& check, const MapData& map, const Side& targets) {
+  const Side& sources = &targets == &map.inputs ? map.outputs : map.inputs;
+  const Index taps = map.tap_starts.shape()[0] - 1;
+  return {
+      .taps = taps,
+      .tap_starts = data_of<Index>(map.tap_starts),
+      .targets = data_of<Row>(targets.own),
+      .sources = data_of<Row>(targets.other),
+      .target_rows = data_of<Row>(targets.order),
+      .source_rows = data_of<Row>(sources.order),
+      .num_targets = targets.rows(),
+      .num_sources = sources.rows(),
+      .count = check.on_gpu() ? targets.own.shape()[0] : data_of<Index>(map.tap_starts)[taps],
+      .tiles = targets.tiles ? data_of<Row>(*targets.tiles) : nullptr,
+      .listed = targets.own.data() != sources.other.data(),
+      .alarm = check.on_gpu() ? cuda::alarm_for(check.device().index, check.op()) : cuda::Alarm{}};
 }
 
 void check_rows_of(const Checker& check, const Argument& matrix, const MapData& map,

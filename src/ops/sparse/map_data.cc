@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/new_tensor.h"
+#include "cuda/queue.h"
 
 namespace gatherops::sparse {
 
@@ -12,27 +13,17 @@ Tensor rows_in_order(const Context& context, Index rows) {
   return order;
 }
 
-Pairs pairs_towards(const MapData& map, const Side& targets) {
-  const Side& sources = &targets == &map.inputs ? map.outputs : map.inputs;
-  return {.taps = map.tap_starts.shape()[0] - 1,
-          .tap_starts = data_of<Index>(map.tap_starts),
-          .targets = data_of<Row>(targets.own),
-          .sources = data_of<Row>(targets.other),
-          .target_rows = data_of<Row>(targets.order),
-          .source_rows = data_of<Row>(sources.order),
-          .num_targets = targets.rows(),
-          .num_sources = sources.rows(),
-          .count = targets.own.shape()[0],
-          .tiles = targets.tiles ? data_of<Row>(*targets.tiles) : nullptr,
-          .listed = targets.own.data() != sources.other.data()};
-}
-
 std::optional<TensorView> KernelMap::out_coords() const { return data_->outputs.coords; }
 const Dims& KernelMap::out_shape() const { return data_->outputs.shape; }
 const Dims& KernelMap::kernel_size() const { return data_->kernel_size; }
 std::int64_t KernelMap::num_in() const { return data_->inputs.rows(); }
 std::int64_t KernelMap::num_out() const { return data_->outputs.rows(); }
 std::int64_t KernelMap::num_pairs() const { return data_->outputs.own.shape()[0]; }
+
+void KernelMap::release_after(const Context& context) && {
+  const cuda::ReleaseAfter ordered(context.stream);
+  data_.reset();
+}
 
 KernelMap KernelMap::inverse() const {
   MapData swapped = *data_;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "cuda/faults.h"
 #include "gatherops/sparse.h"
 
 namespace gatherops::sparse {
@@ -34,7 +35,9 @@ struct Side {
 
 struct MapData {
   Dims kernel_size;
-  Tensor tap_starts;  ///< [taps + 1] int64: where each tap's pairs begin.
+  /// [taps + 1] int64: where each tap's pairs begin. After the last, the lists may have spare
+  /// zeros.
+  Tensor tap_starts;
   Side inputs;
   Side outputs;
   /// False if the tensors have been in a caller's hands, so that each call must check them.
@@ -59,9 +62,10 @@ struct Pairs {
   const Row* source_rows;
   Index num_targets;
   Index num_sources;
-  Index count;
+  Index count;       ///< On a GPU, with any spare room.
   const Row* tiles;  ///< Of the targets, or null.
   bool listed;       ///< Whether the map is from pairs, and so holds two lists.
+  cuda::Alarm alarm;
 
   [[nodiscard]] Index target_row(Index pair) const { return target_rows[targets[pair]]; }
   [[nodiscard]] Index source_row(Index pair) const { return source_rows[sources[pair]]; }
@@ -79,8 +83,5 @@ struct Pairs {
     return {.begin = first - targets, .end = std::lower_bound(first, end, positions.end) - targets};
   }
 };
-
-/// The pairs that lead to `targets`, which is one of the map's two sides.
-Pairs pairs_towards(const MapData& map, const Side& targets);
 
 }  // namespace gatherops::sparse

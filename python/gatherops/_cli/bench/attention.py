@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import gatherops
 from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
+from gatherops._cli.bench.sizes import sized
 
 _PAGE = 16
 _EIGHT_BITS = {"float8 cache": torch.float8_e4m3fn, "int8 cache": torch.int8}
@@ -183,6 +184,17 @@ def _our_settings(workload: Workload, inputs: Inputs, tolerance: float) -> Itera
 
 def build(workload: Workload, dtype_name: str) -> Work:
     """One case's inputs and peers."""
+    sequences = workload.sequences[: sized(len(workload.sequences), 3)]
+    workload = replace(
+        workload,
+        sequences=tuple(
+            (sized(queries, 40), sized(keys, 40 if queries > 1 else 300))
+            for queries, keys in sequences
+        ),
+        heads=sized(workload.heads, 4),
+        kv_heads=sized(workload.kv_heads, 1),
+        left=workload.left and sized(workload.left, 15),
+    )
     torch.manual_seed(0)
     dtype, tolerance = DTYPES[dtype_name], 2 * TOLERANCES[dtype_name]
     tokens = sum(queries for queries, _ in workload.sequences)

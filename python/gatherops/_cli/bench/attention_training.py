@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import gatherops
 from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
+from gatherops._cli.bench.sizes import sized
 
 # Batch, tokens, query heads, KV heads, channels, and whether it is causal.
 _SIZES = {
@@ -37,6 +38,12 @@ def _step(attend: Callable[..., Tensor], tensors: list[Tensor], heads_first: boo
 
 def _build(name: str, dtype: str) -> Work:
     batch, tokens, heads, kv_heads, channels, causal = _SIZES[name]
+    batch, tokens, heads, kv_heads = (
+        sized(batch, 2),
+        sized(tokens, 40),
+        sized(heads, 2),
+        sized(kv_heads, 2),
+    )
     torch.manual_seed(0)
     tensors = [
         torch.randn(batch, tokens, count, channels).to(DTYPES[dtype])

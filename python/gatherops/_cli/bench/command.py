@@ -19,7 +19,16 @@ from torch import Tensor
 
 from gatherops import _C
 from gatherops._cli import bench, info, named_kernels
-from gatherops._cli.bench import chart, gpu_cases, gpu_measure, harness, lidar, measure, report
+from gatherops._cli.bench import (
+    chart,
+    gpu_cases,
+    gpu_measure,
+    harness,
+    lidar,
+    measure,
+    report,
+    sizes,
+)
 from gatherops._cli.bench.case import Case
 from gatherops.lidar import read_scan
 
@@ -102,6 +111,9 @@ def configure(parser: argparse.ArgumentParser, offer: Offer | None = None) -> No
     )
     add("--rounds", type=_positive, default=7, help="turns for each contender (default 7)")
     add("--threads", type=_positive, help="threads for every contender (default: torch's)")
+    add(
+        "--small", action="store_true", help="shrink the cases, to rehearse; the times mean nothing"
+    )
     add("--memory", action="store_true", help="also measure peak extra memory")
     add("--scan", type=Path, metavar="FILE", help="a .bin, .npy, .pcd or .ply (default: simulated)")
     parser.add_argument(
@@ -150,6 +162,7 @@ def _record(
 def _run(options: argparse.Namespace, offer: Offer, scan: Tensor | None) -> int:
     patterns = options.patterns or [""]
     on_gpu = options.device == "cuda"
+    sizes.set_small(options.small)
     offered = offer(scan, on_gpu)
     cases = [case for case in offered if any(part in case.name for part in patterns)]
     if not (options.list or options.all):

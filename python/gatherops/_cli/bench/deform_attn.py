@@ -94,6 +94,7 @@ def bind(
 
 def build(workload: Workload, backward: bool) -> Work:
     """One case's inputs and peers."""
+    workload = workload.as_run()
     with torch.device("cpu"):
         inputs = make_inputs(workload)
     value, locations, weights, grad_output = (x.to(torch.get_default_device()) for x in inputs)

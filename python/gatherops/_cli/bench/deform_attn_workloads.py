@@ -1,10 +1,12 @@
 """The sizes at which real detectors call deformable attention, and inputs like theirs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from gatherops._cli.bench.sizes import sized
 
 Levels = tuple[tuple[int, int], ...]
 
@@ -34,6 +36,15 @@ class Workload:
         if isinstance(self.points, int):
             return [self.points] * len(self.levels)
         return list(self.points)
+
+    def as_run(self) -> "Workload":
+        """Shrunk under `--small`."""
+        return replace(
+            self,
+            levels=tuple((sized(height, 3), sized(width, 4)) for height, width in self.levels),
+            queries=self.queries and sized(self.queries, 10),
+            batch=sized(self.batch, 2),
+        )
 
 
 def _squares(*sides: int) -> Levels:

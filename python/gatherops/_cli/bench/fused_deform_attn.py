@@ -20,6 +20,7 @@ _NAMES = ("detr-encoder", "detr-decoder-300", "rf-detr-training")
 
 
 def _build(workload: Workload, backward: bool) -> Work:
+    workload = workload.as_run()
     levels = workload.levels
     sides = torch.tensor(levels).flip(-1)[:, None]
     with torch.device("cpu"):

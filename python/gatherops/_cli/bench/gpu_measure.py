@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from gatherops._cli.bench import measure
+from gatherops._cli.bench.sizes import sized
 
 _GRAPH_SECONDS = 0.002
 _MOST_REPEATS = 200
@@ -27,7 +28,9 @@ def _captured(call: Callable[[], object]) -> tuple[Callable[[], object], int]:
     _to_completion(call)
     start = time.perf_counter()
     _to_completion(call)
-    repeats = min(int(10 * _GRAPH_SECONDS / (time.perf_counter() - start)) + 1, _MOST_REPEATS)
+    repeats = min(
+        int(10 * _GRAPH_SECONDS / (time.perf_counter() - start)) + 1, sized(_MOST_REPEATS, 2)
+    )
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for _ in range(repeats):
@@ -55,8 +58,8 @@ def peak_extra_bytes(call: Callable[[], object]) -> int:
 
 def measure_limits(rounds: int) -> measure.Limits:
     """Time cuBLAS on large bfloat16 matrices, and a read of more memory than any cache holds."""
-    side = 8192
+    side = sized(8192, 64)
     a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device="cuda")
-    data = torch.ones(2**28, device="cuda")
+    data = torch.ones(sized(2**28, 2**10), device="cuda")
     seconds = median_seconds({"mm": lambda: a @ b, "read": data.sum}, rounds, in_graphs=True)
     return measure.Limits(2 * side**3 / seconds["mm"], data.nbytes / seconds["read"])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import gatherops
 from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Formula, Work
+from gatherops._cli.bench.sizes import sized
 
 _HEADS = (32, 8)
 _CHANNELS = 128
@@ -30,6 +31,7 @@ def _fused(q: Tensor, k: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) ->
 
 def build(tokens: int, dtype_name: str) -> Work:
     """One case's inputs and peers."""
+    tokens = sized(tokens, 8)
     torch.manual_seed(0)
     dtype, tolerance = DTYPES[dtype_name], TOLERANCES[dtype_name]
     q, k = (torch.randn(tokens, heads, _CHANNELS).to(dtype) for heads in _HEADS)

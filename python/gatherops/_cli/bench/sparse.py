@@ -10,6 +10,7 @@ from torch import Tensor
 from gatherops import sparse
 from gatherops._cli.bench import lidar
 from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
+from gatherops._cli.bench.sizes import sized
 from gatherops._ops.sparse.conv import conv_gradients
 from gatherops.lidar import simulated_scan
 
@@ -174,7 +175,8 @@ def _build_map(scan: Scan) -> Work:
 def load_scan(points: Tensor | None) -> Tensor:
     with torch.device("cpu"):
         scan = simulated_scan() if points is None else points
-    return scan.to(torch.get_default_device())
+        nearest = scan[:, :2].norm(dim=1).argsort()[: sized(len(scan), 150)].sort().values
+    return scan[nearest].to(torch.get_default_device())
 
 
 def cases(points: Tensor | None, dtype_name: str = "float32") -> Iterator[Case]:

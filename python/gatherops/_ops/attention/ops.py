@@ -161,7 +161,10 @@ def _new_gradients(args: BackwardArgs) -> tuple[Tensor, ...]:
 
 def _backward(args: BackwardArgs) -> tuple[Tensor, ...]:
     gradients = _new_gradients(args)
-    incoming, results = (args.grad_output, args.grad_lse), (args.output, args.lse)
+    grad = args.grad_output
+    if grad.is_cuda and grad.dtype.itemsize == 2 and grad.dim() and grad.stride(-1) != 1:
+        grad = grad.contiguous()  # As after `out.sum()`. Tensor cores need whole rows.
+    incoming, results = (grad, args.grad_lse), (args.output, args.lse)
     _C.attention_backward(args.forward, incoming, results, only_wanted(gradients, args.wanted))
     return gradients
 

@@ -15,6 +15,7 @@ from gatherops._ops.sparse.map_ops import (
     PairArgs,
     Window,
     map_op,
+    map_sorted_sites,
     onto_op,
     pairs_op,
 )
@@ -24,6 +25,7 @@ from gatherops._torch.containers import register_node, same_objects
 PerAxis = int | Sequence[int]
 
 _MAX_TAPS = 2**24
+_MAX_SPARE_TAPS = 27
 
 
 class _Side(NamedTuple):
@@ -120,7 +122,13 @@ class KernelMap:
     @property
     def num_pairs(self) -> int:
         """The number of pairs. A convolution costs `Cin * Cout` multiply-adds for each."""
-        return self._outputs.own.shape[0]
+        room = self._outputs.own.shape[0]
+        # Only a `layer_map` has spare room.
+        if same_indices.has_memory(self._tap_starts) and room == self.num_out * (
+            len(self._tap_starts) - 1
+        ):
+            return int(self._tap_starts[-1])
+        return room
 
     def inverse(self) -> "KernelMap":
         """The same pairs and taps the other way around: back to the input rows, in their order."""
@@ -128,9 +136,14 @@ class KernelMap:
 
     def pairs(self) -> tuple[Tensor, Tensor, Tensor]:
         """`(in_rows, out_rows, taps)` as int64 vectors, sorted by tap."""
-        taps = torch.repeat_interleave(self._tap_starts.diff(), output_size=self.num_pairs)
-        in_rows = self._inputs.order[self._outputs.other]
-        return in_rows.long(), self._outputs.order[self._outputs.own].long(), taps
+        count = self.num_pairs
+        taps = torch.repeat_interleave(self._tap_starts.diff(), output_size=count)
+        in_rows = self._inputs.order[self._outputs.other.narrow(0, 0, count)]
+        return (
+            in_rows.long(),
+            self._outputs.order[self._outputs.own.narrow(0, 0, count)].long(),
+            taps,
+        )
 
     def _slots(self) -> list[Tensor | None]:
         inputs, outputs = self._inputs, self._outputs
@@ -239,19 +252,54 @@ def kernel_map(
     )
     if keep_repeats and given:
         raise ValueError(f"{name}: keep_repeats must not come with out_coords or offsets")
-    starts, in_order, ins, outs, in_coords, out_order, out_coords = (
-        onto_op(OntoArgs(window, out_coords, offsets))
-        if given
-        else map_op(MapArgs(window, bool(keep_repeats)))
-    )
-    same_indices.note_equal(in_coords, coords)
+    if given:
+        sizes = tuple(window.kernel_size) if offsets is None else (offsets.shape[0],)
+        return _assembled(window, sizes, onto_op(OntoArgs(window, out_coords, offsets)))
+    tensors = map_op(MapArgs(window, bool(keep_repeats)))
+    kmap = _assembled(window, tuple(window.kernel_size), tensors)
+    if not submanifold:
+        same_indices.note_sorted(kmap._out_coords, kmap.out_shape)
+    return kmap
+
+
+def layer_map(
+    coords: Tensor, shape: Sequence[int], kernel_size: PerAxis, **settings: Any
+) -> KernelMap:
+    """`kernel_map` for a layer. On a GPU, a submanifold map on another's outputs does not wait.
+
+    Its lists then have room for every row and tap, so large kernels still wait.
+    """
+    name = "kernel_map"
+    if settings.get("submanifold") and same_indices.are_known_sorted(coords, shape):
+        axes = len(shape)
+        sizes = kernel_sizes(name, kernel_size, axes)
+        if math.prod(sizes) <= _MAX_SPARE_TAPS:
+            window = Window(
+                coords,
+                shape,
+                sizes,
+                stride=per_axis(name, "stride", settings.get("stride", 1), axes),
+                padding=per_axis(name, "padding", settings.get("padding", 0), axes),
+                dilation=per_axis(name, "dilation", settings.get("dilation", 1), axes),
+                output_padding=(0,) * axes,
+                submanifold=True,
+                transposed=False,
+            )
+            args = MapArgs(window, settings.get("keep_repeats", False))
+            return _assembled(window, sizes, map_sorted_sites(args))
+    return kernel_map(coords, shape, kernel_size, **settings)
+
+
+def _assembled(window: Window, sizes: tuple[int, ...], tensors: tuple[Tensor, ...]) -> KernelMap:
+    starts, in_order, ins, outs, in_coords, out_order, out_coords = tensors
+    shape = window.spatial_shape
+    same_indices.note_equal(in_coords, window.coords)
     inputs = _Side(in_order, ins, outs, in_coords, tuple(shape) or None)
-    if submanifold:
+    if window.submanifold:
         outputs = _Side(in_order, outs, ins, in_coords, inputs.shape)
     else:
         out_shape = [_out_size(window, axis) for axis in range(len(shape))]
         outputs = _Side(out_order, outs, ins, out_coords, tuple(out_shape) or None)
-    sizes = tuple(window.kernel_size) if offsets is None else (offsets.shape[0],)
     return KernelMap(sizes, starts, inputs, outputs)
 
 

@@ -1,5 +1,6 @@
 """The torch ops that build kernel maps."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -65,6 +66,12 @@ def _build(kernel: Callable[..., Any], *inputs: Any) -> tuple[Tensor, ...]:
         return tuple(kernel(*inputs))
     with torch.inference_mode(False):
         return tuple(kernel(*inputs))
+
+
+def map_sorted_sites(args: MapArgs) -> tuple[Tensor, ...]:
+    """`map_op` for sites that are known to be sorted. A submanifold map then does not wait."""
+    kernel = functools.partial(_C.sparse_kernel_map, is_sorted=True)
+    return _build(kernel, *args.window, args.keep_repeats)
 
 
 def _find_pairs_onto(args: OntoArgs) -> tuple[Tensor, ...]:

@@ -4,6 +4,7 @@ The CPU compares them. That would wait for a GPU, and an export has no values. T
 are known to be equal share a token, which holds until torch counts a write to the tensor.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,12 @@ _EDITED = "sparse: coordinates were edited in place, unseen, after a layer had u
 _TOKENS: Any = WeakIdKeyDictionary()
 
 
-def _has_memory(tensor: Tensor) -> bool:
+class _Token:
+    sorted_in: tuple[int, ...] | None = None  # The grid, for the outputs of a map.
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor in an eager call."""
     return not (
         torch.compiler.is_compiling()
         or type(tensor) is not Tensor
@@ -32,17 +38,17 @@ def _state(tensor: Tensor) -> tuple[Any, ...] | None:
     """None for a tensor that gets no token."""
     if versions.is_exporting() and not torch.compiler.is_dynamo_compiling():
         return None if tensor.is_inference() else (private.version_of(tensor),)
-    if not _has_memory(tensor) or tensor.is_cpu or tensor.is_inference():
+    if not has_memory(tensor) or tensor.is_cpu or tensor.is_inference():
         return None
     return private.version_of(tensor), tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-def _token(tensor: Tensor) -> object | None:
+def _token(tensor: Tensor) -> _Token | None:
     if (state := _state(tensor)) is None:
         return None
     known, token = _TOKENS.get(tensor, (None, None))
     if known != state:
-        _TOKENS[tensor] = state, (token := object())
+        _TOKENS[tensor] = state, (token := _Token())
     return token  # type: ignore[no-any-return]
 
 
@@ -50,6 +56,19 @@ def note_equal(tensor: Tensor, source: Tensor) -> None:
     """Remember that `tensor` holds what `source` does."""
     if (token := _token(source)) is not None and (state := _state(tensor)) is not None:
         _TOKENS[tensor] = state, token
+
+
+def note_sorted(coords: Tensor, shape: tuple[int, ...] | None) -> None:
+    """Remember that these are distinct, ascending and inside a grid, as a map's outputs are."""
+    if has_memory(coords) and (token := _token(coords)) is not None:
+        token.sorted_in = shape
+
+
+def are_known_sorted(coords: Tensor, shape: Sequence[int]) -> bool:
+    """Whether `note_sorted` holds for them. It never does on the CPU, or for a tracer."""
+    if not has_memory(coords) or private.count_dispatch_modes():
+        return False
+    return (token := _token(coords)) is not None and token.sorted_in == tuple(shape)
 
 
 def copy_of(source: Tensor) -> Tensor:
@@ -64,7 +83,7 @@ def copy_of(source: Tensor) -> Tensor:
 
 def are_equal(tensor: Tensor, source: Tensor) -> bool:
     """As `torch.equal`. An export knows only the tokens."""
-    if _has_memory(tensor) and _has_memory(source) and tensor.is_cpu and source.is_cpu:
+    if has_memory(tensor) and has_memory(source) and tensor.is_cpu and source.is_cpu:
         if tensor.dtype == source.dtype and tensor.is_contiguous() and source.is_contiguous():
             return tensor.shape == source.shape and _C.same_bytes(tensor, source)
         return torch.equal(tensor, source)

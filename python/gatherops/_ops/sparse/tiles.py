@@ -19,8 +19,8 @@ _OWN_POSITIONS = (2, 5)  # Of the inputs and the outputs, among a map's tensors.
 
 class _Entry(NamedTuple):
     state: list[tuple[int, int]]
-    stream: int
-    tiles: Tensor | None
+    # Tiles are ordered with the stream that made them. All stay, as a graph may have captured any.
+    by_stream: dict[int, Tensor | None]
 
 
 # By a side's own positions, which stay the same tensor in a map's inverse.
@@ -38,11 +38,9 @@ def _state(kmap: Sequence[Tensor]) -> list[tuple[int, int]]:
     return sorted((tensor.data_ptr(), private.version_of(tensor)) for tensor in kmap)
 
 
-def _entry(kmap: Sequence[Tensor], side: int, stream: int | None) -> _Entry | None:
-    """Tiles are ordered with the stream that made them. A capture begins by waiting for all."""
+def _entry(kmap: Sequence[Tensor], side: int) -> _Entry | None:
     entry: _Entry | None = _ENTRIES.get(kmap[_OWN_POSITIONS[side]])
-    usable = entry is not None and stream in (None, entry.stream) and entry.state == _state(kmap)
-    return entry if usable else None
+    return entry if entry is not None and entry.state == _state(kmap) else None
 
 
 def are_of_use(features: Tensor, weight: Tensor) -> bool:
@@ -65,14 +63,19 @@ def prepare(kmap: Sequence[Tensor], kernel_size: Sequence[int], for_backward: bo
     ):
         return
     for side in (0, 1) if for_backward else (1,):
-        if _entry(kmap, side, stream) is None:
+        if (entry := _entry(kmap, side)) is None:
+            entry = _ENTRIES[kmap[_OWN_POSITIONS[side]]] = _Entry(_state(kmap), {})
+        if stream not in entry.by_stream:
             tiles: Any = _C.sparse_tiles(tuple(kmap), kernel_size, side == 1)
-            _ENTRIES[kmap[_OWN_POSITIONS[side]]] = _Entry(_state(kmap), stream, tiles)
+            entry.by_stream.setdefault(stream, tiles)
 
 
 def known(kmap: Sequence[Tensor], side: int) -> Tensor | None:
     """The tiles of a map's inputs (0) or outputs (1), if they are at hand."""
     if not _ENTRIES or kmap[_OWN_POSITIONS[side]] not in _ENTRIES:
         return None
-    entry = _entry(kmap, side, _stream(kmap[0]))
-    return None if entry is None else entry.tiles
+    if (entry := _entry(kmap, side)) is None:
+        return None
+    if (stream := _stream(kmap[0])) is None:  # A capture begins by waiting for all streams.
+        return next(iter(entry.by_stream.values()), None)
+    return entry.by_stream.get(stream)

@@ -42,6 +42,14 @@ class Packing:
         return sequences, rows - offsets[sequences]
 
 
+def _padding_for_tensor_cores(q: Tensor, k: Tensor, v: Tensor) -> int:
+    """They need heads in multiples of 8 channels, so FlashAttention pads the others with zeros."""
+    is_half = q.dtype in (torch.float16, torch.bfloat16)
+    if not (q.is_cuda and is_half and q.dim() and q.shape[-1:] == k.shape[-1:] == v.shape[-1:]):
+        return 0
+    return -q.shape[-1] % 8
+
+
 @dataclass(frozen=True)
 class Call:
     """All of a call but q, k and v."""
@@ -87,6 +95,12 @@ class Call:
     def run(self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False) -> Any:
         """The results in our own conventions."""
         checks.require_tensors(self.name, q=q, k=k, v=v)
+        if padding := _padding_for_tensor_cores(q, k, v):
+            channels, scale = q.shape[-1], self.factor()
+            padded = replace(self, scale=channels**-0.5 if scale is None else scale)
+            q, k, v = (torch.nn.functional.pad(x, (0, padding)) for x in (q, k, v))
+            out, lse = padded.run(q, k, v, return_lse=True)
+            return (out[..., :channels], lse) if return_lse else out[..., :channels]
         return attend(
             self.name,
             q,

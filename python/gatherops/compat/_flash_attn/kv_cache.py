@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import gatherops
+from gatherops._ops.append_plan import AppendArgs, AppendPlan, plan_op
 from gatherops._torch import checks
 from gatherops.compat._flash_attn.conventions import Call
 
@@ -59,6 +60,8 @@ def flash_attn_with_kvcache(
     checks.require_tensors(name, q=q, k_cache=k_cache, v_cache=v_cache, **new, **tables)
     checks.require_indices(name, **tables)
     _check_shapes(name, {"q": q, "k_cache": k_cache, "v_cache": v_cache} | new | tables)
+    for table_name in ("rotary_cos", "rotary_sin"):
+        checks.require_constants(name, table_name, new.get(table_name))
     rules = {
         "k and v must come together": (k is None) == (v is None),
         "k needs cache_seqlens": k is None or cache_seqlens is not None,
@@ -75,13 +78,12 @@ def flash_attn_with_kvcache(
             raise ValueError(f"{name}: {rule}")
 
     batch, queries = q.shape[:2]
-    if block_table is None:  # Each row of the cache is one page.
-        rows = torch.arange(batch, device=q.device) if cache_batch_idx is None else cache_batch_idx
-        block_table = rows[:, None]
-    if cache_seqlens is None:
-        cache_seqlens = block_table.shape[1] * k_cache.shape[1]
+    if cache_batch_idx is not None:  # Each row of the cache is one page.
+        block_table = cache_batch_idx[:, None]
+    max_keys = (1 if block_table is None else block_table.shape[1]) * k_cache.shape[1]
     if not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = torch.full((batch,), cache_seqlens, device=q.device)
+        length = max_keys if cache_seqlens is None else cache_seqlens
+        cache_seqlens = torch.full((batch,), length, device=q.device)
     call = Call(name, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options: dict[str, Any] = {
         "causal": causal,
@@ -90,35 +92,41 @@ def flash_attn_with_kvcache(
         "softcap": call.cap(),
         "alibi_slopes": alibi_slopes,
         "precision": "fast",
-        "cu_seqlens_q": torch.arange(batch + 1, device=q.device) * queries,
     }
-    ends = cache_seqlens + (0 if k is None else k.shape[1])
+    new_tokens = 0 if k is None else k.shape[1]
+    # Without a causal mask or a window, all queries stand at the first new token's position.
+    query_steps = queries if causal or options["window"] != (None, None) else 1
+    if rotary_cos is None or rotary_sin is None:
+        cos, sin, steps = q.new_empty((0, 0)), q.new_empty((0, 0)), 0
+    elif rotary_cos.dtype != rotary_sin.dtype:
+        raise ValueError(f"{name}: rotary_cos and rotary_sin must have one dtype")
+    else:
+        cos, sin, steps = rotary_cos.detach(), rotary_sin.detach(), max(query_steps, new_tokens)
+    blocks, page = k_cache.shape[:2]
+    args = AppendArgs(
+        cos, sin, cache_seqlens, block_table, steps, queries, new_tokens, blocks, page
+    )
+    plan = AppendPlan(*plan_op(args))
+    table = plan.cache_rows[:, None] if block_table is None else block_table
+    options["cu_seqlens_q"] = None if queries == 1 else plan.cu_seqlens_q
 
     def paged(values: Tensor) -> tuple[Tensor, ...]:
-        whole = k_cache, values, block_table, ends
+        whole = k_cache, values, table, plan.kv_lens
         return whole if cache_leftpad is None else _without_left_padding(*whole, cache_leftpad)
 
     if k is not None and v is not None:
         # With no channels of V, this checks every argument and computes nothing.
         gatherops.paged_attention(q.flatten(0, 1), *paged(v_cache[..., :0]), **options)
-        positions = cache_seqlens[:, None].long() + torch.arange(k.shape[1], device=q.device)
-        if rotary_cos is not None and rotary_sin is not None:
-            in_order = causal or options["window"] != (None, None)
-            steps = torch.arange(queries if in_order else 1, device=q.device)
-            q = _rotated(
-                q, cache_seqlens[:, None] + steps, rotary_cos, rotary_sin, rotary_interleaved
-            )
-            k = _rotated(k, positions, rotary_cos, rotary_sin, rotary_interleaved)
-        slots = _slots(block_table, positions, k_cache)
+        if rotary_cos is not None:
+            q, k = _rotated(q, k, plan, query_steps, rotary_interleaved)
         with torch.no_grad():
-            gatherops.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
+            gatherops.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, plan.slots)
 
     cache = paged(v_cache)
     out, lse = gatherops.paged_attention(q.flatten(0, 1), *cache, return_lse=True, **options)
     out = out.unflatten(0, (batch, queries))
     if not return_softmax_lse:
         return out
-    max_keys = block_table.shape[1] * k_cache.shape[1]
     return out, call.their_lse(lse.unflatten(0, (batch, queries)), cache[-1], max_keys)
 
 
@@ -140,39 +148,17 @@ def _check_shapes(function: str, tensors: dict[str, Tensor]) -> None:
             raise ValueError(f"{function}: {name} must be on the device of q, got {tensor.device}")
 
 
-def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """The kernel checks the positions: each token's own row, or -1 if the tables have none."""
-    rows = min(cos.shape[0], sin.shape[0])
-    if rows == 0 or cos.dtype != sin.dtype:
-        raise ValueError(
-            "flash_attn_with_kvcache: rotary_cos and rotary_sin must have rows, and one dtype"
-        )
-    inside = (positions >= 0) & (positions < rows)
-    picked = positions.where(inside, 0).flatten()
-    table = torch.cat([cos[picked], sin[picked]], dim=-1)
-    own = torch.arange(picked.shape[0], device=x.device).view(positions.shape).where(inside, -1)
-    try:
-        return gatherops.rope(x, None, own, table, interleaved=interleaved)[0]
-    except ValueError as error:
-        raise ValueError(
-            f"flash_attn_with_kvcache: positions must lie within the {rows} rows of rotary_cos "
-            f"and rotary_sin, whose pairs must fit a head ({error})"
-        ) from None
+def _rotated(
+    q: Tensor, k: Tensor, plan: AppendPlan, query_steps: int, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    if q.shape[1] == k.shape[1] == query_steps:
+        return gatherops.apply_rope(q, k, plan.cos, plan.sin, interleaved=interleaved)
 
+    def rotated(x: Tensor, steps: int) -> Tensor:
+        cos, sin = plan.cos[:, :steps], plan.sin[:, :steps]
+        return gatherops.apply_rope(x, None, cos, sin, interleaved=interleaved)[0]
 
-def _slots(block_table: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
-    """Of tokens that share a slot, as padding requests do, the last is written."""
-    blocks, page = cache.shape[:2]
-    pages = positions // page
-    # One more entry, for a page that the table lacks.
-    table = torch.nn.functional.pad(block_table.long(), (0, 1), value=-1)
-    last = block_table.shape[1]
-    block = table.gather(1, pages.where((pages >= 0) & (pages < last), last))
-    # The kernel would skip a negative slot, and refuses one past the cache.
-    slots = (block.where(block >= 0, blocks) * page + positions % page).flatten()
-    ordered, order = slots.sort(stable=True)
-    repeated = torch.cat([ordered[:-1] == ordered[1:], ordered[-1:] < 0])
-    return slots.scatter(0, order, ordered.masked_fill(repeated, -1))
+    return rotated(q, query_steps), rotated(k, k.shape[1])
 
 
 def _without_left_padding(

@@ -15,6 +15,7 @@ from gatherops._ops.sparse.kernel_map import (
     can_be_cached,
     if_it_leads_to,
     kernel_sizes,
+    layer_map,
     on_grids,
     per_axis,
 )
@@ -152,7 +153,7 @@ class KeyedLayer(SparseModule):
     ) -> sparse.KernelMap:
         if not self._spreads_taps:
             window = window | {"dilation": 1}
-        kmap = sparse.kernel_map(indices, shape, self.kernel_size, **window, keep_repeats=True)
+        kmap = layer_map(indices, shape, self.kernel_size, **window, keep_repeats=True)
         if self.subm or max(self.dilation) == 1 or self.transposed != self._spreads_taps:
             return kmap
         # spconv sizes a transposed layer's grid without the dilation, and the SDK sizes its grid

@@ -229,7 +229,7 @@ class SparseConvTensor:
             batch_size = checks.converted("dense", "batch_size", "be an integer", int, batch_size)
         (batch_size,) = checks.int_list("dense", "batch_size", [batch_size])
         # As in spconv, the last row of a repeated coordinate wins.
-        dense = to_dense(self.features.flip(0), indices.flip(0), self.spatial_shape, batch_size)
+        dense = to_dense(self.features, indices, self.spatial_shape, batch_size, last_wins=True)
         return dense if channels_first else dense.movedim(1, -1).contiguous()
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> Self:

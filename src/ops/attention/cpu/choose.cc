@@ -142,4 +142,8 @@ constinit const simd::Chooser<CacheWriteProblem> kCpuCacheWrite{
     {GATHEROPS_KERNEL(kCpuCacheWrite, write_kv_cache_reference), .configure = write_config},
 };
 
+constinit const simd::Chooser<AppendCall> kCpuAppendPlan{
+    {GATHEROPS_KERNEL(kCpuAppendPlan, plan_append_reference)},
+};
+
 }  // namespace gatherops::attend

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/attention/append_plan.h"
 #include "ops/attention/problem.h"
 #include "simd/chooser.h"
 
@@ -10,5 +11,6 @@ extern const simd::Chooser<BackwardProblem> kCpuAttentionBackward;
 extern const simd::Chooser<MergeCall> kCpuMerge;
 extern const simd::Chooser<MergeBackwardCall> kCpuMergeBackward;
 extern const simd::Chooser<CacheWriteProblem> kCpuCacheWrite;
+extern const simd::Chooser<AppendCall> kCpuAppendPlan;
 
 }  // namespace gatherops::attend

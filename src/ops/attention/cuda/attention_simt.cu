@@ -13,7 +13,7 @@ struct Shared {
   std::array<Index, kRows> queries;
   Staging<Real> staging;
   std::array<std::array<Real, kKeys>, kRows> weights;
-  bool broken;
+  Rule broken;
 };
 
 struct Arguments : KernelArguments {
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant
   for (int r = 0; r < kWarpRows; ++r) {
     const QueryRow row(a, work, first_row + r);
     if (!row.exists) continue;
-    const Real sum = sum_of_lanes(shared.broken ? kNaN<Real> : row_sum[r]);
+    const Real sum = sum_of_lanes(unless_broken(a, shared.broken, row_sum[r]));
     Real* const part = work.splits > 1 ? part_of<Real>(a, work, row, work.split) : nullptr;
     const Real factor =
         part != nullptr ? 1 : finish_row(a, work, row, row_max[r], sum, channel == 0);

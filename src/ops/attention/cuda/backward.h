@@ -157,5 +157,7 @@ GATHEROPS_DEVICE ScoreGradient<Real> score_gradient(const KernelArguments& a, co
 /// sequence. With `trusts_results`, states come from the forward call's results where those are
 /// precise enough.
 BackwardArguments start_backward(Queue& queue, const BackwardCall& call, bool trusts_results);
+/// Checks the offsets of a packed call, as OffsetGuard describes.
+void finish_backward(const Queue& queue, const BackwardCall& call);
 
 }  // namespace gatherops::attend

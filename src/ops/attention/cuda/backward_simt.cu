@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         a.k, kKeys, [&](int key) { return tile.keys[key].k; },
         [&](int r, int key) { return tile.grad_scores[row_of_warp(r)][key]; });
   }
-  const Real scale = work.broken ? kNaN<Real> : static_cast<Real>(a.scale);
+  const Real scale = unless_broken(a, work.broken, static_cast<Real>(a.scale));
   GATHEROPS_UNROLL
   for (int r = 0; r < kWarpRows; ++r) {
     const QueryRow row(a, work, row_of_warp(r));
@@ -155,6 +155,7 @@ void attention_backward_simt(Queue& queue, const BackwardCall& call, const Confi
   const BackwardArguments a = start_backward(queue, call, false);
   if (a.batch == 0) return;
   with_element_type(a.q.dtype, [&]<class Q>(Q) { simt::launch_gradients<Sum<Q>>(queue, a); });
+  finish_backward(queue, call);
 }
 
 }  // namespace gatherops::attend

@@ -24,7 +24,7 @@ struct BackwardTile {
 
   GATHEROPS_DEVICE void place_keys(const BackwardArguments& a, const Work& work, int first_key) {
     sync_block();
-    bool broken = false;  // Only a page can be.
+    Rule broken = Rule::kNone;  // Only a page can be.
     if (thread_index() < kKeys)
       keys[thread_index()] = place_of_key(a, work, first_key + thread_index(), work.sample, broken);
   }

@@ -2,6 +2,7 @@
 
 // The elements of a KV cache, which may have 8 bits, and its scales.
 
+#include "cuda/faults.h"
 #include "cuda/views.h"
 #include "ops/attention/call.h"
 
@@ -15,11 +16,13 @@ struct DeviceScale {
 
   /// NaN for a bad scale in a tensor, which the host has not read.
   template <class Real>
-  [[nodiscard]] GATHEROPS_DEVICE Real of(Index kv_head) const {
+  [[nodiscard]] GATHEROPS_DEVICE Real of(Index kv_head, const Alarm& alarm) const {
     if (!each.present()) return static_cast<Real>(all);
     const Real scale = each.dtype == DType::kFloat32 ? *each.at<float>(kv_head)
                                                      : static_cast<Real>(*each.at<double>(kv_head));
-    return is_valid_scale(scale) ? scale : kNaN<Real>;
+    if (is_valid_scale(scale)) return scale;
+    alarm.raise(Rule::kScale);
+    return kNaN<Real>;
   }
 
   double all = 1;

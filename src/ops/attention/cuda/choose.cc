@@ -89,7 +89,7 @@ bool has_bare_scores(const Call& call) {
 }
 
 bool supports_hopper(const Call& call, const Capabilities& card) {
-  // Its tanh is off by up to 2^-22, which a softcap multiplies.
+  // The softcap joins the factor in the exponent too.
   const bool has_usual_softcap = !call.softcap || (*call.softcap >= 0x1p-8 && *call.softcap <= 256);
   return supports_flash(call, card) && call.k.dtype() == call.q.dtype() && has_bare_scores(call) &&
          has_usual_softcap && call.k_scale.is_one() && call.v_scale.is_one() &&
@@ -177,6 +177,10 @@ constinit const cuda::Chooser<CacheWriteCall> kCudaCacheWrite{
     {GATHEROPS_CUDA_KERNEL(kCudaCacheWrite, write_kv_cache_cuda), .supports = only_copies,
      .configure = write_config},
     {GATHEROPS_CUDA_KERNEL(kCudaCacheWrite, write_kv_cache_converting)},
+};
+
+constinit const cuda::Chooser<AppendCall> kCudaAppendPlan{
+    {GATHEROPS_CUDA_KERNEL(kCudaAppendPlan, plan_append_cuda)},
 };
 
 }  // namespace gatherops::attend

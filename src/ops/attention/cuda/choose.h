@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/chooser.h"
+#include "ops/attention/append_plan.h"
 #include "ops/attention/call.h"
 
 namespace gatherops::attend {
@@ -10,5 +11,6 @@ extern const cuda::Chooser<BackwardCall> kCudaAttentionBackward;
 extern const cuda::Chooser<MergeCall> kCudaMerge;
 extern const cuda::Chooser<MergeBackwardCall> kCudaMergeBackward;
 extern const cuda::Chooser<CacheWriteCall> kCudaCacheWrite;
+extern const cuda::Chooser<AppendCall> kCudaAppendPlan;
 
 }  // namespace gatherops::attend

@@ -3,6 +3,7 @@
 #include "cuda/for_each.h"
 #include "ops/attention/cuda/cached.h"
 #include "ops/attention/cuda/choose.h"
+#include "ops/attention/cuda/slots.h"
 
 namespace gatherops::attend {
 namespace {
@@ -19,19 +20,21 @@ struct Conversion {
 
 struct ConversionArguments {
   std::array<Conversion, 2> parts;
-  View<1> slots;
+  Slots slots;
   Index tokens;
   Index heads;
   Index page;
-  Index capacity;
 };
 
 template <class Real>
 GATHEROPS_DEVICE void convert(const Conversion& part, Index token, Index head, Index channel,
-                              Index to) {
+                              Index to, const Alarm& alarm) {
   Real value = part.tokens.get<Real>(token, head, channel);
-  if (part.saturates && !std::isfinite(value)) value = kNaN<Real>;
-  if (part.converts) value /= part.scale.of<Real>(head);
+  if (part.saturates && !std::isfinite(value)) {
+    if (part.cache.dtype == DType::kInt8) alarm.raise(Rule::kFiniteForInt8);
+    value = kNaN<Real>;
+  }
+  if (part.converts) value /= part.scale.of<Real>(head, alarm);
   if (part.saturates) {
     if (value < part.bounds.lowest) value = static_cast<Real>(part.bounds.lowest);
     if (value > part.bounds.highest) value = static_cast<Real>(part.bounds.highest);
@@ -46,18 +49,19 @@ __global__ void convert_kernel(const __grid_constant__ ConversionArguments args)
   const Index token = row / args.heads;
   const Index head = row - token * args.heads;
   if (token >= args.tokens) return;
-  const Index slot = args.slots.index(token);
-  if (slot < 0 || slot >= args.capacity) return;
+  const Index slot = args.slots.of(token, head * channels + channel, args.heads * channels);
+  if (slot < 0) return;
+  const Alarm& alarm = args.slots.alarm();
   const Index block = slot / args.page;
   GATHEROPS_UNROLL
   for (int i = 0; i < 2; ++i) {
     const Conversion& part = args.parts[i];
-    if (channel >= part.channels || std::isnan(part.scale.of<float>(head))) continue;
+    if (channel >= part.channels || std::isnan(part.scale.of<float>(head, alarm))) continue;
     const Index to = part.cache.offset(block, slot - block * args.page, head, channel);
     if (part.cache.dtype == DType::kFloat64) {
-      convert<double>(part, token, head, channel, to);
+      convert<double>(part, token, head, channel, to, alarm);
     } else {
-      convert<float>(part, token, head, channel, to);
+      convert<float>(part, token, head, channel, to, alarm);
     }
   }
 }
@@ -75,8 +79,8 @@ void write_kv_cache_converting(Queue& queue, const CacheWriteCall& call, const C
             is_quantized(call.caches[i].dtype())};
   };
   const Dims& cache = call.caches[0].shape();
-  const ConversionArguments args{{part(0), part(1)}, call.slots, call.slots.shape()[0],
-                                 cache[2],           cache[1],   cache[0] * cache[1]};
+  const ConversionArguments args{
+      {part(0), part(1)}, Slots(queue, call), call.slots.shape()[0], cache[2], cache[1]};
   const Index channels = std::max(args.parts[0].channels, args.parts[1].channels);
   queue.launch(convert_kernel, threads_for(args.tokens * args.heads * channels), args);
 }

@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     add_product(grad_q, to_operand<T>(gradients), shared.k[stage]);
   }
   finish_copies<0>();
-  const float scale = work.broken ? kNaN<float> : static_cast<float>(a.scale);
+  const float scale = unless_broken(a, work.broken, static_cast<float>(a.scale));
   GATHEROPS_UNROLL
   for (int i = 0; i < 2; ++i) {
     const QueryRow row(a, work, warp_index() * 16 + grad_q.row_of(i));
@@ -269,6 +269,7 @@ void flash_backward_sm80(Queue& queue, const BackwardCall& call, const Config& c
     if (config["head"] == kBackwardHeads[1]) return launch<T, kBackwardHeads[1]>(queue, a);
     launch<T, kBackwardHeads[2]>(queue, a);
   });
+  finish_backward(queue, call);
 }
 
 }  // namespace gatherops::attend

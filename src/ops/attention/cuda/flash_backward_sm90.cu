@@ -126,7 +126,7 @@ GATHEROPS_DEVICE void write_gradients(const Arguments& a, Shared<S>& shared,
                            own_address<S>(a, shared.sweep, to, warp_row() + lane_index() % 16),
                            channels);
   };
-  const float scale = shared.sweep.broken ? kNaN<float> : static_cast<float>(a.scale);
+  const float scale = unless_broken(a, shared.sweep.broken, static_cast<float>(a.scale));
   write(shared.x, dx, scale, S::kOwnsKeys ? a.grad_k : a.grad_q, a.channels);
   if (S::kOwnsKeys) write(shared.y, dy, 1, a.grad_v, a.value_channels);
 }
@@ -267,6 +267,7 @@ void flash_backward_sm90(Queue& queue, const BackwardCall& call, const Config& c
   with_half_type(a.q.dtype, [&]<class T>(T) {
     config["head"] == 64 ? launch<T, 64>(queue, a) : launch<T, 128>(queue, a);
   });
+  finish_backward(queue, call);
 }
 
 }  // namespace gatherops::attend

@@ -47,9 +47,10 @@ struct KeyTiles<S, true> {
   GATHEROPS_DEVICE void widen(int stage) {
     Stored::template for_each_pack<S::kThreads>([&](int key, int pack) {
       const Words bytes = load16(stages[stage].pack_at(key, pack));
-      store16(wide.pack_at(key, 2 * pack), widen_eight<typename S::Q, kStored>(bytes[0], bytes[1]));
-      store16(wide.pack_at(key, 2 * pack + 1),
-              widen_eight<typename S::Q, kStored>(bytes[2], bytes[3]));
+      store16_shared(wide.pack_at(key, 2 * pack),
+                     widen_eight<typename S::Q, kStored>(bytes[0], bytes[1]));
+      store16_shared(wide.pack_at(key, 2 * pack + 1),
+                     widen_eight<typename S::Q, kStored>(bytes[2], bytes[3]));
     });
   }
 };
@@ -82,7 +83,7 @@ struct FlashShared {
   std::array<std::uint8_t, S::kRows> queries;  // Each row's, counted from the first.
   int clear_begin;                             // Every row sees the keys between these two.
   int clear_end;
-  bool broken;
+  Rule broken;
 };
 
 /// A warp's rows of the scores, and of the outputs.
@@ -256,7 +257,7 @@ GATHEROPS_DEVICE void write_rows(const KernelArguments& a, const FlashShared<S>&
   const Work& work = shared.work;
   GATHEROPS_UNROLL
   for (int i = 0; i < Outputs<S>::kLaneRows; ++i) {
-    const float sum = sum_of_quad(shared.broken ? kNaN<float> : state.row_sum[i]);
+    const float sum = sum_of_quad(unless_broken(a, shared.broken, state.row_sum[i]));
     const float scaled_max = state.row_max[i] * unit;
     const QueryRow row(a, work, block_row<S>(i));
     if (!row.exists) continue;

@@ -16,7 +16,7 @@ struct Arguments : KernelArguments {
   int tiles;
   float unit;         ///< What a dot product, or its tanh under a softcap, is multiplied by.
   float to_exponent;  ///< The same in base 2.
-  float to_tanh;      ///< tanh = 1 - 2 / (1 + 2^(dot * to_tanh)); 0 for no softcap.
+  float to_tanh;      ///< scale / softcap, or 0 for no softcap.
 };
 
 template <class Element, std::size_t kTile>
@@ -75,7 +75,7 @@ GATHEROPS_DEVICE void gather_keys(const Arguments& a, Shared<S>& shared, Sweep& 
     const auto wrapped_page = static_cast<std::uint64_t>(next_page);
     const std::uint64_t pages = static_cast<unsigned>(a.blocks);
     const bool is_bad = wrapped_page >= pages;
-    if (key < end && is_bad) sweep.broken = true;
+    if (key < end && is_bad) sweep.broken = Rule::kPage;
     const bool exists = key < end && !is_bad;
     // Unsigned factors spare the products their signs.
     const auto page = static_cast<unsigned>(next_page);
@@ -129,12 +129,11 @@ GATHEROPS_DEVICE void pass_turn(int consumer) {
                  2 * kGroupThreads);
 }
 
-/// The hardware's own tanh has 11 bits, which a softcap of 50 would turn into 2% of a weight.
+/// The softcap multiplies tanh's error, so that must be relative. The hardware's tanh has 11 bits,
+/// and one from ex2 alone has an absolute error near 0.
 template <int kKeys>
 GATHEROPS_DEVICE void take_tanh(float to_tanh, Sums<kKeys>& scores) {
-  scores.for_each([&](int i, int j) {
-    scores(i, j) = std::fma(fast_reciprocal(1 + fast_exp2(scores(i, j) * to_tanh)), -2.0F, 1.0F);
-  });
+  scores.for_each([&](int i, int j) { scores(i, j) = std::tanh(scores(i, j) * to_tanh); });
 }
 
 template <class S>
@@ -149,7 +148,7 @@ GATHEROPS_DEVICE void write_results(const Arguments& a, const Work& work,
   const float row_max = own == 0 ? softmax.row_max[0] : softmax.row_max[1];
   const QueryRow row(a, work, lane_row(own));
   const float factor =
-      finish_row(a, work, row, row_max * a.unit, work.broken ? kNaN<float> : row_sum,
+      finish_row(a, work, row, row_max * a.unit, unless_broken(a, work.broken, row_sum),
                  row.exists && lane_index() % 4 < 2);
   const float other = shuffle_xor(factor, 1);
   scatter<typename S::T>(tile, outputs, {own == 0 ? factor : other, own == 0 ? other : factor},
@@ -265,14 +264,13 @@ void launch(Queue& queue, const KernelArguments& common, const Config& config, b
   const auto tiles = static_cast<int>(block_count(common, kHopperTiles.at(tile).rows, false));
   const bool is_capped = common.softcap > 0;
   const double unit = is_capped ? common.softcap : common.scale;
-  const Arguments a{
-      common,
-      queue.zeros<int>(1),
-      std::min(tiles, static_cast<int>(config["blocks"])),
-      tiles,
-      static_cast<float>(unit),
-      static_cast<float>(unit * std::numbers::log2e),
-      is_capped ? static_cast<float>(2 * std::numbers::log2e * common.scale / unit) : 0};
+  const Arguments a{common,
+                    queue.zeros<int>(1),
+                    std::min(tiles, static_cast<int>(config["blocks"])),
+                    tiles,
+                    static_cast<float>(unit),
+                    static_cast<float>(unit * std::numbers::log2e),
+                    is_capped ? static_cast<float>(common.scale / unit) : 0};
   with_half_type(a.q.dtype, [&]<class T>(T) {
     constexpr std::array kLaunchers{&launch_shape<Shape<T, 0>>, &launch_shape<Shape<T, 1>>,
                                     &launch_shape<Shape<T, 2>>};

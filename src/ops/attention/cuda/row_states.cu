@@ -1,9 +1,11 @@
-// The start of every backward pass: each row's softmax and delta, and the sinks' gradient.
+// The two ends of every backward pass. It starts with each row's softmax and delta, and the sinks'
+// gradient.
 
 #include "core/dtype.h"
 #include "core/new_tensor.h"
 #include "cuda/for_each.h"
 #include "ops/attention/cuda/backward_tile.h"
+#include "ops/attention/cuda/offset_guard.h"
 
 namespace gatherops::attend::simt {
 namespace {
@@ -18,7 +20,8 @@ GATHEROPS_DEVICE void write_state(const BackwardArguments& a, const Work& work, 
   const Real grad_lse = a.grad_lse.present() && inverse_sum != 0
                             ? a.grad_lse.get<Real>(work.sample, row.token, row.head)
                             : 0;
-  state_of<Real>(a, work, row) = {origin, work.broken ? kNaN<Real> : inverse_sum, delta, grad_lse,
+  state_of<Real>(a, work, row) = {origin, unless_broken(a, work.broken, inverse_sum), delta,
+                                  grad_lse,
                                   a.dropout.active() ? seed_of_row(a, work, row) : RowSeed{}};
 }
 
@@ -125,6 +128,8 @@ __global__ void sink_gradient_kernel(const __grid_constant__ SinkArguments a) {
   a.gradient.set(sum, block_index());
 }
 
+__global__ void guard_offsets_kernel(const __grid_constant__ OffsetGuard guard) { guard.run(); }
+
 void clear_unused_keys(const Queue& queue, const BackwardCall& call,
                        const std::optional<MutableTensorView>& gradient) {
   if (!gradient || call.dense) return;
@@ -148,7 +153,7 @@ namespace gatherops::attend {
 BackwardArguments start_backward(Queue& queue, const BackwardCall& call, bool trusts_results) {
   const AttentionGradients& to = call.gradients;
   BackwardArguments a{
-      arguments_of(call), call.grad_output, call.grad_lse, to.q, to.k, to.v, nullptr};
+      arguments_of(queue, call), call.grad_output, call.grad_lse, to.q, to.k, to.v, nullptr};
   if (trusts_results && call.results) {
     a.output = call.results->output;
     a.lse = call.results->lse;
@@ -172,6 +177,13 @@ BackwardArguments start_backward(Queue& queue, const BackwardCall& call, bool tr
                  simt::SinkArguments{a.sinks, to.sinks, a.row_states, queries, heads});
   });
   return a;
+}
+
+void finish_backward(const Queue& queue, const BackwardCall& call) {
+  if (call.dense) return;
+  const AttentionGradients& to = call.gradients;
+  queue.launch(simt::guard_offsets_kernel, {1, kPlainThreads},
+               OffsetGuard(queue, call, {to.q, to.k, to.v, to.sinks}));
 }
 
 }  // namespace gatherops::attend

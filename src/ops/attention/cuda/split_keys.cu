@@ -3,15 +3,22 @@
 #include "core/dtype.h"
 #include "core/new_tensor.h"
 #include "cuda/for_each.h"
+#include "ops/attention/cuda/offset_guard.h"
 #include "ops/attention/cuda/work.h"
 
 namespace gatherops::attend {
 namespace {
 
+struct Finish : KernelArguments {
+  OffsetGuard guard;
+  Index combining_blocks;  ///< One more block follows, if the call has offsets to guard.
+};
+
 /// A warp combines one row. Each lane weighs one part, and then sums its own channels.
 template <class Real>
-__global__ void combine_kernel(const __grid_constant__ KernelArguments a) {
+__global__ void combine_kernel(const __grid_constant__ Finish a) {
   static_assert(kMaxSplits == kWarp);
+  if (block_index() == a.combining_blocks) return a.guard.run();
   const int rows = a.split_queries * a.group;
   const Index warp = global_thread() / kWarp;
   const int lane = thread_index() % kWarp;
@@ -53,7 +60,7 @@ __global__ void combine_kernel(const __grid_constant__ KernelArguments a) {
 
 }  // namespace
 
-KernelArguments arguments_of(const Call& c) {
+KernelArguments arguments_of(const Queue& queue, const Call& c) {
   const auto size = [](const TensorView& view, int axis) {
     return static_cast<int>(view.shape()[axis]);
   };
@@ -103,12 +110,13 @@ KernelArguments arguments_of(const Call& c) {
           .split_queries = 0,
           .splits = 1,
           .parts_by_key = c.tables.cu_seqlens_k.has_value(),
-          .parts = nullptr};
+          .parts = nullptr,
+          .alarm = queue.alarm()};
 }
 
 void launch_and_combine(Queue& queue, const Call& call, const Config& config,
                         LaunchBlocks* launch) {
-  KernelArguments a = arguments_of(call);
+  KernelArguments a = arguments_of(queue, call);
   a.split_queries = static_cast<int>(config["split_queries"]);
   a.splits = static_cast<int>(config["splits"]);
   const bool has_long = may_have_long_sequence(call, a.split_queries);
@@ -123,11 +131,12 @@ void launch_and_combine(Queue& queue, const Call& call, const Config& config,
         sum_dtype(a.q.dtype), {parts, a.split_queries, heads, 2 + Index{a.value_channels}}));
   }
   launch(queue, a, config, true);
-  if (a.splits == 1) return;
-  Grid grid = threads_for(a.batch * heads * a.split_queries * kWarp);
+  Grid grid = threads_for(a.splits > 1 ? a.batch * heads * a.split_queries * kWarp : 0);
+  const Finish finish{a, OffsetGuard(queue, call, {call.output, call.lse}), grid.blocks};
+  if (call.tables.cu_seqlens_q) ++grid.blocks;
   with_element_type(a.q.dtype, [&]<class Q>(Q) {
     grid.shared_bytes = kPlainThreads * sizeof(Sum<Q>);
-    queue.launch(combine_kernel<Sum<Q>>, grid, a);
+    queue.launch(combine_kernel<Sum<Q>>, grid, finish);
   });
 }
 

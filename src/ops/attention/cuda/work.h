@@ -60,6 +60,7 @@ struct KernelArguments {
   bool parts_by_key;  ///< Packed keys bound the number of all parts together.
   /// [parts, split_queries, heads, 2 + value_channels]: row_max, row_sum and unscaled outputs.
   void* parts;
+  Alarm alarm;
 };
 
 /// One block's share, or nothing if `rows` is 0.
@@ -79,7 +80,7 @@ struct Work {
   int key_end;
   int split;
   int splits;
-  bool broken;  ///< A table is out of range, so the results are NaN.
+  Rule broken;  ///< By a table of the sequence, whose results are then NaN.
 };
 
 GATHEROPS_DEVICE int clamped(Index value, Index low, Index high) {
@@ -103,9 +104,12 @@ GATHEROPS_DEVICE Work whole_sequence(const KernelArguments& a, int b) {
   if (queries.begin < 0 || queries.end <= queries.begin || queries.end > a.tokens) return work;
   Range keys{0, a.kv_lens.present() ? a.kv_lens.index(b) : a.most_keys};
   if (a.cu_seqlens_k.present()) keys = {a.cu_seqlens_k.index(b), a.cu_seqlens_k.index(b + 1)};
-  work.broken = keys.begin < 0 || keys.end < keys.begin || keys.end > a.most_keys ||
-                keys.end - keys.begin > a.mask_keys;
-  if (work.broken) keys = {0, 0};
+  if (keys.begin < 0 || keys.end < keys.begin || keys.end > a.most_keys) {
+    work.broken = a.kv_lens.present() ? Rule::kKvLens : Rule::kKeyOffsets;
+  } else if (keys.end - keys.begin > a.mask_keys) {
+    work.broken = Rule::kKeysInMask;
+  }
+  if (work.broken != Rule::kNone) keys = {0, 0};
 
   work.first_query = static_cast<int>(queries.begin);
   work.rows = static_cast<int>(queries.end - queries.begin) * a.group;
@@ -115,7 +119,7 @@ GATHEROPS_DEVICE Work whole_sequence(const KernelArguments& a, int b) {
                   : a.has_q_offset      ? a.q_offset
                                         : work.keys - (queries.end - queries.begin);
   if (work.q_offset < -kFarthest || work.q_offset > kFarthest) {
-    work.broken = true;
+    work.broken = Rule::kQOffset;
     work.q_offset = 0;
   }
   work.first_seen = clamped(work.q_offset - a.left, -(1 << 30), 1 << 30);
@@ -226,6 +230,14 @@ GATHEROPS_DEVICE Work find_work(const KernelArguments& a, int block, bool split)
   return work;
 }
 
+/// `value`; or if a rule was broken, NaN and the alarm.
+template <class Real>
+GATHEROPS_DEVICE Real unless_broken(const KernelArguments& a, Rule broken, Real value) {
+  if (broken == Rule::kNone) return value;
+  a.alarm.raise(broken);
+  return kNaN<Real>;
+}
+
 /// Where a key lies in K and in V, in elements.
 struct KeyPlace {
   static constexpr Index kNowhere = std::numeric_limits<Index>::min();
@@ -241,10 +253,10 @@ GATHEROPS_DEVICE Index sample_of_key(const KernelArguments& a, const Work& work,
 
 /// Nowhere for a key that the block must not read. Sets `broken` for a page outside the cache.
 GATHEROPS_DEVICE KeyPlace place_of_key(const KernelArguments& a, const Work& work, int key,
-                                       Index sample, bool& broken) {
+                                       Index sample, Rule& broken) {
   if (key < work.key_begin || key >= work.key_end) return {};
   if (sample < 0 || sample >= a.blocks) {
-    broken = true;
+    broken = Rule::kPage;
     return {};
   }
   const int token = a.page_size > 0 ? key % a.page_size : work.first_key + key;
@@ -276,7 +288,7 @@ GATHEROPS_DEVICE RowSeed seed_of_row(const KernelArguments& a, const Work& work,
 /// What the dot products with the stored keys are multiplied by.
 template <class Real>
 GATHEROPS_DEVICE Real scale_of(const KernelArguments& a, const Work& work) {
-  return static_cast<Real>(a.scale) * a.k_scale.of<Real>(work.kv_head);
+  return static_cast<Real>(a.scale) * a.k_scale.of<Real>(work.kv_head, a.alarm);
 }
 
 /// Applies ALiBi and the mask. A key that is not the sequence's reads nothing, and its result is
@@ -314,7 +326,8 @@ GATHEROPS_DEVICE Real finish_row(const KernelArguments& a, const Work& work, con
   const Real denominator = row_sum * share + std::exp(sink - origin);
   if (writes_lse && a.lse.present())
     *a.lse.at<Real>(work.sample, row.token, row.head) = origin + std::log(denominator);
-  const Real scale = static_cast<Real>(a.dropout.keep_scale) * a.v_scale.of<Real>(work.kv_head);
+  const Real scale =
+      static_cast<Real>(a.dropout.keep_scale) * a.v_scale.of<Real>(work.kv_head, a.alarm);
   return denominator == 0 ? 0 : share / denominator * scale;
 }
 
@@ -329,7 +342,7 @@ GATHEROPS_DEVICE Real* part_of(const KernelArguments& a, const Work& work, const
 }
 
 /// With no sequence split.
-KernelArguments arguments_of(const Call& call);
+KernelArguments arguments_of(const Queue& queue, const Call& call);
 
 using LaunchBlocks = void(Queue& queue, const KernelArguments& arguments, const Config& config,
                           bool split);

@@ -1,11 +1,10 @@
 #include "cuda/for_each.h"
 #include "cuda/views.h"
 #include "ops/attention/cuda/choose.h"
+#include "ops/attention/cuda/slots.h"
 
 namespace gatherops::attend {
 namespace {
-
-using namespace cuda;  // NOLINT(google-build-using-namespace)
 
 struct Part {
   View<3> tokens;
@@ -16,11 +15,10 @@ struct Part {
 
 struct CacheWriteArguments {
   std::array<Part, 2> parts;
-  View<1> slots;
+  Slots slots;
   Index tokens;
   Index heads;
   Index page;
-  Index capacity;
 };
 
 /// A thread copies one pack of K and the same one of V. Only T's size matters.
@@ -32,7 +30,6 @@ __global__ void write_kernel(const __grid_constant__ CacheWriteArguments args) {
   const Index token = row / args.heads;
   const Index head = row - token * args.heads;
   if (token >= args.tokens) return;
-  const Index slot = args.slots.index(token);
   std::array<Words, 2> words{};
   GATHEROPS_UNROLL
   for (int i = 0; i < 2; ++i) {
@@ -41,7 +38,8 @@ __global__ void write_kernel(const __grid_constant__ CacheWriteArguments args) {
     words[i] = load_pack<kAligned>(part.tokens.at<const T>(token, head, channel),
                                    part.tokens.step(), part.channels - channel);
   }
-  if (slot < 0 || slot >= args.capacity) return;
+  const Index slot = args.slots.of(token, head * packs + channel / kPack<T>, args.heads * packs);
+  if (slot < 0) return;
   const Index block = slot / args.page;
   GATHEROPS_UNROLL
   for (int i = 0; i < 2; ++i) {
@@ -52,11 +50,11 @@ __global__ void write_kernel(const __grid_constant__ CacheWriteArguments args) {
   }
 }
 
-void launch_parts(const Queue& queue, const CacheWriteCall& call, const std::array<Part, 2>& parts,
+void launch_parts(Queue& queue, const CacheWriteCall& call, const std::array<Part, 2>& parts,
                   bool aligned) {
   const Dims& cache = call.caches[0].shape();
-  const CacheWriteArguments args{parts,    call.slots, call.slots.shape()[0],
-                                 cache[2], cache[1],   cache[0] * cache[1]};
+  const CacheWriteArguments args{parts, Slots(queue, call), call.slots.shape()[0], cache[2],
+                                 cache[1]};
   with_element_type(parts[0].cache.dtype, [&]<class T>(T) {
     using Bits = std::conditional_t<sizeof(T) == 2, Half, T>;
     queue.launch(aligned ? write_kernel<Bits, sizeof(T) != 8> : write_kernel<Bits, false>,

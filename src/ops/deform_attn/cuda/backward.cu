@@ -55,7 +55,7 @@ struct Backward {
 
 template <class Real>
 struct SharedBackward {
-  /// For each corner, its value times the incoming gradient, summed over the channels.
+  /// Each point's bilinear coefficients times the incoming gradient, summed over the channels.
   std::array<Corners<Real>, SharedSamples<Real>::kSlots> dots;
   SharedSamples<Real> samples;
 };
@@ -82,12 +82,7 @@ GATHEROPS_DEVICE void gather_dots(const Backward& args, const Place& place, int 
       }
       std::array<Corners<Sum<T>>, kAtOnce> dots{};
       GATHEROPS_UNROLL
-      for (int k = 0; k < kAtOnce * kCorners; ++k) {
-        const Values<T> values = unpack<T>(packs[k / kCorners][k % kCorners]);
-        GATHEROPS_UNROLL
-        for (int c = 0; c < kPack<T>; ++c)
-          dots[k / kCorners].at[k % kCorners] += incoming[c] * values[c];
-      }
+      for (int j = 0; j < kAtOnce; ++j) add_coefficient_dots<T>(packs[j], incoming, dots[j].at);
       for (int step = 1; step < s.lanes(); step *= 2) {
         GATHEROPS_UNROLL
         for (int k = 0; k < kAtOnce * kCorners; ++k) {
@@ -116,16 +111,14 @@ GATHEROPS_DEVICE void write_point(const Backward& args, const Place& place, int 
   Real by_weight = sample.broken ? kNaN<Real> : 0;
   Real by_x = by_weight;
   Real by_y = by_weight;
-  bool reads = sample.broken;
-  GATHEROPS_UNROLL
-  for (int corner = 0; corner < kCorners; ++corner) {
-    if (sample.pixels[corner] < 0) continue;
-    reads = true;
-    const Real dot = args.sampling.channels > 0 ? dots.at[corner] : 0;
-    by_weight += sample.share_x(corner) * sample.share_y(corner) * dot;
-    if (args.sampling.discrete) continue;
-    by_x += sample.weight * sample.share_y(corner) * (corner % 2 == 0 ? -dot : dot);
-    by_y += sample.weight * sample.share_x(corner) * (corner / 2 == 0 ? -dot : dot);
+  const bool touches_map =
+      (sample.pixels[0] & sample.pixels[1] & sample.pixels[2] & sample.pixels[3]) >= 0;
+  const bool reads = touches_map || sample.broken;
+  if (touches_map && args.sampling.channels > 0) {
+    const Surface<Real> surface = surface_at(dots.at, sample.x, sample.y);
+    by_weight = args.sampling.discrete ? dots.at[0] : surface.value;
+    by_x = args.sampling.discrete ? 0 : sample.weight * surface.x_slope;
+    by_y = args.sampling.discrete ? 0 : sample.weight * surface.y_slope;
   }
   const LevelEntry& level = levels[sample.level];
   if (args.sampling.fused()) {
@@ -340,6 +333,11 @@ void run(Queue& queue, const BackwardCall& call, const Config& config, bool fixe
 }
 
 }  // namespace
+
+void sum_reference_gradients(Queue& queue, const BackwardCall& call, float* shares) {
+  finish_fused_gradients<float>(queue, Sampling(queue, call, general_backward_config(call)),
+                                {.by_reference = shares}, call);
+}
 
 void deform_backward_atomic(Queue& queue, const BackwardCall& call, const Config& config) {
   with_element_type(call.value.dtype(), [&]<class T>(T) { run<T>(queue, call, config, false); });

@@ -17,6 +17,41 @@ GATHEROPS_DEVICE T* row_at(T* rows, int index) {
   return rows + Index{index} * kChannels;
 }
 
+/// One or two numbers as they were loaded: of float32, or of the value's 16-bit T. They are
+/// widened only where they are used, so that nothing waits for the load before then.
+template <class T, int kCount>
+struct Loaded {
+  GATHEROPS_DEVICE void load(const void* data, DType dtype, unsigned index) {
+    if (is_narrow(dtype)) {
+      using Bits = std::conditional_t<kCount == 1, std::uint16_t, std::uint32_t>;
+      words.at[0] = load_once(static_cast<const Bits*>(data) + index);
+    } else {
+      words = load_once(static_cast<const decltype(words)*>(data) + index);
+    }
+  }
+
+  [[nodiscard]] GATHEROPS_DEVICE float get(DType dtype, int i = 0) const {
+    if constexpr (sizeof(T) == 2) {
+      if (is_narrow(dtype)) return widen(T{static_cast<std::uint16_t>(words.at[0] >> 16 * i)});
+    }
+    return bits_as<float>(words.at[i]);
+  }
+
+  GATHEROPS_DEVICE static void store(void* data, DType dtype, unsigned index, const float* from) {
+    if (is_narrow(dtype)) {
+      store_narrowed<T, kCount>(row_at<kCount>(static_cast<T*>(data), index), from);
+    } else {
+      store_narrowed<float, kCount>(row_at<kCount>(static_cast<float*>(data), index), from);
+    }
+  }
+
+  GATHEROPS_DEVICE static bool is_narrow(DType dtype) {
+    return sizeof(T) == 2 && dtype != DType::kFloat32;
+  }
+
+  Vector<std::uint32_t, kCount> words{};
+};
+
 struct Spot {
   int column;
   int row;
@@ -47,12 +82,14 @@ GATHEROPS_DEVICE Along cell_along(float location, float size) {
   return {cell - back, towards + back};
 }
 
-/// For a point that lies `moved` pixels from a reference point.
-GATHEROPS_DEVICE Along cell_along(float reference, float size, float moved) {
-  const float cell = std::floor(std::fma(reference, size, moved + 0.5F));
-  const float towards = std::fma(reference, size, 0.5F - cell) + moved;
+/// For a point that lies `offset * scale` pixels from a reference point. Whole pixels are taken out
+/// of both terms first, so that a far point keeps the bits of its fraction.
+GATHEROPS_DEVICE Along cell_along(float reference, float size, float offset, float scale) {
+  const float cell = std::floor(std::fma(reference, size, 0.5F));
+  const float moved = std::floor(offset * scale);
+  const float towards = std::fma(reference, size, 0.5F - cell) + std::fma(offset, scale, -moved);
   const float further = std::floor(towards);
-  return {cell + further, towards - further};
+  return {cell + moved + further, towards - further};
 }
 
 GATHEROPS_DEVICE Spot spot_of(Along x, Along y, const Level& level) {

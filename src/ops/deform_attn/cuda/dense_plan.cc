@@ -14,12 +14,14 @@ namespace {
 constexpr Index kMaxIndex = Index{1} << 30;
 constexpr Index kMaxSide = (Index{1} << 15) - 1;  // A cell's row and column share an int.
 
+constexpr Index kMaxUnseenPixels = Index{1} << 22;  // Then float32 holds any side's half pixels.
+
 // Only a card can settle these three.
 constexpr int kMostQueriesInBlock = 2048;
 constexpr Index kPointsInTile = 2048;  // If they are spread evenly.
 constexpr Index kWorkInStrip = 2000;   // Pixels and points together.
 
-bool is_packed(const TensorView& view) {
+bool is_contiguous(const TensorView& view) {
   bool packed = reinterpret_cast<std::uintptr_t>(view.data()) % 16 == 0;
   const Dims strides = contiguous_strides(view.shape());
   for (int axis = 0; axis < view.rank(); ++axis) {
@@ -30,12 +32,12 @@ bool is_packed(const TensorView& view) {
 
 bool has_dense_tensors(const Call& call) {
   const DType dtype = call.value.dtype();
-  const DType of_points = call.references ? dtype : DType::kFloat32;
-  return (dtype == DType::kFloat32 || is_half(dtype)) && call.locations.dtype() == of_points &&
-         call.weights.dtype() == of_points && is_packed(call.value) && is_packed(call.locations) &&
-         is_packed(call.weights) &&
-         (!call.references ||
-          (call.references->dtype() == DType::kFloat32 && is_packed(*call.references)));
+  const auto is_dense = [&](const TensorView& view) {
+    return (view.dtype() == dtype || view.dtype() == DType::kFloat32) && is_contiguous(view);
+  };
+  return (dtype == DType::kFloat32 || is_half(dtype)) && is_dense(call.value) &&
+         is_dense(call.locations) && is_dense(call.weights) &&
+         (!call.references || is_dense(*call.references));
 }
 
 bool has_dense_sizes(const Call& call) {
@@ -53,18 +55,27 @@ Index side_of(const Call& call, Index level, int axis) {
                     level * call.shapes.strides()[0] + axis * call.shapes.strides()[1]);
 }
 
-/// Whether the host knows that the levels follow each other, and that each has pixels and points.
-bool has_dense_levels(const Call& call) {
+bool has_host_levels(const Call& call) {
   const auto on_host = [](const TensorView& table) {
     return table.device().type == DeviceType::kCpu;
   };
-  if (!on_host(call.shapes) || (call.starts && !on_host(*call.starts))) return false;
+  return on_host(call.shapes) && (!call.starts || on_host(*call.starts));
+}
+
+/// Whether each level has points; and if the host can tell, pixels that follow the last level's.
+bool has_dense_levels(const Call& call) {
+  if (call.point_ends[0] == 0 ||
+      std::ranges::adjacent_find(call.point_ends) != call.point_ends.end())
+    return false;
+  if (!has_host_levels(call)) {
+    const bool both_on_device = !call.starts || call.starts->device() == call.shapes.device();
+    return both_on_device && call.value.shape()[1] <= kMaxUnseenPixels;
+  }
   Index pixels = 0;
   for (Index level = 0; level < std::ssize(call.point_ends); ++level) {
     const Index height = side_of(call, level, 0);
     const Index width = side_of(call, level, 1);
     if (std::min(height, width) < 1 || std::max(height, width) > kMaxSide ||
-        call.point_ends[level] == (level > 0 ? call.point_ends[level - 1] : 0) ||
         (call.starts && load_index(*call.starts, level * call.starts->strides()[0]) != pixels)) {
       return false;
     }
@@ -79,6 +90,9 @@ Problem inputs_of(const Call& call) {
             .locations = call.locations.data(),
             .weights = call.weights.data(),
             .dtype = call.value.dtype(),
+            .location_dtype = call.locations.dtype(),
+            .weight_dtype = call.weights.dtype(),
+            .has_host_levels = has_host_levels(call),
             .batch = static_cast<int>(value[0]),
             .pixels = static_cast<int>(value[1]),
             .queries = static_cast<int>(call.locations.shape()[1]),
@@ -88,16 +102,18 @@ Problem inputs_of(const Call& call) {
             .level_count = static_cast<int>(call.point_ends.size()),
             .box_scale = static_cast<float>(call.box_scale)};
   if (call.references) {
-    p.references = static_cast<const float*>(call.references->data());
+    p.references = call.references->data();
+    p.reference_dtype = call.references->dtype();
     p.reference_levels = static_cast<int>(call.references->shape()[2]);
     p.reference_size = static_cast<int>(call.references->shape()[3]);
   }
   for (int index = 0; index < p.level_count; ++index) {
+    p.levels[index + 1].first_point = static_cast<int>(call.point_ends[index]);
+    if (!p.has_host_levels) continue;
     Level& level = p.levels[index];
     level.height = static_cast<int>(side_of(call, index, 0));
     level.width = static_cast<int>(side_of(call, index, 1));
     p.levels[index + 1].first_pixel = level.first_pixel + level.height * level.width;
-    p.levels[index + 1].first_point = static_cast<int>(call.point_ends[index]);
   }
   return p;
 }
@@ -139,13 +155,13 @@ TiledLevel tiles_of(const Problem& p, int index) {
 
 }  // namespace
 
-bool covers(const ForwardCall& call) { return covers_inputs(call) && is_packed(call.output); }
+bool covers(const ForwardCall& call) { return covers_inputs(call) && is_contiguous(call.output); }
 
 bool covers(const BackwardCall& call) {
   const auto& [value, locations, weights] = call.gradients;
-  return covers_inputs(call) && !call.grad_references && is_packed(call.grad_output) &&
-         (!value || is_packed(*value)) && (!locations || is_packed(*locations)) &&
-         (!weights || is_packed(*weights));
+  return covers_inputs(call) && is_contiguous(call.grad_output) &&
+         (!value || is_contiguous(*value)) && (!locations || is_contiguous(*locations)) &&
+         (!weights || is_contiguous(*weights));
 }
 
 Problem problem_of(const ForwardCall& call) {
@@ -183,11 +199,12 @@ Config rows_config(const Problem& p, const cuda::Capabilities& card, bool backwa
   const QueryOrder order = p.queries == p.pixels      ? QueryOrder::kBands
                            : p.queries <= kMostSorted ? QueryOrder::kSorted
                                                       : QueryOrder::kGiven;
-  return as_config(backward ? kLargeBackwardBlock : kLargeBlock,
+  return as_config(backward ? large_backward_block(p.fused()) : kLargeBlock,
                    ceil_div(p.queries, waves * card.processors / lines), order);
 }
 
 bool fits_tiles(const Problem& p) {
+  if (!p.has_host_levels) return false;
   for (int index = 0; index < p.level_count; ++index) {
     const TiledLevel level = tiles_of(p, index);
     if (level.tiles > 1 << kTileBits || level.chunks > kSortThreads) return false;
@@ -196,6 +213,7 @@ bool fits_tiles(const Problem& p) {
 }
 
 bool fits_strips(const Problem& p) {
+  if (!p.has_host_levels) return false;
   for (int index = 0; index < p.level_count; ++index) {
     const bool two_rows_fit = 2 * (p.levels[index].width + 1) <= 1 << kStripBits;
     if (!two_rows_fit || p.queries * p.points_of(index) > kChunk) return false;

@@ -1,8 +1,8 @@
 #pragma once
 
 // Which calls the dense kernels take, and with what sizes: plain host code, for the chooser and the
-// launches. A dense call has contiguous tensors, 16 or 32 channels, level tables on the host, and
-// indices that fit in 32 bits.
+// launches. A dense call has contiguous tensors, 16 or 32 channels, and indices that fit in 32
+// bits. The strips and the tiles also need the level tables on the host, to size their grids.
 
 #include <array>
 #include <optional>
@@ -26,17 +26,22 @@ struct alignas(16) Level {
 };
 
 struct Problem {
-  std::array<Level, kMaxLevels + 1> levels{};  ///< The one past the last holds S and K.
-  const void* value = nullptr;                 ///< [B, S, M, D]
-  const void* locations = nullptr;    ///< [B, Q, M, K, 2] floats; or offsets, of value's type.
-  const void* weights = nullptr;      ///< [B, Q, M, K] floats; or logits, of value's type.
-  const float* references = nullptr;  ///< [B, Q, reference_levels, reference_size], if fused.
+  /// The one past the last holds S and K. With tables on the device, only `first_point` is set.
+  std::array<Level, kMaxLevels + 1> levels{};
+  const void* value = nullptr;       ///< [B, S, M, D]
+  const void* locations = nullptr;   ///< [B, Q, M, K, 2]; or offsets.
+  const void* weights = nullptr;     ///< [B, Q, M, K]; or logits.
+  const void* references = nullptr;  ///< [B, Q, reference_levels, reference_size], if fused.
   const void* grad_output = nullptr;
   void* output = nullptr;
   void* grad_value = nullptr;  ///< Null if it is not wanted, like the next two.
   void* grad_locations = nullptr;
   void* grad_weights = nullptr;
   DType dtype = DType::kFloat32;
+  DType location_dtype = DType::kFloat32;  ///< `dtype` or float32, like the next two.
+  DType weight_dtype = DType::kFloat32;
+  DType reference_dtype = DType::kFloat32;
+  bool has_host_levels = false;
   int batch = 0;
   int pixels = 0;
   int queries = 0;
@@ -65,8 +70,8 @@ Problem problem_of(const BackwardCall& call);
 
 constexpr int kSmallBlock = 256;
 constexpr int kLargeBlock = 1024;
-/// The backward pass needs 80 registers a thread.
-constexpr int kLargeBackwardBlock = 768;
+/// The backward pass needs 80 registers a thread, or about 100 if it is fused.
+constexpr int large_backward_block(bool fused) { return fused ? 512 : 768; }
 /// Queries whose keys fit in shared memory.
 constexpr int kMostSorted = 40000;
 

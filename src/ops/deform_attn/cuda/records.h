@@ -31,6 +31,26 @@ struct LevelPoint {
   }
 };
 
+/// Of a call that is not fused, whose points are float32 or T.
+template <class T>
+GATHEROPS_DEVICE void read_points(const Problem& p, int level,
+                                  const std::array<unsigned, kChunkItems>& at,
+                                  std::array<LevelPoint, kChunkItems>& own) {
+  std::array<Loaded<T, 2>, kChunkItems> xy;
+  std::array<Loaded<T, 1>, kChunkItems> weights;
+  GATHEROPS_UNROLL
+  for (int i = 0; i < kChunkItems; ++i) {
+    xy[i].load(p.locations, p.location_dtype, at[i]);
+    weights[i].load(p.weights, p.weight_dtype, at[i]);
+  }
+  GATHEROPS_UNROLL
+  for (int i = 0; i < kChunkItems; ++i) {
+    own[i].spot =
+        locate(xy[i].get(p.location_dtype, 0), xy[i].get(p.location_dtype, 1), p.levels[level]);
+    own[i].weight = weights[i].get(p.weight_dtype);
+  }
+}
+
 /// This thread's share of a chunk of one level's points, for one head. `located` has those of a
 /// fused call.
 GATHEROPS_DEVICE std::array<LevelPoint, kChunkItems> read_chunk(const Problem& p, bool fused,
@@ -55,16 +75,10 @@ GATHEROPS_DEVICE std::array<LevelPoint, kChunkItems> read_chunk(const Problem& p
       own[i].spot = {cell & 0xFFFF, cell >> 16, right, below, cell >= 0};
       own[i].weight = weight;
     }
+  } else if (p.dtype == DType::kBFloat16) {
+    read_points<BFloat16>(p, level, at, own);
   } else {
-    std::array<Vector<float, 2>, kChunkItems> xy;
-    GATHEROPS_UNROLL
-    for (int i = 0; i < kChunkItems; ++i) {
-      xy[i] = load_once(static_cast<const Vector<float, 2>*>(p.locations) + at[i]);
-      own[i].weight = load_once(static_cast<const float*>(p.weights) + at[i]);
-    }
-    GATHEROPS_UNROLL
-    for (int i = 0; i < kChunkItems; ++i)
-      own[i].spot = locate(xy[i].at[0], xy[i].at[1], p.levels[level]);
+    read_points<Half>(p, level, at, own);
   }
   GATHEROPS_UNROLL
   for (LevelPoint& point : own) point.spot.inside &= point.query < p.queries;

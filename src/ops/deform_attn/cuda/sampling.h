@@ -8,7 +8,9 @@
 
 #include "core/views.h"
 #include "cuda/table.h"
+#include "ops/deform_attn/cuda/bilinear.h"
 #include "ops/deform_attn/cuda/choose.h"
+#include "ops/deform_attn/cuda/level_table.h"
 
 namespace gatherops::deform {
 
@@ -62,7 +64,8 @@ struct Sampling {
         points(static_cast<int>(call.points())),
         lane_bits(std::countr_zero(static_cast<unsigned>(config["lanes"]))),
         reference_size(call.references ? static_cast<int>(call.references->shape()[3]) : 0),
-        discrete(call.mode == SamplingMode::kDiscrete) {}
+        discrete(call.mode == SamplingMode::kDiscrete),
+        alarm(queue.alarm()) {}
 
   [[nodiscard]] constexpr int lanes() const { return 1 << lane_bits; }
   [[nodiscard]] constexpr bool fused() const { return reference_size > 0; }
@@ -86,6 +89,7 @@ struct Sampling {
   int lane_bits;
   int reference_size;  ///< 2 or 4, or 0 if the call is not fused.
   bool discrete;
+  Alarm alarm;
 };
 
 /// The calling lane's place. Lanes past the last row still take part in the warp's operations.
@@ -118,21 +122,21 @@ struct alignas(16) LevelEntry {
   int point_end;
 };
 
-/// One point. A corner outside the map has pixel -1.
+/// One point, with its nearest corner first. A corner outside the map has pixel -1.
 template <class Real>
 struct Sample {
   std::array<int, kCorners> pixels{-1, -1, -1, -1};
-  Real right = 0;  ///< How far the point lies towards its second column and row.
-  Real below = 0;
+  FromNearest<Real> x{0};
+  FromNearest<Real> y{0};
   Real weight = 0;
   int level = 0;
   bool broken = false;  ///< Its level is, so its results are NaN.
 
   [[nodiscard]] GATHEROPS_DEVICE Real share_x(int corner) const {
-    return corner % 2 == 0 ? 1 - right : right;
+    return corner % 2 == 0 ? 1 - x.distance : x.distance;
   }
   [[nodiscard]] GATHEROPS_DEVICE Real share_y(int corner) const {
-    return corner / 2 == 0 ? 1 - below : below;
+    return corner / 2 == 0 ? 1 - y.distance : y.distance;
   }
 };
 
@@ -164,25 +168,12 @@ struct SharedSamples {
 /// Ends with a barrier.
 GATHEROPS_DEVICE void read_levels(const Sampling& s, LevelEntry* levels) {
   for (int level = thread_index(); level < s.levels; level += kThreads) {
-    // Capped, so that no product or sum overflows.
-    const auto side = [&](int of, int axis) {
-      const Index size = s.shapes.at(of, axis);
-      return size < 0 ? Index{-1} : std::min(size, s.pixels + 1);
-    };
-    const auto area = [&](int of) {
-      const Index height = side(of, 0);
-      const Index width = side(of, 1);
-      return height < 0 || width < 0 ? s.pixels + 1 : std::min(height * width, s.pixels + 1);
-    };
-    Index first = s.starts.present() ? s.starts.at(level) : 0;
-    for (int earlier = 0; earlier < level && !s.starts.present(); ++earlier) first += area(earlier);
-    const bool must_fill = !s.starts.present() && level == s.levels - 1;
-    const Index room = s.pixels - area(level);
-    const bool fits = first >= 0 && (must_fill ? first == room : first <= room);
-    levels[level] = {.height = fits ? static_cast<int>(side(level, 0)) : -1,
-                     .width = static_cast<int>(side(level, 1)),
-                     .first_pixel = static_cast<int>(first),
-                     .point_end = static_cast<int>(s.point_ends.at(level))};
+    const auto [height, width, first_pixel] = read_level(
+        level, s.levels, s.pixels, s.starts.present(),
+        [&](int of, int axis) { return s.shapes.at(of, axis); },
+        [&](int of) { return s.starts.at(of); });
+    if (height < 0) s.alarm.raise(Rule::kLevels);
+    levels[level] = {height, width, first_pixel, static_cast<int>(s.point_ends.at(level))};
   }
   sync_block();
 }
@@ -290,12 +281,16 @@ GATHEROPS_DEVICE Sample<Real> locate(const Sampling& s, const Place& place,
   const double scaled_x = in_pixels(s, place, levels, point.level, 0, point.x);
   const double scaled_y = in_pixels(s, place, levels, point.level, 1, point.y);
   // first_pixel puts a NaN, which a reference point may bring, outside the map.
-  const int column = first_pixel(scaled_x, level.width, s.discrete, sample.right);
-  const int row = first_pixel(scaled_y, level.height, s.discrete, sample.below);
+  Real right = 0;
+  Real below = 0;
+  const int column = first_pixel(scaled_x, level.width, s.discrete, right);
+  const int row = first_pixel(scaled_y, level.height, s.discrete, below);
+  sample.x = FromNearest(right);
+  sample.y = FromNearest(below);
   GATHEROPS_UNROLL
   for (int corner = 0; corner < kCorners; ++corner) {
-    const int x = column + corner % 2;
-    const int y = row + corner / 2;
+    const int x = column + sample.x.side(corner % 2);
+    const int y = row + sample.y.side(corner / 2);
     if (x >= 0 && x < level.width && y >= 0 && y < level.height && (corner == 0 || !s.discrete)) {
       sample.pixels[corner] = level.first_pixel + y * level.width + x;
     }

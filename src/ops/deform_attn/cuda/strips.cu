@@ -102,9 +102,9 @@ GATHEROPS_DEVICE void sum_strip(const StripArguments& args, int block) {
   }
 }
 
-/// With room for a third block, float32 spills.
+/// With room for a third block, rows of 64 bytes or more spill.
 template <class R>
-__global__ void __launch_bounds__(kSortThreads, sizeof(typename R::T) == 2 ? 3 : 2)
+__global__ void __launch_bounds__(kSortThreads, sizeof(typename R::T) * R::kChannels == 32 ? 3 : 2)
     strips_kernel(const __grid_constant__ StripArguments args) {
   if (block_index() < args.strip_blocks) {
     sum_strip<typename R::T, R::kChannels>(args, block_index());
@@ -123,11 +123,12 @@ Index strip_bytes(const Problem& p, const StripPlan& plan) {
   return most;
 }
 
-void run_strips(Queue& queue, const Problem& p, const Config& config) {
+void run_strips(Queue& queue, const BackwardCall& call, const Config& config) {
+  const Problem p = problem_of(call);
   static_assert(kSmallBlock == kSortThreads);
   // A fused call takes two launches, as the strips need its softmax.
   const Located* const located =
-      p.fused() ? gather_point_gradients(queue, p, config, true) : nullptr;
+      p.fused() ? gather_point_gradients(queue, call, config, true) : nullptr;
   const bool gathers = !p.fused() && (p.grad_locations != nullptr || p.grad_weights != nullptr);
   const StripPlan plan = plan_strips(p);
   const int strips = plan[p.level_count].first_strip;
@@ -150,7 +151,7 @@ void run_strips(Queue& queue, const Problem& p, const Config& config) {
 }  // namespace dense
 
 void deform_backward_strips(cuda::Queue& queue, const BackwardCall& call, const Config& config) {
-  dense::run_strips(queue, dense::problem_of(call), config);
+  dense::run_strips(queue, call, config);
 }
 
 }  // namespace gatherops::deform

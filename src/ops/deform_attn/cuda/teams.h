@@ -3,7 +3,7 @@
 // How the lanes of the dense gathers share rows, and what they do with a row's corners. A row is
 // one head of one query.
 
-#include "cuda/tensor_cores.h"
+#include "ops/deform_attn/cuda/bilinear.h"
 #include "ops/deform_attn/cuda/cells.h"
 
 namespace gatherops::deform::dense {
@@ -17,7 +17,6 @@ using Factors = Vector<float, kCorners>;
 template <class Element, int kRowChannels, int kRowParts, bool kFusedCall>
 struct Teams {
   using T = Element;
-  using Input = std::conditional_t<kFusedCall, T, float>;
   static constexpr int kChannels = kRowChannels;
   static constexpr int kParts = kRowParts;
   static constexpr bool kFused = kFusedCall;
@@ -120,44 +119,20 @@ GATHEROPS_DEVICE void store_row(T* output, int row, Values<T>& sums) {
   if (row >= 0) store_narrowed<T, kKept>(row_at<R::kChannels>(output + channel, row), sums.data());
 }
 
-/// The incoming gradient times each corner of point `lane % kPoints`, summed over kPoints lanes.
+/// The incoming gradient times the bilinear coefficients of point `lane % kPoints`, summed over
+/// kPoints lanes.
 template <class R, int kPoints, class T>
 GATHEROPS_DEVICE std::array<float, kCorners> partial_dots(const T* value, const Pixels* points,
                                                           const Words& incoming) {
-  constexpr bool kTensorCores = sizeof(T) == 2 && R::kLanes == 4 && R::kParts == 4;
   std::array<std::array<float, kCorners>, kPoints> dots{};
   gather<R, kPoints>(value, points, [&](int j, const std::array<Words, kCorners>& corners) {
-    GATHEROPS_UNROLL
-    for (int c = 0; c < kCorners; ++c) {
-      if constexpr (kTensorCores) {
-        // The warp has two rows. A group's corner is two rows of A, of even and of odd words, and
-        // the group gives B one such half of its incoming gradient. Even lanes then find one half
-        // of their group's dot product, and odd lanes the other.
-        const bool even_part = R::part() % 2 == 0;
-        const bool even_row = R::team() % 2 == 0;
-        std::array<float, 4> halves{};
-        mma<T>(halves, corners[c], even_part ? incoming[0] : incoming[1],
-               even_part ? incoming[2] : incoming[3]);
-        dots[j][c] = R::lane() % 2 == 0 ? (even_row ? halves[0] : halves[1])
-                                        : (even_row ? halves[2] : halves[3]);
-      } else {
-        const Values<T> values = unpack<T>(corners[c]);
-        const Values<T> gradients = unpack<T>(incoming);
-        GATHEROPS_UNROLL
-        for (int e = 0; e < kPack<T>; ++e) dots[j][c] += gradients[e] * values[e];
-      }
-    }
+    add_coefficient_dots<T>(corners, unpack<T>(incoming), dots[j]);
     // Points are folded together as soon as they are there, which saves registers.
     GATHEROPS_UNROLL
     for (int step = 1; step < kPoints; step *= 2) {
       if ((j + 1) % (2 * step) != 0) continue;
       GATHEROPS_UNROLL
-      for (int c = 0; c < kCorners; ++c) {
-        const float low = dots[j - step][c];
-        const float high = dots[j][c];
-        dots[j][c] =
-            kTensorCores && step == 2 ? (R::lane() < 2 ? low : high) : fold(low, high, step);
-      }
+      for (int c = 0; c < kCorners; ++c) dots[j][c] = fold(dots[j - step][c], dots[j][c], step);
     }
   });
   return dots.back();
@@ -165,8 +140,8 @@ GATHEROPS_DEVICE std::array<float, kCorners> partial_dots(const T* value, const 
 
 /// The same for this lane's own point, summed over all channels.
 template <class R, class T>
-GATHEROPS_DEVICE std::array<float, kCorners> corner_dots(const T* value, const Pixels* points,
-                                                         const Words& incoming) {
+GATHEROPS_DEVICE std::array<float, kCorners> coefficient_dots(const T* value, const Pixels* points,
+                                                              const Words& incoming) {
   if constexpr (R::kLanes <= 4 || R::kFused) {
     return partial_dots<R, R::kLanes>(value, points, incoming);
   } else {

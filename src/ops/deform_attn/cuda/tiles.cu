@@ -351,7 +351,8 @@ __global__ void __launch_bounds__(kSortThreads, 4)
   }
 }
 
-void run_tiles(Queue& queue, const Problem& p, const Config& config) {
+void run_tiles(Queue& queue, const BackwardCall& call, const Config& config) {
+  const Problem p = problem_of(call);
   const TilePlan plan = plan_tiles(p);
   const TiledLevel& totals = plan[p.level_count];
   const int most_chunks = std::ranges::max(plan, {}, &TiledLevel::chunks).chunks;
@@ -361,7 +362,7 @@ void run_tiles(Queue& queue, const Problem& p, const Config& config) {
       .p = p,
       .plan = plan,
       .totals = totals,
-      .located = gather_point_gradients(queue, p, config, true),
+      .located = gather_point_gradients(queue, call, config, true),
       .heads = p.heads,
       .levels = p.level_count,
       .most_chunks = most_chunks,
@@ -388,7 +389,7 @@ void run_tiles(Queue& queue, const Problem& p, const Config& config) {
 }  // namespace dense
 
 void deform_backward_tiles(cuda::Queue& queue, const BackwardCall& call, const Config& config) {
-  dense::run_tiles(queue, dense::problem_of(call), config);
+  dense::run_tiles(queue, call, config);
 }
 
 }  // namespace gatherops::deform

@@ -36,6 +36,7 @@ struct Arguments {
   Index pairs;
   Index channels;
   RopeOptions options;
+  Alarm alarm;
 };
 
 /// Where a thread's two packs lie in a row, and how many of their elements exist.
@@ -168,6 +169,7 @@ __global__ void __launch_bounds__(kPlainThreads, 1)
     sin = angle_pairs<T, kAligned>(args, args.sin, offsets[kSin] + args.sin.offset(position),
                                    first_pair, span);
   } else {
+    args.alarm.raise(Rule::kPosition);
     GATHEROPS_UNROLL
     for (int i = 0; i < kPack<T>; ++i) cos.x[i] = cos.y[i] = kNaN<Sum<T>>;
   }
@@ -221,7 +223,8 @@ void rope_cuda(Queue& queue, const Call& call, const Config& config) {
       .token_groups = token_groups,
       .pairs = pairs,
       .channels = q.input.shape()[q.input.rank() - 1],
-      .options = options};
+      .options = options,
+      .alarm = queue.alarm()};
   const bool aligned = config["aligned"] != 0;
   with_element_type(q.input.dtype(), [&]<class T>(T) {
     queue.launch(aligned ? rotate_kernel<T, sizeof(T) != 8> : rotate_kernel<T, false>,

@@ -80,7 +80,7 @@ void conv(const Context& context, const TensorView& features, const TensorView& 
   if (output.empty()) return;
   const bool depthwise = is_depthwise(features, weight, options.groups);
   for (Group own{0, depthwise ? 1 : options.groups}; own.number < own.count; ++own.number) {
-    const ConvCall call{pairs_towards(data, data.outputs),
+    const ConvCall call{pairs_towards(check, data, data.outputs),
                         own(features),
                         own(weight),
                         own(options.bias),
@@ -119,12 +119,12 @@ void conv_backward(const Context& context, const TensorView& features, const Ten
     std::optional<BiasGradientCall> for_bias;
     if (wanted.features) {
       for_features = {
-          pairs_towards(data, data.inputs), own(grad_output),
+          pairs_towards(check, data, data.inputs), own(grad_output),
           depthwise ? weight : transposed(own(weight), weight.rank() - 2, weight.rank() - 1),
           std::nullopt, own(*wanted.features)};
     }
     if (wanted.weight) {
-      for_weight = {pairs_towards(data, data.outputs), own(features), own(grad_output),
+      for_weight = {pairs_towards(check, data, data.outputs), own(features), own(grad_output),
                     own(*wanted.weight)};
     }
     if (wanted.bias && own.number == 0) for_bias = {grad_output, *wanted.bias};

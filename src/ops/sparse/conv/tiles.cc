@@ -12,7 +12,7 @@ std::optional<Tensor> tiles_of(const Context& context, const KernelMap& map, boo
   Checker check("KernelMap.tiled");
   const MapData& data = check_map(check, context, map);
   const Side& side = of_outputs ? data.outputs : data.inputs;
-  const Pairs pairs = pairs_towards(data, side);
+  const Pairs pairs = pairs_towards(check, data, side);
   if (side.tiles || !check.on_gpu() || !can_be_tiled(pairs)) return side.tiles;
   return Dispatcher(check, context).run(kCudaTiles, {pairs, data.kernel_size});
 }

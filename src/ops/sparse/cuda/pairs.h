@@ -1,7 +1,8 @@
 #pragma once
 
 // Reads a map in a kernel. A map that has been in a caller's hands is not checked beforehand, as
-// that would mean a wait, so an index that is out of range reads as "none" here.
+// that would mean a wait, so an index that is out of range reads as "none" here, and
+// raises the alarm.
 
 #include "cuda/views.h"
 #include "ops/sparse/map_data.h"
@@ -28,8 +29,9 @@ GATHEROPS_DEVICE Index first_at_least(const T* values, Range range, Index wanted
 
 GATHEROPS_DEVICE Range pairs_of_tap(const Pairs& pairs, Index tap) {
   const Range range{pairs.tap_starts[tap], pairs.tap_starts[tap + 1]};
-  return range.begin >= 0 && range.begin <= range.end && range.end <= pairs.count ? range
-                                                                                  : Range{0, 0};
+  if (range.begin >= 0 && range.begin <= range.end && range.end <= pairs.count) return range;
+  pairs.alarm.raise(Rule::kKernelMap);
+  return {0, 0};
 }
 
 /// A tap's first pair whose target lies at `position` or later.
@@ -37,17 +39,25 @@ GATHEROPS_DEVICE Index first_pair_from(const Pairs& pairs, Index tap, Index posi
   return first_at_least(pairs.targets, pairs_of_tap(pairs, tap), position);
 }
 
-GATHEROPS_DEVICE Row row_at(const Row* order, Index rows, Index position) {
+GATHEROPS_DEVICE Row row_at(const Pairs& pairs, const Row* order, Index rows, Index position) {
   const Row row = position >= 0 && position < rows ? order[position] : kNoRow;
-  return row >= 0 && row < rows ? row : kNoRow;
+  if (row >= 0 && row < rows) return row;
+  pairs.alarm.raise(Rule::kKernelMap);
+  return kNoRow;
 }
 
 GATHEROPS_DEVICE Row source_row_of(const Pairs& pairs, Index pair) {
-  return row_at(pairs.source_rows, pairs.num_sources, pairs.sources[pair]);
+  return row_at(pairs, pairs.source_rows, pairs.num_sources, pairs.sources[pair]);
 }
 
+GATHEROPS_DEVICE Row target_row_of(const Pairs& pairs, Index pair) {
+  return row_at(pairs, pairs.target_rows, pairs.num_targets, pairs.targets[pair]);
+}
+
+/// A position outside the map, such as a tile's padding, has none.
 GATHEROPS_DEVICE Row target_row_at(const Pairs& pairs, Index position) {
-  return row_at(pairs.target_rows, pairs.num_targets, position);
+  if (position < 0 || position >= pairs.num_targets) return kNoRow;
+  return row_at(pairs, pairs.target_rows, pairs.num_targets, position);
 }
 
 /// Calls `body(tap, source position, row, repeated)` for each pair that leads to a position, in

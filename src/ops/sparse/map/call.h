@@ -108,7 +108,14 @@ struct MapCall {
   const MapProblem& problem;
   TensorView coords;
   std::function<void(const Box&)> check_box;
+  bool is_sorted = false;  ///< As `map_of_sorted_sites` promises.
 };
+
+/// kernel_map, for coordinates that are a map's outputs: distinct, ascending and inside the grid.
+/// On a GPU a submanifold map then need not wait. Its lists have room for every row and tap, and a
+/// broken promise raises the alarm.
+KernelMap map_of_sorted_sites(const Context& context, const TensorView& coords,
+                              const Dims& spatial_shape, const KernelMapOptions& options);
 
 /// A map onto given outputs.
 struct OntoProblem : MapProblem {

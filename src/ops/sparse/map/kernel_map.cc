@@ -147,11 +147,13 @@ Tensor room_for(const Checker& check, const Context& context, Dispatcher& dispat
 }
 
 FoundPairs find_reached(const Checker& check, const Context& context, Dispatcher& dispatcher,
-                        MapProblem problem, const TensorView& coords) {
+                        MapProblem problem, const TensorView& coords, bool is_sorted) {
   const auto check_box = [&](const Box& box) {
     problem.layout = checked_layout(check, context, problem, box);
   };
-  if (check.on_gpu()) return dispatcher.run(kCudaMap, {problem, coords, check_box});
+  if (check.on_gpu())
+    return dispatcher.run(kCudaMap,
+                          {problem, coords, check_box, is_sorted && !check.reads_indices(context)});
   if (problem.rows() > 0) check_box(copy_and_measure(context, coords, problem.coords));
   return dispatcher.run(kCpuMap, problem);
 }
@@ -176,10 +178,8 @@ FoundPairs find_onto(const Checker& check, const Context& context, Dispatcher& d
   return dispatcher.run(kCpuMapOnto, problem);
 }
 
-}  // namespace
-
-KernelMap kernel_map(const Context& context, const TensorView& coords, const Dims& spatial_shape,
-                     const KernelMapOptions& options) {
+KernelMap build_map(const Context& context, const TensorView& coords, const Dims& spatial_shape,
+                    const KernelMapOptions& options, bool is_sorted) {
   Checker check("kernel_map");
   const int columns = check_coords(check, coords, spatial_shape);
   if (options.out_coords) check_given_outputs(check, coords, *options.out_coords, options);
@@ -204,10 +204,10 @@ KernelMap kernel_map(const Context& context, const TensorView& coords, const Dim
                            .submanifold = options.submanifold,
                            .transposed = options.transposed,
                            .keep_repeats = options.keep_repeats};
-  const FoundPairs found = options.out_coords
-                               ? find_onto(check, context, dispatcher, problem, coords,
-                                           *options.out_coords, options.offsets)
-                               : find_reached(check, context, dispatcher, problem, coords);
+  const FoundPairs found =
+      options.out_coords ? find_onto(check, context, dispatcher, problem, coords,
+                                     *options.out_coords, options.offsets)
+                         : find_reached(check, context, dispatcher, problem, coords, is_sorted);
 
   Dims out_shape = spatial_shape;
   for (int axis = 0; axis < out_shape.size(); ++axis) out_shape[axis] = axes[axis + 1].out_size;
@@ -218,6 +218,18 @@ KernelMap kernel_map(const Context& context, const TensorView& coords, const Dim
                   spatial_shape},
        .outputs = {found.out_order.value_or(found.in_order), found.out_positions,
                    found.in_positions, found.out_coords.value_or(problem.coords), out_shape}});
+}
+
+}  // namespace
+
+KernelMap kernel_map(const Context& context, const TensorView& coords, const Dims& spatial_shape,
+                     const KernelMapOptions& options) {
+  return build_map(context, coords, spatial_shape, options, false);
+}
+
+KernelMap map_of_sorted_sites(const Context& context, const TensorView& coords,
+                              const Dims& spatial_shape, const KernelMapOptions& options) {
+  return build_map(context, coords, spatial_shape, options, true);
 }
 
 }  // namespace gatherops::sparse

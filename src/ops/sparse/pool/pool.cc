@@ -20,7 +20,7 @@ void pool(std::string_view op, bool maximum, const Context& context, const Tenso
   Dispatcher dispatcher(check, context);
 
   if (output.empty()) return;
-  const PoolCall call{pairs_towards(data, data.outputs), maximum, features, output};
+  const PoolCall call{pairs_towards(check, data, data.outputs), maximum, features, output};
   if (check.on_gpu()) return dispatcher.run(kCudaPool, call);
   dispatcher.run(kCpuPool, PoolProblem(call));
 }
@@ -45,8 +45,9 @@ void pool_backward(std::string_view op, const std::optional<TensorView>& max_of,
   Dispatcher dispatcher(check, context);
 
   if (grad_features.empty()) return;
-  const PoolGradientCall call{pairs_towards(data, data.outputs), pairs_towards(data, data.inputs),
-                              max_of, grad_output, grad_features};
+  const PoolGradientCall call{pairs_towards(check, data, data.outputs),
+                              pairs_towards(check, data, data.inputs), max_of, grad_output,
+                              grad_features};
   if (check.on_gpu()) return dispatcher.run(kCudaPoolGradient, call);
   dispatcher.run(kCpuPoolGradient, PoolGradientProblem(call));
 }

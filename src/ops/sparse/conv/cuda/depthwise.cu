@@ -83,7 +83,7 @@ void depthwise_gradient_cuda(Queue& queue, const WeightGradientCall& call,
     double total = 0;
     for (Index pair = first_pair_from(pairs, tap, i / count * kChunk); pair < end; ++pair) {
       const Row in = source_row_of(pairs, pair);
-      const Row out = target_row_at(pairs, pairs.targets[pair]);
+      const Row out = target_row_of(pairs, pair);
       if (in != kNoRow && out != kNoRow)
         total += features.get<double>(in, channel) * incoming.get<double>(out, channel);
     }

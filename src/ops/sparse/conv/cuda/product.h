@@ -96,7 +96,7 @@ struct Gathered {
     if (aligned) {
       start_copy(to, from, valid);
     } else {
-      store16(to, load_pack<false>(from, view.step(), valid ? columns - column : 0));
+      store16_shared(to, load_pack<false>(from, view.step(), valid ? columns - column : 0));
     }
   }
 

@@ -1,5 +1,5 @@
-// Lays a side of a map out in tiles, in four launches and with no wait. Rows are sorted by a class
-// of 11 bits that says where they have neighbours. The order changes no bit of any result.
+// Lays a side of a map out in tiles, in up to three launches and with no wait. Rows are sorted by a
+// class of 11 bits that says where they have neighbours. The order changes no bit of any result.
 
 #include "ops/sparse/tiles.h"
 
@@ -20,16 +20,15 @@ constexpr int kChunk = kBlock * kItems;
 constexpr int kSegmentChunks = 64;
 constexpr int kClassBits = 11;
 constexpr int kClasses = 1 << kClassBits;
-constexpr unsigned kCrowdedBit = kClasses;
 
 struct Work {
   Pairs pairs;
   std::array<int, kMaxAxes> kernel;
   int axes;
   int taps;
-  Row* table;  ///< [positions, taps]: source rows.
-  /// [positions]: the complement of each class, so that one fill prepares these and the table.
-  unsigned* classes;
+  int chunks;
+  Row* table;             ///< [positions, taps]: source rows.
+  std::uint8_t* crowded;  ///< [positions]: whether a row has several pairs through one tap.
   int* ranked;            ///< [positions]: the place in its chunk, above the bucket.
   std::uint16_t* starts;  ///< [chunks, kClasses + 1]: where each bucket begins in a chunk.
   Row* sorted;            ///< Positions.
@@ -58,19 +57,52 @@ GATHEROPS_DEVICE unsigned class_of_tap(const Work& w, int tap, int flat) {
 }
 
 struct TapTables {
-  std::array<int, kMaxTiledTaps> starts;
+  std::array<Range, kMaxTiledTaps> pairs;  ///< Those that lead to the block's positions.
   std::array<unsigned, kMaxTiledTaps> classes;
   std::array<unsigned, kMaxAxes> off_centre;  ///< The pairs that move along each axis.
 };
 
+/// Needs a barrier afterwards.
+GATHEROPS_DEVICE void find_pairs(const Work& w, Range positions, TapTables& shared) {
+  static_assert(2 * kMaxTiledTaps <= kBlock);
+  const int tap = thread_index() / 2;
+  if (tap >= w.taps) return;
+  const Range all = pairs_of_tap(w.pairs, tap);
+  // The outer blocks take what lies outside, so that it raises the alarm.
+  if (thread_index() % 2 == 0) {
+    shared.pairs[tap].begin =
+        positions.begin == 0 ? all.begin : first_at_least(w.pairs.targets, all, positions.begin);
+  } else {
+    shared.pairs[tap].end = positions.end == w.pairs.num_targets
+                                ? all.end
+                                : first_at_least(w.pairs.targets, all, positions.end);
+  }
+}
+
+/// Calls `body(tap, pair, position)` for the pairs that `find_pairs` found. Warps share the taps.
+template <class Body>
+GATHEROPS_DEVICE void for_each_found(const Work& w, Range positions, const TapTables& shared,
+                                     const Body& body) {
+  for (int tap = warp_index(); tap < w.taps; tap += kBlock / kWarp) {
+    for (Index pair = shared.pairs[tap].begin + lane_index(); pair < shared.pairs[tap].end;
+         pair += kWarp) {
+      const Row position = w.pairs.targets[pair];
+      if (position >= positions.begin && position < positions.end) {
+        body(tap, pair, position);
+      } else {
+        w.pairs.alarm.raise(Rule::kKernelMap);
+      }
+    }
+  }
+}
+
 /// Ends with a barrier. The flat axis is the one that fewest pairs move along: a scan's height.
-GATHEROPS_DEVICE void fill_tap_tables(const Work& w, TapTables& shared) {
+GATHEROPS_DEVICE void classify_taps(const Work& w, TapTables& shared) {
   const int tap = thread_index();
   if (tap < kMaxAxes) shared.off_centre[tap] = 0;
   sync_block();
   if (tap < w.taps) {
     const Range range = pairs_of_tap(w.pairs, tap);
-    shared.starts[tap] = static_cast<int>(range.begin);
     for (int axis = 0; axis < w.axes; ++axis) {
       if (side_of_centre(w, tap, axis) != 1)
         atomic_add<unsigned>(&shared.off_centre[axis], range.size());
@@ -85,48 +117,79 @@ GATHEROPS_DEVICE void fill_tap_tables(const Work& w, TapTables& shared) {
   sync_block();
 }
 
-__global__ void __launch_bounds__(kBlock) spread_pairs_kernel(const __grid_constant__ Work w) {
+/// Writes the table's rows for kBlock positions.
+GATHEROPS_DEVICE void spread_pairs(const Work& w, Index block) {
   auto& shared = *reinterpret_cast<TapTables*>(shared_memory());
-  fill_tap_tables(w, shared);
-  const Index end = std::min(Index{block_index() + 1} * kChunk, w.pairs.count);
-  for (Index pair = Index{block_index()} * kChunk + thread_index(); pair < end; pair += kBlock) {
-    const Row position = w.pairs.targets[pair];
-    if (position < 0 || position >= w.pairs.num_targets) continue;
-    const Index tap = first_at_least(shared.starts.data(), {1, w.taps}, pair + 1) - 1;
-    const bool crowded = pair > shared.starts[tap] && w.pairs.targets[pair - 1] == position;
-    if (!crowded) w.table[Index{position} * w.taps + tap] = source_row_of(w.pairs, pair);
-    atomic_and(w.classes + position, ~(shared.classes[tap] | (crowded ? kCrowdedBit : 0)));
-  }
+  const Range positions{block * kBlock, std::min((block + 1) * kBlock, w.pairs.num_targets)};
+  find_pairs(w, positions, shared);
+  for (Index i = positions.begin * w.taps + thread_index(); i < positions.end * w.taps; i += kBlock)
+    w.table[i] = kNoRow;
+  auto* const crowded = reinterpret_cast<int*>(&shared + 1);
+  crowded[thread_index()] = 0;
+  sync_block();
+  for_each_found(w, positions, shared, [&](int tap, Index pair, Row position) {
+    if (pair > shared.pairs[tap].begin && w.pairs.targets[pair - 1] == position) {
+      atomic_or(crowded + (position - positions.begin), 1);
+    } else {
+      w.table[Index{position} * w.taps + tap] = source_row_of(w.pairs, pair);
+    }
+  });
+  sync_block();
+  if (thread_index() < positions.size())
+    w.crowded[positions.begin + thread_index()] = crowded[thread_index()];
 }
 
 /// Gray order makes neighbouring classes differ in one bit. Those with most taps come first.
-GATHEROPS_DEVICE int bucket_of(unsigned complement) {
-  unsigned code = ~complement & (kClasses - 1);
+GATHEROPS_DEVICE int bucket_of(unsigned code) {
   GATHEROPS_UNROLL
   for (int shift = 1; shift < kClassBits; shift *= 2) code ^= code >> shift;
   return static_cast<int>((code & 511) | (0b01'00'10'11U >> (code >> 9) * 2 & 3) << 9);
 }
 
-__global__ void __launch_bounds__(kBlock) rank_kernel(const __grid_constant__ Work w) {
-  const BlockSort sort(shared_memory(), kClasses);
+/// The sort's memory follows.
+struct alignas(16) Ranking {
+  TapTables taps;
+  std::array<unsigned, kChunk> classes;
+};
+
+/// Sorts one chunk's positions by class.
+GATHEROPS_DEVICE void rank_chunk(const Work& w, Index chunk) {
+  auto& shared = *reinterpret_cast<Ranking*>(shared_memory());
+  const Range positions{chunk * kChunk, std::min((chunk + 1) * kChunk, w.pairs.num_targets)};
+  const BlockSort sort(&shared + 1, kClasses);
   sort.clear();
-  const int first = block_index() * kChunk + thread_index();
+  for (int i = thread_index(); i < kChunk; i += kBlock) shared.classes[i] = 0;
+  find_pairs(w, positions, shared.taps);
+  classify_taps(w, shared.taps);
+  for_each_found(w, positions, shared.taps, [&](int tap, Index /*pair*/, Row position) {
+    atomic_or(&shared.classes[position - positions.begin], shared.taps.classes[tap]);
+  });
+  sync_block();
+  const auto first = static_cast<int>(positions.begin + thread_index());
   std::array<int, kItems> buckets;
   GATHEROPS_UNROLL
   for (int i = 0; i < kItems; ++i) {
-    const int position = first + i * kBlock;
-    buckets[i] = position < w.pairs.num_targets ? bucket_of(w.classes[position]) : -1;
+    const bool exists = first + i * kBlock < positions.end;
+    buckets[i] = exists ? bucket_of(shared.classes[i * kBlock + thread_index()]) : -1;
   }
   std::array<int, kItems> places = buckets;
-  sync_block();
   sort.place<kClassBits>(places, kChunk);
   GATHEROPS_UNROLL
   for (int i = 0; i < kItems; ++i) {
-    if (buckets[i] >= 0) w.ranked[first + i * kBlock] = places[i] << kClassBits | buckets[i];
+    if (buckets[i] < 0) continue;
+    if (w.chunks == 1) w.sorted[places[i]] = first + i * kBlock;
+    w.ranked[first + i * kBlock] = places[i] << kClassBits | buckets[i];
   }
-  std::uint16_t* const starts = w.starts + Index{block_index()} * (kClasses + 1);
+  std::uint16_t* const starts = w.starts + chunk * (kClasses + 1);
   for (int bucket = thread_index(); bucket <= kClasses; bucket += kBlock)
     starts[bucket] = sort.start(bucket);
+}
+
+/// The two jobs are independent. The ranking blocks take longer, so they come first.
+__global__ void __launch_bounds__(kBlock, 2)
+    rank_and_spread_kernel(const __grid_constant__ Work w) {
+  if (block_index() < w.chunks) return rank_chunk(w, block_index());
+  spread_pairs(w, block_index() - w.chunks);
 }
 
 /// Before a row come the lower buckets of every chunk in its segment, and its own of earlier
@@ -161,7 +224,7 @@ __global__ void __launch_bounds__(kBlock) steps_kernel(const __grid_constant__ W
   const int lane = lane_index();
   const Index slot = tile * kTileRows + Index{warp_index()} * kEach + lane % kEach;
   const Row position = slot < w.pairs.num_targets ? w.sorted[slot] : kNoRow;
-  const bool crowded = position != kNoRow && (w.classes[position] & kCrowdedBit) == 0;
+  const bool crowded = position != kNoRow && w.crowded[position] != 0;
   if (lane < kEach)
     w.tiles.order[slot] = crowded ? -2 - position : target_row_at(w.pairs, position);
   if (thread_index() == 0) shared.crowded = 0;
@@ -202,22 +265,23 @@ void write_tiles(Queue& queue, const TileCall& call, Row* to) {
   const Pairs& pairs = call.pairs;
   const Index rows = pairs.num_targets;
   const Index chunks = ceil_div(rows, kChunk);
-  Row* const table = queue.scratch<Row>(rows * (pairs.taps + 1));
   Work w{.pairs = pairs,
          .kernel = {},
          .axes = call.kernel_size.size(),
          .taps = static_cast<int>(pairs.taps),
-         .table = table,
-         .classes = reinterpret_cast<unsigned*>(table + rows * pairs.taps),
+         .chunks = static_cast<int>(chunks),
+         .table = queue.scratch<Row>(rows * pairs.taps),
+         .crowded = queue.scratch<std::uint8_t>(rows),
          .ranked = queue.scratch<int>(rows),
          .starts = queue.scratch<std::uint16_t>(chunks * (kClasses + 1)),
          .sorted = queue.scratch<Row>(rows),
          .tiles = {to, rows, pairs.taps}};
   std::ranges::copy(call.kernel_size, w.kernel.begin());
-  fill(table, 0xFF, rows * (pairs.taps + 1) * sizeof(Row), queue.context().stream);
-  queue.launch(spread_pairs_kernel, {ceil_div(pairs.count, kChunk), kBlock, sizeof(TapTables)}, w);
-  queue.launch(rank_kernel, {chunks, kBlock, BlockSort::bytes(kClasses)}, w);
-  queue.launch(merge_chunks_kernel, threads_for(rows), w);
+  queue.launch(rank_and_spread_kernel,
+               {chunks + ceil_div(rows, kBlock), kBlock,
+                Index{sizeof(Ranking)} + BlockSort::bytes(kClasses)},
+               w);
+  if (chunks > 1) queue.launch(merge_chunks_kernel, threads_for(rows), w);
   queue.launch(steps_kernel, {ceil_div(rows, kTileRows), kBlock, sizeof(Transposed)}, w);
 }
 

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int start = 0; start < kPairsAtOnce; start += kThreads) {
       const int i = start + thread_index();
       shared.rows[i] = {i < count ? source_row_of(a.pairs, first + i) : kNoRow,
-                        i < count ? target_row_at(a.pairs, a.pairs.targets[first + i]) : kNoRow};
+                        i < count ? target_row_of(a.pairs, first + i) : kNoRow};
     }
     sync_block();
     const auto load = [&, next = 0](int stage) mutable {

@@ -203,7 +203,7 @@ const RowPair* rows_of_pairs(Queue& queue, const Pairs& pairs) {
   auto* const rows = queue.scratch<RowPair>(pairs.count);
   for_each(queue, pairs.count, [=] __device__(Index pair) {
     rows[pair] = {static_cast<unsigned>(source_row_of(pairs, pair)),
-                  static_cast<unsigned>(target_row_at(pairs, pairs.targets[pair]))};
+                  static_cast<unsigned>(target_row_of(pairs, pair))};
   });
   return rows;
 }

@@ -8,15 +8,19 @@
 
 namespace gatherops::sparse {
 
-/// It starts as bytes of kStart.
+/// The coordinates' bounding box. memset it to kStart; atomicMin grows it.
 struct Bounds {
-  static constexpr int kStart = 0x80;
+  using Bits = unsigned long long;  // It is the type that atomics take.
+  static constexpr int kStart = 0xFF;
+  static constexpr Bits kSignBit = Bits{1} << 63;
 
-  /// Of each column: the complement of its lowest value, and its highest. Both only grow.
-  std::array<std::array<long long, 2>, kMaxColumns> of_columns;
+  /// Of each column: its lowest value, and the complement of its highest, with the sign bits
+  /// flipped.
+  std::array<std::array<Bits, 2>, kMaxColumns> of_columns;
 
   [[nodiscard]] constexpr Extent extent(int column) const {
-    return {~of_columns[column][0], of_columns[column][1]};
+    return {static_cast<Index>(of_columns[column][0] ^ kSignBit),
+            ~static_cast<Index>(of_columns[column][1] ^ kSignBit)};
   }
   [[nodiscard]] constexpr Box box(int columns) const {
     Box box;
@@ -33,16 +37,17 @@ GATHEROPS_DEVICE void store_index(const View<2>& to, Index row, int column, Inde
   }
 }
 
-/// For whole warps of a grid that has a thread for each row.
-GATHEROPS_DEVICE void copy_and_measure(const View<2>& from, const View<2>& to, Index rows,
-                                       int columns, Bounds& bounds) {
-  const Index row = std::min(global_thread(), rows - 1);
+/// For whole warps, whose threads may have rows past the last.
+GATHEROPS_DEVICE void copy_and_measure(const View<2>& from, const View<2>& to, Index own_row,
+                                       Index rows, int columns, Bounds& bounds) {
+  const Index row = std::min(own_row, rows - 1);
   for (int column = 0; column < columns; ++column) {
     const long long value = from.index(row, column);
-    if (row == global_thread()) store_index(to, row, column, value);
+    if (row == own_row) store_index(to, row, column, value);
     const std::array<long long, 2> own{max_of_lanes(~value), max_of_lanes(value)};
     if (const int side = thread_index() % kWarp; side < 2) {
-      atomic_max(&bounds.of_columns[column][side], side == 0 ? own[0] : own[1]);
+      atomic_min(&bounds.of_columns[column][side],
+                 ~static_cast<Bounds::Bits>(side == 0 ? own[0] : own[1]) ^ Bounds::kSignBit);
     }
   }
 }

@@ -14,9 +14,10 @@ bool can_be_hashed(const MapCall& call, const Capabilities& /*card*/) {
   const MapProblem& problem = call.problem;
   double cells = 1;
   for (const Axis& axis : std::span(problem.axes).subspan(1, problem.columns - 1)) {
-    const Index padded = axis.in_size + 2 * axis.padding;
-    if (!axis.bounded || std::max({padded, axis.stride, axis.dilation, axis.reach()}) >= Index{1}
-                                                                                             << 30)
+    const Index cube = hashed_cube_side(problem.columns - 1);
+    const Index padded = axis.bounded ? axis.in_size + 2 * axis.padding : cube;
+    const Index widest = std::max({axis.stride, axis.dilation, axis.padding, axis.reach()});
+    if (padded >= Index{1} << 30 || widest >= (axis.bounded ? Index{1} << 30 : cube / 8))
       return false;
     cells *= static_cast<double>(padded);
   }

@@ -72,7 +72,7 @@ struct Builder {
 };
 
 __global__ void copy_and_measure_kernel(const __grid_constant__ Builder b) {
-  copy_and_measure(b.given, b.coords, b.rows, b.columns, b.survey->bounds);
+  copy_and_measure(b.given, b.coords, global_thread(), b.rows, b.columns, b.survey->bounds);
 }
 
 void sort_inputs(Queue& queue, Builder& builder) {
@@ -177,7 +177,7 @@ void write_coords(const Queue& queue, const Builder& b, const Key* outputs, cons
 
 /// Waits for the stream once.
 FoundPairs map_cuda(Queue& queue, const MapCall& call, const Config& /*config*/) {
-  const auto& [problem, coords, check_box] = call;
+  const auto& [problem, coords, check_box, is_sorted] = call;
   const Index rows = problem.rows();
   const Index taps = element_count(problem.kernel_size);
   Builder b{problem.axes,

@@ -1,6 +1,6 @@
 // Kernel maps from hash tables, with the same contents as the CPU's. Neighbours and outputs are
 // found first. After the one wait, the sorts then take only the bits that vary, and each output
-// once.
+// once. Inputs that come sorted, as one layer's outputs do to the next, are not sorted again.
 
 #include <bit>
 
@@ -16,7 +16,6 @@ namespace hashed {
 
 using Site = unsigned long long;  // A cell's place in its grid. It is the type that atomics take.
 constexpr Site kNoSite = ~Site{0};
-constexpr Index kMaxBatch = Index{1} << (kMaxKeyBits - kMaxHashedCellBits);
 constexpr int kItems = 8;
 constexpr int kChunk = kPlainThreads * kItems;
 
@@ -58,17 +57,27 @@ struct SpatialAxis {
   int dilation;
   Divisor kernel;
   Divisor stride;
+  int shift;    ///< Moves an unbounded grid's origin to the middle, by a multiple of the stride.
+  int margin;   ///< Keeps its inputs so far from the edges that no output is cut off.
   Index pitch;  ///< In the inputs' grid, which is padded so that no edge needs a test.
 };
 
-struct Counts {
-  int pairs;
-  int outputs;
+/// A count that starts as all ones, so that one memset prepares it together with the sets.
+struct Tally {
+  int less_one;
+
+  /// Returns the count from before.
+  GATHEROPS_DEVICE int add(int count) { return take_tickets(&less_one, count) + 1; }
+  [[nodiscard]] constexpr int count() const { return less_one + 1; }
 };
 
+/// It starts as all ones.
 struct Survey {
   Bounds bounds;
-  Counts counts;
+  Tally pairs;
+  Tally outputs;
+  unsigned are_inside;
+  unsigned are_sorted;
 };
 
 struct Search {
@@ -76,41 +85,66 @@ struct Search {
   int axis_count;
   bool submanifold;
   bool keep_repeats;
+  bool is_promised_sorted;
   int mirrored_taps;  ///< The first so many take the opposite taps' pairs, turned around.
   int taps;
   int rows;
   Index cells;  ///< Of one sample's padded grid.
+  Index max_samples;
+  int chunks;
   Divisor row_blocks;
   View<2> given;
   View<2> coords;
   Survey* survey;
-  SiteSet inputs;
+  SiteSet inputs;         ///< Null where no input is looked up.
   unsigned* lowest_rows;  ///< For each slot of `inputs`.
-  Keyed rows_by_site;     ///< A site of -1 is outside the grid.
+  Keyed rows_by_site;
   SiteSet outputs;
   Keyed slots_by_site;  ///< The outputs, as they were found.
   /// [taps, rows]: the input row that an output reads, in a submanifold map; otherwise the slot of
   /// the output that an input reaches; or -1.
   int* partners;
+  Tally* tap_pairs;
+  Tally* chunk_pairs;  ///< [taps, chunks], first for the rows in their given order.
+  Alarm alarm;
 };
 
-__global__ void insert_kernel(const __grid_constant__ Search s) {
-  copy_and_measure(s.given, s.coords, s.rows, s.axis_count + 1, s.survey->bounds);
-  const Index row = global_thread();
-  if (row >= s.rows) return;
-  if (row == 0) s.survey->counts = {};
+/// -1 outside the grid.
+GATHEROPS_DEVICE Index site_of(const Search& s, int row) {
   const Index batch = s.given.index(row, 0);
-  bool inside = batch >= 0 && batch < kMaxBatch;
-  Index site = inside ? batch * s.cells : 0;
-  for (int i = 0; i < s.axis_count && inside; ++i) {
+  if (batch < 0 || batch >= s.max_samples) return -1;
+  Index site = batch * s.cells;
+  for (int i = 0; i < s.axis_count; ++i) {
+    const SpatialAxis& axis = s.axes[i];
     const Index at = s.given.index(row, i + 1);
-    inside = at >= 0 && at < s.axes[i].in_size;
-    if (inside) site += (at + s.axes[i].padding) * s.axes[i].pitch;
+    if (at < axis.margin - axis.shift || at >= axis.in_size - axis.margin - axis.shift) return -1;
+    site += (at + axis.shift + axis.padding) * axis.pitch;
   }
-  s.rows_by_site.keys[row] = inside ? site : -1;
-  s.rows_by_site.values[row] = row;
+  return site;
+}
+
+/// Copies the rows, and notes what the host and the sort need. Whole warps call it.
+GATHEROPS_DEVICE void survey_row(const Search& s, int row, Index site) {
+  copy_and_measure(s.given, s.coords, row, s.rows, s.axis_count + 1, s.survey->bounds);
+  const bool exists = row < s.rows;
+  if (exists) {
+    s.rows_by_site.keys[row] = site;
+    s.rows_by_site.values[row] = row;
+  }
+  const bool any_outside = ballot(exists && site < 0) != 0;
+  const bool any_unsorted = ballot(exists && row > 0 && site_of(s, row - 1) >= site) != 0;
+  if (thread_index() % kWarp != 0) return;
+  if (any_outside) atomic_and(&s.survey->are_inside, 0);
+  if (any_unsorted) atomic_and(&s.survey->are_sorted, 0);
+  if (s.is_promised_sorted && (any_outside || any_unsorted)) s.alarm.raise(Rule::kSortedSites);
+}
+
+__global__ void insert_kernel(const __grid_constant__ Search s) {
+  const auto row = static_cast<int>(global_thread());
+  const Index site = row < s.rows ? site_of(s, row) : -1;
   bool is_new = false;
-  if (inside) atomic_min(s.lowest_rows + s.inputs.insert(site, is_new), static_cast<unsigned>(row));
+  if (site >= 0)
+    atomic_min(s.lowest_rows + s.inputs.insert(site, is_new), static_cast<unsigned>(row));
 }
 
 GATHEROPS_DEVICE int neighbour_of(const Search& s, int row, int tap, Index site) {
@@ -130,7 +164,7 @@ GATHEROPS_DEVICE Site reached_by(const Search& s, int row, int tap, Index site) 
   Index pitch = 1;
   for (int i = s.axis_count - 1; i >= 0; --i) {
     const SpatialAxis& axis = s.axes[i];
-    int at = static_cast<int>(s.coords.index(row, i + 1)) + axis.padding -
+    int at = static_cast<int>(s.given.index(row, i + 1)) + axis.shift + axis.padding -
              axis.kernel.take_remainder(tap) * axis.dilation;
     if (at < 0 || axis.stride.take_remainder(at) != 0 || at >= axis.out_size) return kNoSite;
     output += at * pitch;
@@ -138,11 +172,12 @@ GATHEROPS_DEVICE Site reached_by(const Search& s, int row, int tap, Index site) 
   }
   const bool has_pairs =
       s.keep_repeats || static_cast<int>(s.lowest_rows[s.inputs.find(site)]) == row;
-  return has_pairs ? output + s.coords.index(row, 0) * pitch : kNoSite;
+  return has_pairs ? output + s.given.index(row, 0) * pitch : kNoSite;
 }
 
 struct BlockCounts {
-  Counts own;
+  int pairs;
+  int outputs;
   int first_output;
 };
 
@@ -151,8 +186,9 @@ __global__ void look_up_kernel(const __grid_constant__ Search s) {
   auto& shared = *reinterpret_cast<BlockCounts*>(shared_memory());
   int tap = block_index();
   const int row = s.row_blocks.take_remainder(tap) * kPlainThreads + thread_index();
-  if (thread_index() == 0) shared.own = {};
-  const Index site = row < s.rows ? s.rows_by_site.keys[row] : -1;
+  if (thread_index() == 0) shared = {};
+  const Index site = row < s.rows ? site_of(s, row) : -1;
+  if (tap == 0) survey_row(s, row, site);
   int partner = -1;
   Site output = kNoSite;
   bool is_new = false;
@@ -163,13 +199,14 @@ __global__ void look_up_kernel(const __grid_constant__ Search s) {
 
   sync_block();
   const int pairs = count_bits(ballot(partner >= 0));
-  if (thread_index() % kWarp == 0) atomic_add(&shared.own.pairs, pairs);
-  const int place = is_new ? take_tickets(&shared.own.outputs, 1) : 0;
+  if (thread_index() % kWarp == 0) atomic_add(&shared.pairs, pairs);
+  const int place = is_new ? take_tickets(&shared.outputs, 1) : 0;
   sync_block();
-  if (thread_index() == 0 && shared.own.pairs > 0) {
-    atomic_add(&s.survey->counts.pairs, shared.own.pairs);
-    if (shared.own.outputs > 0)
-      shared.first_output = take_tickets(&s.survey->counts.outputs, shared.own.outputs);
+  if (thread_index() == 0 && shared.pairs > 0) {
+    s.survey->pairs.add(shared.pairs);
+    s.tap_pairs[tap].add(shared.pairs);
+    s.chunk_pairs[tap * s.chunks + row / kChunk].add(shared.pairs);
+    if (shared.outputs > 0) shared.first_output = s.survey->outputs.add(shared.outputs);
   }
   sync_block();
   if (!is_new) return;
@@ -178,26 +215,29 @@ __global__ void look_up_kernel(const __grid_constant__ Search s) {
 }
 
 /// Turns the partners into each tap's pairs, in order of position.
-struct Listing {
-  const int* partners;
-  const Row* order;
-  const Row* positions;  ///< Of each partner.
-  int taps;
-  int mirrored_taps;
-  int rows;
-  Divisor chunks;
-  int* chunk_pairs;  ///< [taps, chunks]
-  int* tap_pairs;    ///< [taps], zeros at first.
+struct Listing : Search {
+  const Index* order;  ///< Null if the rows came sorted.
+  Keyed sorted_outputs;
+  int output_count;
+  Row* positions;    ///< Of each partner. Null if it is its own.
+  Index spare_room;  ///< The lists' length, if that is more than the pairs.
   Index* tap_starts;
+  Row* in_order;
+  Row* out_order;
+  View<2> out_coords;
   Row* own;
   Row* other;
+
+  [[nodiscard]] GATHEROPS_DEVICE int row_at(int position) const {
+    return order != nullptr ? static_cast<int>(order[position]) : position;
+  }
 
   /// Those of this thread's run of positions.
   [[nodiscard]] GATHEROPS_DEVICE std::array<int, kItems> partners_from(int tap, int first) const {
     std::array<int, kItems> found;
     GATHEROPS_UNROLL
     for (int i = 0; i < kItems; ++i)
-      found[i] = first + i < rows ? partners[Index{tap} * rows + order[first + i]] : -1;
+      found[i] = first + i < rows ? partners[Index{tap} * rows + row_at(first + i)] : -1;
     return found;
   }
 };
@@ -209,29 +249,41 @@ GATHEROPS_DEVICE int count_present(const std::array<int, kItems>& partners) {
   return count;
 }
 
-__global__ void count_kernel(const __grid_constant__ Listing l) {
-  int tap = block_index();
-  const int first = l.chunks.take_remainder(tap) * kChunk + thread_index() * kItems;
-  const int own = count_present(l.partners_from(tap, first));
+/// Writes the partners' positions, and the outputs. For rows that were sorted here, a block also
+/// counts the pairs of one chunk again.
+__global__ void place_kernel(const __grid_constant__ Listing l) {
+  const Index i = global_thread();
+  if (l.submanifold && i < l.rows) l.positions[l.order[i]] = static_cast<Row>(i);
+  if (i < l.output_count) {
+    l.positions[l.sorted_outputs.values[i]] = l.out_order[i] = static_cast<Row>(i);
+    Index site = l.sorted_outputs.keys[i];
+    for (int column = l.axis_count; column > 0; --column) {
+      const SpatialAxis& axis = l.axes[column - 1];
+      store_index(l.out_coords, i, column, site % axis.out_size - axis.shift / axis.stride.value());
+      site /= axis.out_size;
+    }
+    store_index(l.out_coords, i, 0, site);
+  }
+  if (l.order == nullptr || block_index() >= l.taps * l.chunks) return;
+  const int first = block_index() % l.chunks * kChunk + thread_index() * kItems;
+  const int own = count_present(l.partners_from(block_index() / l.chunks, first));
   const int total = sum_before(own, reinterpret_cast<int*>(shared_memory())) + own;
-  if (thread_index() < kPlainThreads - 1) return;
-  l.chunk_pairs[block_index()] = total;
-  atomic_add(l.tap_pairs + tap, total);
+  if (thread_index() == kPlainThreads - 1) l.chunk_pairs[block_index()] = {total - 1};
 }
 
 /// Each block adds up the counts before it for itself, which saves a scan.
 __global__ void list_kernel(const __grid_constant__ Listing l) {
   auto* const totals = reinterpret_cast<int*>(shared_memory());
-  int tap = block_index();
-  const int chunk = l.chunks.take_remainder(tap);
+  const int tap = block_index() / l.chunks;
+  const int chunk = block_index() % l.chunks;
   int earlier = 0;
-  for (int i = thread_index() % kWarp; i < tap; i += kWarp) earlier += l.tap_pairs[i];
+  for (int i = thread_index() % kWarp; i < tap; i += kWarp) earlier += l.tap_pairs[i].count();
   for (int i = thread_index() % kWarp; i < chunk; i += kWarp)
-    earlier += l.chunk_pairs[block_index() - chunk + i];
+    earlier += l.chunk_pairs[block_index() - chunk + i].count();
   earlier = sum_of_warp(earlier);
   if (chunk == 0 && thread_index() == 0) {
     if (tap == 0) l.tap_starts[0] = 0;
-    l.tap_starts[tap + 1] = earlier + l.tap_pairs[tap];
+    l.tap_starts[tap + 1] = earlier + l.tap_pairs[tap].count();
   }
   const int first = chunk * kChunk + thread_index() * kItems;
   const std::array<int, kItems> partners = l.partners_from(tap, first);
@@ -240,23 +292,59 @@ __global__ void list_kernel(const __grid_constant__ Listing l) {
   Row* const other = tap < l.mirrored_taps ? l.own : l.other;
   GATHEROPS_UNROLL
   for (int i = 0; i < kItems; ++i) {
-    if (partners[i] < 0) continue;
-    own[pair] = first + i;
-    other[pair++] = l.positions[partners[i]];
+    const int position = first + i;
+    if (position >= l.rows) break;
+    if (tap == 0) l.in_order[position] = l.row_at(position);
+    if (partners[i] >= 0) {
+      own[pair] = position;
+      other[pair++] = l.positions != nullptr ? l.positions[partners[i]] : partners[i];
+    } else if (l.spare_room > 0) {
+      const Index spare = l.spare_room - 1 - (Index{tap} * l.rows + position - pair);
+      own[spare] = other[spare] = 0;
+    }
   }
 }
 
-SiteSet new_set(Queue& queue, Index least_slots) {
-  const int bits = std::max(4, static_cast<int>(std::bit_width(static_cast<Site>(least_slots))));
-  Site* const sites = queue.scratch<Site>(Index{1} << bits);
-  fill(sites, 0xFF, sizeof(Site) << bits, queue.context().stream);
-  return {sites, bits};
+SpatialAxis spatial_axis(const Axis& axis, int axis_count, Index pitch) {
+  const Index cube = hashed_cube_side(axis_count);
+  const Index in_size = axis.bounded ? axis.in_size : cube - 2 * axis.padding;
+  return {.in_size = static_cast<int>(in_size),
+          .out_size = static_cast<int>(axis.bounded ? axis.out_size : ceil_div(cube, axis.stride)),
+          .padding = static_cast<int>(axis.padding),
+          .dilation = static_cast<int>(axis.dilation),
+          .kernel = static_cast<int>(axis.kernel),
+          .stride = static_cast<int>(axis.stride),
+          .shift = static_cast<int>(axis.bounded ? 0 : in_size / 2 / axis.stride * axis.stride),
+          .margin = static_cast<int>(axis.bounded ? 0 : axis.reach()),
+          .pitch = pitch};
+}
+
+/// Gives the search all its memory that starts as all ones, from one memset.
+void add_tables(Queue& queue, Search& s, Index max_outputs) {
+  const auto bits_for = [](Index slots) {
+    return std::max(4, static_cast<int>(std::bit_width(static_cast<Site>(slots))));
+  };
+  s.inputs.bits = bits_for(Index{3} * s.rows);
+  s.outputs.bits = bits_for(max_outputs + max_outputs / 4);
+  const Index in_slots = s.submanifold || !s.keep_repeats ? Index{1} << s.inputs.bits : 0;
+  const Index out_slots = s.submanifold ? 0 : Index{1} << s.outputs.bits;
+  const Index bytes = (in_slots + out_slots) * sizeof(Site) + sizeof(Survey) +
+                      in_slots * sizeof(unsigned) + Index{s.taps} * (s.chunks + 1) * sizeof(Tally);
+  auto* const sites = reinterpret_cast<Site*>(queue.scratch<std::byte>(bytes));
+  static_assert(Bounds::kStart == 0xFF);
+  fill(sites, 0xFF, bytes, queue.context().stream);
+  s.inputs.sites = in_slots > 0 ? sites : nullptr;
+  s.outputs.sites = sites + in_slots;
+  s.survey = reinterpret_cast<Survey*>(sites + in_slots + out_slots);
+  s.lowest_rows = reinterpret_cast<unsigned*>(s.survey + 1);
+  s.tap_pairs = reinterpret_cast<Tally*>(s.lowest_rows + in_slots);
+  s.chunk_pairs = s.tap_pairs + s.taps;
 }
 
 Search new_search(Queue& queue, const MapCall& call) {
   const MapProblem& problem = call.problem;
   const Index rows = problem.rows();
-  const Index most_outputs = problem.submanifold ? 0 : rows * problem.most_pairs_each();
+  const Index max_outputs = problem.submanifold ? 0 : rows * problem.most_pairs_each();
   Search s{};
   s.axis_count = problem.columns - 1;
   s.submanifold = problem.submanifold;
@@ -266,102 +354,95 @@ Search new_search(Queue& queue, const MapCall& call) {
   s.rows = static_cast<int>(rows);
   s.cells = 1;
   for (int i = s.axis_count - 1; i >= 0; --i) {
-    const Axis& axis = problem.axes[i + 1];
-    s.axes[i] = {static_cast<int>(axis.in_size),
-                 static_cast<int>(axis.out_size),
-                 static_cast<int>(axis.padding),
-                 static_cast<int>(axis.dilation),
-                 static_cast<int>(axis.kernel),
-                 static_cast<int>(axis.stride),
-                 s.cells};
-    s.cells *= axis.in_size + 2 * axis.padding;
+    s.axes[i] = spatial_axis(problem.axes[i + 1], s.axis_count, s.cells);
+    s.cells *= s.axes[i].in_size + Index{2} * s.axes[i].padding;
   }
+  s.max_samples = (Index{1} << kMaxKeyBits) / s.cells;
+  // Without a wait there is no falling back, so every batch index must fit.
+  s.is_promised_sorted = call.is_sorted && s.submanifold && problem.axes[1].bounded &&
+                         call.coords.dtype() == DType::kInt32 && s.max_samples > kMaxRows;
+  s.chunks = static_cast<int>(ceil_div(rows, kChunk));
   s.row_blocks = static_cast<int>(ceil_div(rows, kPlainThreads));
   s.given = call.coords;
   s.coords = MutableTensorView(problem.coords);
-  s.survey = queue.scratch<Survey>(1);
-  fill(s.survey, Bounds::kStart, sizeof(Survey), queue.context().stream);
-  s.inputs = new_set(queue, 3 * rows);
-  s.lowest_rows = queue.scratch<unsigned>(Index{1} << s.inputs.bits);
-  fill(s.lowest_rows, 0xFF, sizeof(unsigned) << s.inputs.bits, queue.context().stream);
+  add_tables(queue, s, max_outputs);
   s.rows_by_site = {queue.scratch<Index>(rows), queue.scratch<Index>(rows)};
-  if (!problem.submanifold) s.outputs = new_set(queue, most_outputs + most_outputs / 4);
-  s.slots_by_site = {queue.scratch<Index>(most_outputs), queue.scratch<Index>(most_outputs)};
+  s.slots_by_site = {queue.scratch<Index>(max_outputs), queue.scratch<Index>(max_outputs)};
   s.partners = queue.scratch<int>(rows * s.taps);
+  s.alarm = queue.alarm();
   return s;
 }
 
-/// Sorts both sides, writes their orders and the outputs' coordinates, and returns the position of
-/// each partner.
-const Row* place_sites(Queue& queue, const Search& s, Index samples, Index outputs,
-                       const FoundPairs& found) {
-  const auto bits_for = [&](Index cells) {
-    return static_cast<int>(std::bit_width(static_cast<Site>(samples * cells - 1)));
+/// What the listing needs to know.
+struct Sizes {
+  Index samples;
+  Index pairs;
+  Index outputs;
+  bool are_sorted;
+};
+
+FoundPairs list_pairs(Queue& queue, const Search& s, const Sizes& sizes) {
+  FoundPairs found{queue.result(DType::kInt64, {s.taps + 1}), queue.result(DType::kInt32, {s.rows}),
+                   queue.result(DType::kInt32, {sizes.pairs}),
+                   queue.result(DType::kInt32, {sizes.pairs})};
+  const auto key_bits = [&](Index cells) {
+    return static_cast<int>(std::bit_width(static_cast<Site>(sizes.samples * cells - 1)));
   };
-  Index out_cells = 1;
-  for (int i = 0; i < s.axis_count; ++i) out_cells *= s.axes[i].out_size;
-  const Index* const rows = sort_by_key(queue, s.rows_by_site, s.rows, bits_for(s.cells)).values;
-  const Keyed sorted = sort_by_key(queue, s.slots_by_site, outputs, bits_for(out_cells));
-  Row* const positions = queue.scratch<Row>(s.submanifold ? s.rows : Index{1} << s.outputs.bits);
-  Row* const in_order = data_of<Row>(found.in_order);
-  Row* const out_order = found.out_order ? data_of<Row>(*found.out_order) : nullptr;
-  const View<2> coords =
-      found.out_coords ? View<2>(MutableTensorView(*found.out_coords)) : View<2>();
-  for_each(queue, std::max<Index>(s.rows, outputs), [=] __device__(Index i) {
-    if (i < s.rows) in_order[i] = static_cast<Row>(rows[i]);
-    if (s.submanifold) positions[rows[i]] = static_cast<Row>(i);
-    if (i >= outputs) return;
-    positions[sorted.values[i]] = out_order[i] = static_cast<Row>(i);
-    Index site = sorted.keys[i];
-    for (int axis = s.axis_count; axis > 0; --axis) {
-      store_index(coords, i, axis, site % s.axes[axis - 1].out_size);
-      site /= s.axes[axis - 1].out_size;
-    }
-    store_index(coords, i, 0, site);
-  });
-  return positions;
+  Listing l{s};
+  if (!sizes.are_sorted)
+    l.order = sort_by_key(queue, s.rows_by_site, s.rows, key_bits(s.cells)).values;
+  if (s.submanifold) {
+    l.positions = queue.scratch<Row>(sizes.are_sorted ? 0 : s.rows);
+  } else {
+    Index out_cells = 1;
+    for (int i = 0; i < s.axis_count; ++i) out_cells *= s.axes[i].out_size;
+    l.sorted_outputs = sort_by_key(queue, s.slots_by_site, sizes.outputs, key_bits(out_cells));
+    l.output_count = static_cast<int>(sizes.outputs);
+    l.positions = queue.scratch<Row>(Index{1} << s.outputs.bits);
+    l.out_order =
+        data_of<Row>(found.out_order.emplace(queue.result(DType::kInt32, {sizes.outputs})));
+    l.out_coords = MutableTensorView(
+        found.out_coords.emplace(queue.result(s.given.dtype, {sizes.outputs, s.axis_count + 1})));
+  }
+  l.spare_room = s.is_promised_sorted ? sizes.pairs : 0;
+  l.tap_starts = data_of<Index>(found.tap_starts);
+  l.in_order = data_of<Row>(found.in_order);
+  l.own = data_of<Row>(s.submanifold ? found.out_positions : found.in_positions);
+  l.other = data_of<Row>(s.submanifold ? found.in_positions : found.out_positions);
+
+  const Grid lists{Index{s.taps} * s.chunks, kPlainThreads, kWarp * sizeof(int)};
+  Grid places = lists;
+  places.blocks = ceil_div(sizes.outputs, kPlainThreads);
+  if (!sizes.are_sorted)
+    places.blocks = std::max<Index>({places.blocks, lists.blocks, s.row_blocks.value()});
+  queue.launch(place_kernel, places, l);
+  queue.launch(list_kernel, lists, l);
+  return found;
 }
 
 }  // namespace hashed
 
-/// Waits for the stream once.
+/// Waits for the stream once, unless the sites are promised to be sorted.
 FoundPairs map_hash(Queue& queue, const MapCall& call, const Config& config) {
   using namespace hashed;  // NOLINT(google-build-using-namespace)
   const Search s = new_search(queue, call);
-  queue.launch(insert_kernel, threads_for(s.rows), s);
+  if (s.inputs.sites != nullptr) queue.launch(insert_kernel, threads_for(s.rows), s);
   queue.launch(look_up_kernel,
                {Index{s.taps} * s.row_blocks.value(), kPlainThreads, sizeof(BlockCounts)}, s);
+  if (s.is_promised_sorted)
+    return list_pairs(
+        queue, s,
+        {.samples = 0, .pairs = Index{s.rows} * s.taps, .outputs = 0, .are_sorted = true});
+
   hashed::Survey survey{};
   copy_and_wait(&survey, s.survey, sizeof(survey), queue.context().stream);
   call.check_box(survey.bounds.box(s.axis_count + 1));
-  const Index samples = survey.bounds.extent(0).high + 1;
-  if (samples > kMaxBatch) return map_cuda(queue, call, config);
-
-  const auto [pairs, outputs] = survey.counts;
-  FoundPairs found{queue.result(DType::kInt64, {s.taps + 1}), queue.result(DType::kInt32, {s.rows}),
-                   queue.result(DType::kInt32, {pairs}), queue.result(DType::kInt32, {pairs})};
-  if (!s.submanifold) {
-    found.out_coords = queue.result(call.coords.dtype(), {outputs, s.axis_count + 1});
-    found.out_order = queue.result(DType::kInt32, {outputs});
-  }
-  const Index chunks = ceil_div(s.rows, hashed::kChunk);
-  const Listing listing{
-      .partners = s.partners,
-      .order = data_of<Row>(found.in_order),
-      .positions = place_sites(queue, s, samples, outputs, found),
-      .taps = s.taps,
-      .mirrored_taps = s.mirrored_taps,
-      .rows = s.rows,
-      .chunks = static_cast<int>(chunks),
-      .chunk_pairs = queue.scratch<int>(s.taps * chunks),
-      .tap_pairs = queue.zeros<int>(s.taps),
-      .tap_starts = data_of<Index>(found.tap_starts),
-      .own = data_of<Row>(s.submanifold ? found.out_positions : found.in_positions),
-      .other = data_of<Row>(s.submanifold ? found.in_positions : found.out_positions)};
-  const Grid grid{s.taps * chunks, kPlainThreads, kWarp * sizeof(int)};
-  queue.launch(count_kernel, grid, listing);
-  queue.launch(list_kernel, grid, listing);
-  return found;
+  if (survey.are_inside == 0) return map_cuda(queue, call, config);
+  return list_pairs(queue, s,
+                    {.samples = survey.bounds.extent(0).high + 1,
+                     .pairs = survey.pairs.count(),
+                     .outputs = survey.outputs.count(),
+                     .are_sorted = survey.are_sorted != 0});
 }
 
 }  // namespace gatherops::sparse

@@ -31,7 +31,7 @@ struct Measuring {
 };
 
 __global__ void measure_kernel(const __grid_constant__ Measuring m) {
-  copy_and_measure(m.from, m.to, m.rows, m.columns, *m.bounds);
+  copy_and_measure(m.from, m.to, global_thread(), m.rows, m.columns, *m.bounds);
 }
 
 /// What kernels see of an OntoProblem, and of the work so far.
