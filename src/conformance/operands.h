@@ -16,7 +16,9 @@ using Views = std::span<const MutableTensorView>;
 /// Collects operands, and tells each one's place among the views.
 class Operands {
  public:
-  explicit Operands(int seed) : random(seed) {}
+  explicit Operands(int seed, std::optional<DType> fixed = {}) : random(seed) {
+    if (fixed) dtype = *fixed;
+  }
 
   std::size_t add(std::string name, DType type, const Dims& shape,
                   std::optional<std::vector<double>> values = std::nullopt) {

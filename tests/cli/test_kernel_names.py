@@ -7,14 +7,13 @@ import pytest
 import torch
 
 import gatherops
-from gatherops import _C
+from gatherops import _C, _kernels
 from gatherops.__main__ import main
-from gatherops._cli import named_kernels
 from gatherops._cli.bench import command, measure, rope
 from gatherops._cli.bench.case import Case
 from helpers import run_python
 
-KERNELS = named_kernels.listed(_C.available_backends()[0])
+KERNELS = _kernels.listed(_C.available_backends()[0])
 PROGRAM = """
     import torch, gatherops
     from gatherops import sparse
@@ -64,12 +63,10 @@ def test_a_preferred_kernel_runs_even_where_it_is_not_the_default():
         return gatherops.attention(q, q, q)
 
     def chosen(name):
-        return named_kernels.chosen_and_applicable(lambda: named_kernels.preferring(name, attend))[
-            0
-        ]
+        return _kernels.chosen_and_applicable(lambda: _kernels.preferring(name, attend))[0]
 
     assert chosen("attention_reference") == {"attention_reference"}
-    assert chosen("flash_sm80") == named_kernels.chosen_and_applicable(attend)[0]
+    assert chosen("flash_sm80") == _kernels.chosen_and_applicable(attend)[0]
 
 
 def test_check_fails_if_a_kernel_is_never_reached(monkeypatch, capsys):
@@ -83,9 +80,7 @@ def test_bench_times_kernels_side_by_side(monkeypatch, tmp_path, capsys):
     ran = {}
 
     def median_seconds(calls, _):
-        ran.update(
-            {name: named_kernels.chosen_and_applicable(call)[0] for name, call in calls.items()}
-        )
+        ran.update({name: _kernels.chosen_and_applicable(call)[0] for name, call in calls.items()})
         return dict.fromkeys(calls, 1.0)
 
     case = Case("in place", lambda: rope.build(3, "float32"))

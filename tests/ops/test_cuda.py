@@ -15,8 +15,7 @@ import tiny_detectors
 import tiny_language_models
 from attention_oracle import make_batch
 from deform_attn_oracle import make_problem
-from gatherops import sparse
-from gatherops._cli import named_kernels
+from gatherops import _kernels, sparse
 from gatherops.compat._spconv import pytorch as spconv
 from helpers import assert_same_bits, counted_ops
 from sparse_oracle import random_coords
@@ -168,9 +167,7 @@ def test_an_offset_common_to_all_pixels_does_not_swamp_the_slopes(kernel, dtype,
         return torch.autograd.grad(output, inputs, place(incoming))[1].cpu()
 
     exact = slopes(torch.Tensor.double)
-    on_gpu = named_kernels.preferring(
-        f"deform_backward_{kernel}", lambda: slopes(torch.Tensor.cuda)
-    )
+    on_gpu = _kernels.preferring(f"deform_backward_{kernel}", lambda: slopes(torch.Tensor.cuda))
     assert (on_gpu - exact).abs().max() < 2e-6 * exact.abs().max()
 
 
@@ -179,7 +176,7 @@ def test_a_large_softcap_leaves_the_lse_accurate(kernel):
     q, k, v = torch.randn(3, 1, 64, 1, 64).half()
     call = partial(gatherops.attention, causal=True, softcap=256.0, return_lse=True)
     exact = call(q.double(), k.double(), v.double())[1]
-    lse = named_kernels.preferring(kernel, lambda: call(q.cuda(), k.cuda(), v.cuda())[1])
+    lse = _kernels.preferring(kernel, lambda: call(q.cuda(), k.cuda(), v.cuda())[1])
     assert (lse.cpu() - exact).abs().max() < 4e-6
 
 

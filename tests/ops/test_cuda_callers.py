@@ -14,8 +14,7 @@ from torch.utils._pytree import tree_map
 import gatherops
 import gpu_mirror
 import tiny_detectors
-from gatherops import sparse
-from gatherops._cli import named_kernels
+from gatherops import _kernels, sparse
 from gatherops.compat import _flash_attn as flash_attn
 from gatherops.compat import _minkowski as minkowski
 from gatherops.compat._mmcv import extension as mmcv_ext
@@ -30,7 +29,7 @@ counts_calls = pytest.mark.skipif(not gpu_mirror.IS_SOFTWARE, reason="the softwa
 
 def kernels_of(call):
     with torch.autograd.set_multithreading_enabled(False):  # The log is this thread's.
-        return named_kernels.chosen_and_applicable(call)[0]
+        return _kernels.chosen_and_applicable(call)[0]
 
 
 @contextlib.contextmanager
@@ -98,7 +97,7 @@ def test_unbounded_grids_get_hashed_maps_and_tiles(network):
 
     kernels = kernels_of(lambda: run(lambda x: x.half().cuda()))
     assert {"map_hash", "conv_tiled"} <= kernels
-    assert not kernels & {"map_cuda", "map_onto_cuda", "conv_implicit_gemm"}
+    assert not kernels & {"map_cuda", "conv_implicit_gemm"}
     run(lambda x: x)
     assert_close(*results, atol=5e-3, rtol=0)
 

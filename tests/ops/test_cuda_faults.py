@@ -89,7 +89,8 @@ def test_outputs_that_were_edited_unseen_are_not_taken_for_sorted():
 def test_the_first_call_may_be_captured_and_checking_gives_the_value():
     program = """
         import torch, gatherops
-        q, table, positions = torch.ones(1, 1, 8).cuda(), torch.ones(4, 8).cuda(), torch.tensor([4]).cuda()
+        q, table = torch.ones(1, 1, 8).cuda(), torch.ones(4, 8).cuda()
+        positions = torch.tensor([4]).cuda()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             gatherops.rope(q, None, positions, table)

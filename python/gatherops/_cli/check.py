@@ -8,8 +8,7 @@ from collections import Counter, defaultdict
 
 import torch
 
-from gatherops import _C
-from gatherops._cli import named_kernels
+from gatherops import _C, _kernels
 
 _SECONDS_FOR_A_CASE = 120
 
@@ -41,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _hopper_follows_the_model() -> bool:
     """Compare the card's wgmma with the manual's rules, before a kernel relies on them."""
-    kernels = named_kernels.listed(_C.available_backends()[0])
+    kernels = _kernels.listed(_C.available_backends()[0])
     if not any(kernel.name == "flash_sm90" and kernel.can_run for kernel in kernels):
         return True
     differences = _C.probe_sm90()
@@ -60,7 +59,7 @@ def _run_case(suite: int, index: int, on_gpu: bool) -> list[tuple[str, float, st
 def _report_kernels(devices: list[str], operator: str | None, runs: Counter[str]) -> list[str]:
     """Print how often each kernel ran, and return those that can run here and never did."""
     missed = []
-    for kernel in named_kernels.listed(_C.available_backends()[0]):
+    for kernel in _kernels.listed(_C.available_backends()[0]):
         if kernel.device not in devices or operator not in (None, kernel.operator):
             continue
         outcome = f"checked {runs[kernel.name]} times" if kernel.can_run else "cannot run here"

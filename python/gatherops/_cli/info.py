@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 
 import gatherops
-from gatherops import _C
-from gatherops._cli import named_kernels
+from gatherops import _C, _kernels
 from gatherops._torch.versions import TESTED
 
 
@@ -49,7 +48,7 @@ def describe() -> dict[str, str]:
     }
 
 
-def _remarks(kernel: named_kernels.Kernel) -> str:
+def _remarks(kernel: _kernels.Kernel) -> str:
     remarks = {
         "preferred": kernel.name in _C.preferred_kernels(),
         "off by default": not kernel.on_by_default,
@@ -68,6 +67,6 @@ def run() -> int:
     for name, value in describe().items():
         print(f"{name:<10} {value}")
     print(f"\n{'kernel':<28} {'call':<21} device")
-    for kernel in named_kernels.listed(_C.current_backend()):
+    for kernel in _kernels.listed(_C.current_backend()):
         print(f"{kernel.name:<28} {kernel.call:<21} {kernel.device:<6} {_remarks(kernel)}".rstrip())
     return 0

@@ -55,9 +55,17 @@ DType draw_cache_dtype(Random& random, DType data) {
   return data == DType::kFloat32 ? random.pick({DType::kFloat16, DType::kBFloat16}) : data;
 }
 
+/// In place of the draws, for a GPU's tiles that they seldom reach.
+struct WideHeads {
+  DType dtype;
+  DType cache;
+  Index channels;
+};
+
 class AttentionDraft : Operands {
  public:
-  AttentionDraft(View view, int index, Data data = Data::kAny, Extra extra = Extra::kNone)
+  AttentionDraft(View view, int index, Data data = Data::kAny, Extra extra = Extra::kNone,
+                 const std::optional<WideHeads>& wide = std::nullopt)
       : Operands(3 * index + static_cast<int>(view)),
         view_(view),
         backward_(extra == Extra::kBackward) {
@@ -71,6 +79,14 @@ class AttentionDraft : Operands {
       channels_ = std::min<Index>(round_up(channels_, pack), widest);
       value_channels_ = std::min<Index>(round_up(value_channels_, pack), widest);
     }
+    if (wide) {
+      dtype = wide->dtype;
+      channels_ = value_channels_ = wide->channels;
+      batch_ = heads_ = 2;
+      kv_heads_ = 1;
+      queries_ = {1, 20};
+      keys_ = {70, 45};
+    }
     const bool plain = data == Data::kPrompt || data == Data::kLong;
     if (data == Data::kPrompt) draw_prompt(index);
     if (data == Data::kLong) draw_long(index);
@@ -82,7 +98,8 @@ class AttentionDraft : Operands {
         view == View::kDense ? Dims{batch_, queries_[0], heads_} : Dims{tokens, heads_};
     places_.q = add_random("q", dtype, with_last(rows, channels_), 2);
     add_keys();
-    if (extra == Extra::kNarrowCache) narrow_cache();
+    if (extra == Extra::kNarrowCache)
+      narrow_cache(wide ? wide->cache : draw_cache_dtype(random, dtype));
     if (view != View::kDense)
       places_.cu_q = add_indices("cu_seqlens_q", {batch_ + 1}, offsets_of(queries_));
     add_optional_inputs(tokens, plain);
@@ -282,8 +299,7 @@ class AttentionDraft : Operands {
   }
 
   /// The stored values fill an 8-bit dtype's range, and the real ones stay within 1.
-  void narrow_cache() {
-    const DType stored = draw_cache_dtype(random, dtype);
+  void narrow_cache(DType stored) {
     const double range = is_quantized(stored) ? bounds_of(stored).highest : 1;
     for (const std::size_t place : {places_.k, places_.v}) {
       std::vector<double> values = list[place].values.value_or(std::vector<double>());
@@ -360,8 +376,8 @@ class AttentionDraft : Operands {
   std::string description_;
 };
 
-Case merge_case(int index) {
-  Operands draft(index);
+Case merge_case(int index, std::optional<DType> dtype = {}) {
+  Operands draft(index, dtype);
   draft.aligned = index % 3 == 0;
   const Dims rows{draft.random.integer(0, 50), draft.random.integer(1, 4)};
   const Dims shape = with_last(rows, round_up(draft.random.integer(1, 300), draft.aligned ? 8 : 1));
@@ -389,8 +405,8 @@ Case merge_case(int index) {
           }};
 }
 
-Case write_case(int index) {
-  Operands draft(index);
+Case write_case(int index, std::optional<DType> dtype = {}) {
+  Operands draft(index, dtype);
   draft.aligned = index % 3 == 0;
   const Dims pool{draft.random.integer(1, 9), draft.random.integer(1, 16),
                   draft.random.integer(1, 3)};
@@ -485,6 +501,17 @@ Suite narrow_cache_suite() {
             return AttentionDraft(View::kPaged, 3000 + index, data, Extra::kNarrowCache).finish();
           }};
 }
+Suite wide_8_bit_cache_suite() {
+  static constexpr std::array<WideHeads, 4> kHeads{{{DType::kFloat16, DType::kInt8, 128},
+                                                    {DType::kFloat16, DType::kFloat8E4M3, 256},
+                                                    {DType::kBFloat16, DType::kFloat8E4M3, 128},
+                                                    {DType::kBFloat16, DType::kInt8, 256}}};
+  return {"wide_8_bit_cache", kHeads.size(), [](int index) {
+            return AttentionDraft(View::kPaged, index, Data::kAligned, Extra::kNarrowCache,
+                                  kHeads[index])
+                .finish();
+          }};
+}
 Suite attention_backward_suite() {
   return {"attention_backward", 64, [](int index) {
             const View view = index / 8 % 2 == 0 ? View::kDense : View::kPacked;
@@ -505,8 +532,17 @@ Suite long_attention_backward_suite() {
   return {.name = "long_attention_backward", .cases = 12, .make_case = make, .only_for_gpus = true};
 }
 Suite append_plan_suite() { return {"plan_cache_append", 20, append_plan_case}; }
-Suite merge_attention_suite() { return {"merge_attention", 30, merge_case}; }
-Suite write_kv_cache_suite() { return {"write_kv_cache", 48, write_case}; }
+Suite merge_attention_suite() {
+  return {"merge_attention", 30, [](int index) { return merge_case(index); }};
+}
+Suite write_kv_cache_suite() {
+  return {"write_kv_cache", 48, [](int index) { return write_case(index); }};
+}
+Suite float64_suite() {
+  return {"float64_merge_and_write", 2, [](int index) {
+            return index == 0 ? merge_case(1, DType::kFloat64) : write_case(2, DType::kFloat64);
+          }};
+}
 
 }  // namespace
 
@@ -516,7 +552,8 @@ std::vector<Suite> attention_suites() {
           write_kv_cache_suite(),  aligned_attention_suite(),
           narrow_cache_suite(),    attention_backward_suite(),
           long_attention_suite(),  long_attention_backward_suite(),
-          append_plan_suite()};
+          append_plan_suite(),     wide_8_bit_cache_suite(),
+          float64_suite()};
 }
 
 }  // namespace gatherops::conformance

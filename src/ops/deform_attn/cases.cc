@@ -17,6 +17,7 @@ struct Sizes {
   Index channels = 32;
   std::vector<Index> sides = {6, 7, 3, 4};  // H and W of each level.
   std::vector<Index> points = {4, 4};
+  std::optional<DType> half{};  // In place of a drawn one.
 
   [[nodiscard]] Index levels() const { return std::ssize(points); }
 };
@@ -43,6 +44,8 @@ const std::vector<Sizes>& chosen_sizes() {
       {.sides = {}, .points = {}},
       {.sides = {0, 3, 5, 0}},
       {.sides = {0, 3, 4, 4, 2, 2}, .points = {2, 0, 3}},
+      // More levels than a GPU kernel's arguments hold.
+      {.channels = 4, .sides = std::vector<Index>(34, 2), .points = std::vector<Index>(17, 1)},
   };
   return sizes;
 }
@@ -75,6 +78,9 @@ Sizes dense_sizes(int index, Random& random) {
       {.batch = 2, .queries = 20, .heads = 1, .channels = 16, .sides = {48, 50}, .points = {2}},
       // Several passes over a row, unless it is fused.
       {.queries = 5, .heads = 9, .points = {30, 11}},
+      // One group of lanes to a row.
+      {.channels = 16, .sides = {5, 4}, .points = {2}, .half = DType::kFloat16},
+      {.channels = 16, .sides = {5, 4}, .points = {2}, .half = DType::kBFloat16},
   };
   if (index < std::ssize(chosen)) return chosen[index];
   Sizes sizes = random_sizes(random);
@@ -136,13 +142,15 @@ class DeformDraft {
   DeformDraft(int index, bool fused, bool dense = false, bool device_table = false)
       : random_(index), fused_(fused), dense_(dense) {
     // Each chosen size comes twice, in float32 and in a 16-bit dtype.
-    const bool chosen = index < (dense ? 8 : 2 * std::ssize(chosen_sizes()));
+    const bool chosen = index < (dense ? 12 : 2 * std::ssize(chosen_sizes()));
     const Sizes sizes = dense    ? dense_sizes(index / 2, random_)
                         : chosen ? chosen_sizes()[index / 2]
                                  : random_sizes(random_);
+    wants_all_ = sizes.half.has_value();
     if (dense && !device_table) host_sides_ = sizes.sides;
-    DType dtype =
-        index % 2 == 0 ? DType::kFloat32 : random_.pick({DType::kFloat16, DType::kBFloat16});
+    DType dtype = index % 2 == 0
+                      ? DType::kFloat32
+                      : sizes.half.value_or(random_.pick({DType::kFloat16, DType::kBFloat16}));
     if (!chosen && !dense && random_.chance(0.05)) dtype = DType::kFloat64;
     if (!chosen && random_.chance(0.3)) poison_ = random_.pick({kNaN, kNaN, kInf});
     if (!chosen && !fused && !dense && random_.chance(0.2)) options_.mode = SamplingMode::kDiscrete;
@@ -202,7 +210,7 @@ class DeformDraft {
     const std::size_t incoming = operands_.size();
     add_random("grad_output", operands_[kValue].dtype, output_shape_);
     const Index all = fused_ ? 15 : 7;
-    const Index subset = random_.chance(0.7) ? all : random_.integer(1, all - 1);
+    const Index subset = random_.chance(0.7) || wants_all_ ? all : random_.integer(1, all - 1);
     std::vector<Slot> wanted;
     for (int bit = 0; const Slot slot : {kValue, kLocations, kWeights, kReferences}) {
       if ((subset >> bit++) % 2 == 0) continue;
@@ -287,6 +295,7 @@ class DeformDraft {
   std::vector<Index> host_sides_;
   std::optional<double> poison_;  // Planted in the values, weights and incoming gradient.
   bool with_starts_ = false;
+  bool wants_all_ = false;
   Index pixels_ = 0;
   Dims output_shape_;
   DeformAttnOptions options_;
@@ -311,7 +320,7 @@ Suite deform_attn_backward_suite() {
 }
 
 Suite dense_deform_attn_suite() {
-  return {.name = "dense_deform_attn", .cases = 4 * 30, .make_case = [](int index) {
+  return {.name = "dense_deform_attn", .cases = 4 * 34, .make_case = [](int index) {
             DeformDraft draft(index / 4, index % 4 >= 2, true);
             return index % 2 == 0 ? std::move(draft).forward() : std::move(draft).backward();
           }};
@@ -319,7 +328,7 @@ Suite dense_deform_attn_suite() {
 
 Suite device_table_suite() {
   return {.name = "dense_device_table",
-          .cases = 4 * 12,
+          .cases = 4 * 18,
           .make_case =
               [](int index) {
                 DeformDraft draft(index / 4, index % 4 >= 2, true, true);

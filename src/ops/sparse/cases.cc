@@ -181,6 +181,16 @@ Case case_of_results(Operands& draft, std::string description, const Make& make)
           }};
 }
 
+std::vector<Tensor> tensors_of(const KernelMap& kmap) {
+  const MapData& map = MapData::of(kmap);
+  std::vector<Tensor> tensors{map.tap_starts};
+  for (const sparse::Side& side : {map.inputs, map.outputs}) {
+    tensors.insert(tensors.end(), {side.order, side.own, side.other});
+    if (side.coords) tensors.push_back(*side.coords);
+  }
+  return tensors;
+}
+
 Case kernel_map_case(int index) {
   Operands draft(index);
   const bool unbounded = index >= 160;
@@ -190,20 +200,42 @@ Case kernel_map_case(int index) {
   const MakeMap make = unbounded     ? add_unbounded(draft, rows)
                        : long_kernel ? add_coordinates(draft, rows, true)
                                      : add_map(draft, rows);
-  return case_of_results(draft, concat("case ", index, " (", rows, " rows)"),
-                         [=](const Context& context, Views views) {
-                           const MapData map = MapData::of(make(context, views));
-                           std::vector<Tensor> results{map.tap_starts};
-                           for (const sparse::Side& side : {map.inputs, map.outputs}) {
-                             results.insert(results.end(), {side.order, side.own, side.other});
-                             if (side.coords) results.push_back(*side.coords);
-                           }
-                           return results;
-                         });
+  return case_of_results(
+      draft, concat("case ", index, " (", rows, " rows)"),
+      [=](const Context& context, Views views) { return tensors_of(make(context, views)); });
 }
 
-Case conv_case(int index) {
+/// A map on the sorted outputs of another, as in a network. An unbounded grid's sites lie about the
+/// origin, at the edge of the cube that a GPU hashes, or far outside it.
+Case chained_map_case(int index) {
   Operands draft(index);
+  Random& random = draft.random;
+  const bool bounded = random.chance(0.4);
+  const Index rows = random.pick({1, 100, 100, 100, 2500});
+  const Index low = bounded ? 0 : random.pick({-20, -20, 32740, -32780, 1'000'000});
+  std::vector<Index> coords;
+  for (Index row = 0; row < rows; ++row) {
+    coords.insert(coords.end(), {random.integer(0, 1), random.integer(0, 5), random.integer(0, 39),
+                                 low + random.integer(0, 39)});
+  }
+  draft.add_indices("coords", {rows, 4}, coords);
+  const sparse::KernelMapOptions first{.kernel_size = {1, 1, 3}, .stride = {random.integer(1, 2)}};
+  sparse::KernelMapOptions second{.kernel_size = {1, 3, 3},
+                                  .submanifold = random.chance(0.5),
+                                  .keep_repeats = random.chance(0.5)};
+  if (!second.submanifold) second.stride = {random.integer(1, 3)};
+  return case_of_results(
+      draft, concat("case ", index, " (", rows, " rows from ", low, ")"),
+      [=](const Context& context, Views views) {
+        const KernelMap map =
+            sparse::kernel_map(context, views[0], bounded ? Dims{6, 40, 40} : Dims{}, first);
+        const TensorView sites = map.out_coords().value_or(views[0]);
+        return tensors_of(sparse::kernel_map(context, sites, map.out_shape(), second));
+      });
+}
+
+Case conv_case(int index, std::optional<DType> dtype = {}) {
+  Operands draft(index, dtype);
   Random& random = draft.random;
   draft.aligned = index % 3 == 0;
   const bool many_rows = index % 25 == 3;
@@ -364,14 +396,20 @@ Case voxelize_case(int index) {
 }  // namespace
 
 Suite kernel_map_suite() { return {"kernel_map", 210, kernel_map_case}; }
-Suite sparse_conv_suite() { return {"sparse_conv", 130, conv_case}; }
+Suite sparse_conv_suite() {
+  return {"sparse_conv", 130, [](int index) { return conv_case(index); }};
+}
+Suite float64_conv_suite() {
+  return {"float64_conv", 3, [](int index) { return conv_case(index, DType::kFloat64); }};
+}
+Suite chained_map_suite() { return {"chained_maps", 24, chained_map_case}; }
 Suite tiled_conv_suite() { return {"tiled_conv", 28, tiled_conv_case}; }
 Suite sparse_pool_suite() { return {"sparse_pool", 60, pool_case}; }
 Suite voxelize_suite() { return {"voxelize", 40, voxelize_case}; }
 
 std::vector<Suite> sparse_suites() {
-  return {kernel_map_suite(), sparse_conv_suite(), tiled_conv_suite(), sparse_pool_suite(),
-          voxelize_suite()};
+  return {kernel_map_suite(), sparse_conv_suite(),  tiled_conv_suite(), sparse_pool_suite(),
+          voxelize_suite(),   float64_conv_suite(), chained_map_suite()};
 }
 
 }  // namespace gatherops::conformance

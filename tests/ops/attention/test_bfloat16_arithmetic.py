@@ -7,8 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import gatherops
 import sparse_oracle
 from attention_oracle import Batch, formula, make_batch
-from gatherops import sparse
-from gatherops._cli import named_kernels
+from gatherops import _kernels, sparse
 from helpers import LAYOUTS, assert_accurate, assert_same_bits, laid_out
 
 KERNELS = {"strict": "attention_bf16", "fast": "attention_bf16_fast"}
@@ -18,16 +17,14 @@ KERNELS = {"strict": "attention_bf16", "fast": "attention_bf16_fast"}
 def on_kernel(backend):
     """Makes a call on a named kernel, and fails if that kernel does not take it."""
     if backend == "cuda" or not any(
-        kernel.can_run
-        for kernel in named_kernels.listed(backend)
-        if kernel.name == "attention_bf16"
+        kernel.can_run for kernel in _kernels.listed(backend) if kernel.name == "attention_bf16"
     ):
         pytest.skip(f"no bfloat16 dot products on {backend}")
 
     def run(name, call):
         results = []
-        logged = lambda: named_kernels.chosen_and_applicable(lambda: results.append(call()))  # noqa: E731
-        assert name in named_kernels.preferring(name, logged)[0]
+        logged = lambda: _kernels.chosen_and_applicable(lambda: results.append(call()))  # noqa: E731
+        assert name in _kernels.preferring(name, logged)[0]
         return results[0]
 
     return run
@@ -64,7 +61,7 @@ def test_same_bits_at_any_thread_count_and_beside_any_batch_mates(on_kernel, pre
     batch = batch.with_options(window=(left, 0), precision=precision)
     torch.set_num_threads(1)
     alone = [
-        named_kernels.preferring(KERNELS[precision], Batch([q], [k], [v], batch.options).dense)
+        _kernels.preferring(KERNELS[precision], Batch([q], [k], [v], batch.options).dense)
         for q, k, v in zip(batch.q, batch.k, batch.v, strict=True)
     ]
     for threads in (1, 2, 7):

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gatherops import _C
-from gatherops._cli import bench, info, named_kernels
+from gatherops import _C, _kernels
+from gatherops._cli import bench, info
 from gatherops._cli.bench import (
     chart,
     gpu_cases,
@@ -85,7 +85,7 @@ def _scan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Tenso
 def _kernel_names(text: str) -> list[str]:
     if text == "all":
         # The references take minutes on these cases.
-        kernels = named_kernels.listed(_C.available_backends()[0])
+        kernels = _kernels.listed(_C.available_backends()[0])
         return [kernel.name for kernel in kernels if not kernel.name.endswith("_reference")]
     try:
         return _C.kernels_named(text, "it")

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gatherops._cli import named_kernels
+from gatherops import _kernels
 from gatherops._cli.bench import gpu_measure, measure
 from gatherops._cli.bench.case import TOLERANCES, Call, Case, Contender, Work, on_one_thread
 
@@ -68,11 +68,11 @@ def _disagreement(actual: Sequence[Tensor], ours: Sequence[Tensor], tolerance: f
 def _named_kernels(
     case: Case, work: Work, names: Sequence[str], tolerance: float
 ) -> list[Contender]:
-    applicable = named_kernels.chosen_and_applicable(work.ours)[1] if names else set()
+    applicable = _kernels.chosen_and_applicable(work.ours)[1] if names else set()
 
     def prepare(name: str) -> Call:
         # On inputs of its own, as ours may have worked in place.
-        return partial(named_kernels.preferring, name, case.build().ours)
+        return partial(_kernels.preferring, name, case.build().ours)
 
     return [
         Contender(name, partial(prepare, name), tolerance=tolerance, ours=True)
