@@ -49,6 +49,12 @@ def backend(request, monkeypatch):
     _C.force_backend(None)
 
 
+@pytest.fixture
+def _without_atomics(monkeypatch):
+    """For a test that compares bits. On a GPU, they repeat only on request."""
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: gpu_mirror.active)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_torch_state():
     torch.manual_seed(0)

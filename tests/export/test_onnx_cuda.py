@@ -27,7 +27,9 @@ def on_the_gpu(function, inputs):
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     options.register_custom_ops_library(gatherops.onnx.library_path())
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, [(PROVIDER, {"enable_cudnn": "0"})])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, [(PROVIDER, {"enable_cudnn": "0"})]
+    )
     session.disable_fallback()
 
     def run(*tensors):

@@ -111,6 +111,7 @@ def test_points_outside_the_map_add_exactly_zero(dtype, queries):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("bad", NOT_FINITE)
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.usefixtures("_without_atomics")
 def test_a_location_that_is_not_finite_counts_as_absent(mode, bad, axis):
     problem = make_problem(mode=mode)
     absent = problem.map(torch.clone)
@@ -156,6 +157,7 @@ def test_every_16_bit_value_is_widened_and_rounded_as_torch_does(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "queries"), [(1, 900), (3, 300), (1, 70)])
+@pytest.mark.usefixtures("_without_atomics")
 def test_same_bits_at_any_thread_count(dtype, heads, queries):
     problem = make_problem(
         [(30, 41), (9, 8)], [5, 3], batch=1, heads=heads, queries=queries, channels=72, dtype=dtype
@@ -181,6 +183,7 @@ def test_every_thread_flushes_subnormals_if_the_caller_does(backend):
     assert not flushed.any()
 
 
+@pytest.mark.usefixtures("_without_atomics")
 def test_same_bits_whatever_the_batch_mates_and_strides():
     problem = make_problem(batch=5, queries=50, channels=40)
     together = problem.ours()
@@ -195,6 +198,7 @@ def test_broadcast_inputs():
 
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:])
+@pytest.mark.usefixtures("_without_atomics")
 def test_each_subset_of_gradients(wanted):
     problem = make_problem()
     value, shapes, *points = problem.arguments()
@@ -224,6 +228,7 @@ def test_empty_tensors(sizes):
 
 
 @pytest.mark.parametrize("table", [list, torch.IntTensor, torch.LongTensor])
+@pytest.mark.usefixtures("_without_atomics")
 def test_levels_may_lie_anywhere_in_value(table):
     problem = make_problem()
     first, second = problem.value.split([42, 12], dim=1)
@@ -241,6 +246,7 @@ def test_levels_may_lie_anywhere_in_value(table):
 
 @pytest.mark.parametrize("queries", [1, 30])
 @pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.usefixtures("_without_atomics")
 def test_offsets_past_32_bits(tmp_path, queries, axis):
     problem = make_problem([(4, 4)], [4], heads=2, queries=queries, dtype=torch.bfloat16)
     strides = list(problem.value.stride())

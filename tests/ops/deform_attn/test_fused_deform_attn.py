@@ -69,6 +69,7 @@ def test_a_fresh_layers_points_land_on_the_side_of_exact_arithmetic(backend):
 
 
 @pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.usefixtures("_without_atomics")
 def test_a_point_that_is_not_finite_adds_nothing_and_a_logit_may_mask(backend, size):
     inputs = make_inputs(size=size)
     inputs[2][0, 0, 0, 1], inputs[3][0, 1, 0, 2] = 1e9, -1e9

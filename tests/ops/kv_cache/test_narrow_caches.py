@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.testing import assert_close
 
 import gatherops
 from attention_oracle import Batch, make_batch, offsets
@@ -136,7 +137,9 @@ def test_all_256_values_are_read_as_they_are(backend, data, stored, queries, cha
     options |= dict.fromkeys(("k_scale", "v_scale"), said(None, stored))
     attend = partial(gatherops.paged_attention, q, return_lse=True, **options)
     zeros, cache = torch.zeros_like(cache, dtype=stored), cache.to(stored)
-    assert_same_numbers(attend(cache, zeros, *tables)[1][::queries, 0], values)
+    lse = attend(cache, zeros, *tables)[1][::queries, 0]
+    # A GPU's fused exponent may move the LSE by an ulp, which still tells all the values apart.
+    assert_close(lse, values.float(), rtol=2**-22 * (backend == "cuda"), atol=0, equal_nan=True)
     assert_same_numbers(attend(zeros, cache, *tables)[0][::queries], cache[:, 0])
 
 

@@ -82,12 +82,29 @@ GATHEROPS_DEVICE Along cell_along(float location, float size) {
   return {cell - back, towards + back};
 }
 
+/// A number with twice float32's digits.
+struct alignas(8) SplitFloat {
+  float high;
+  float low;
+
+  GATHEROPS_DEVICE static SplitFloat of(double number) {
+    const auto high = static_cast<float>(number);
+    return {high, static_cast<float>(number - high)};
+  }
+
+  [[nodiscard]] GATHEROPS_DEVICE SplitFloat times(float factor) const {
+    const float product = high * factor;
+    return {product, std::fma(low, factor, std::fma(high, factor, -product))};
+  }
+};
+
 /// For a point that lies `offset * scale` pixels from a reference point. Whole pixels are taken out
 /// of both terms first, so that a far point keeps the bits of its fraction.
-GATHEROPS_DEVICE Along cell_along(float reference, float size, float offset, float scale) {
+GATHEROPS_DEVICE Along cell_along(float reference, float size, float offset, SplitFloat scale) {
   const float cell = std::floor(std::fma(reference, size, 0.5F));
-  const float moved = std::floor(offset * scale);
-  const float towards = std::fma(reference, size, 0.5F - cell) + std::fma(offset, scale, -moved);
+  const float moved = std::floor(offset * scale.high);
+  const float towards = std::fma(reference, size, 0.5F - cell) +
+                        std::fma(offset, scale.low, std::fma(offset, scale.high, -moved));
   const float further = std::floor(towards);
   return {cell + moved + further, towards - further};
 }

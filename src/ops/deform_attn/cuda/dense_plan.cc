@@ -100,7 +100,7 @@ Problem inputs_of(const Call& call) {
             .channels = static_cast<int>(value[3]),
             .points = static_cast<int>(call.points()),
             .level_count = static_cast<int>(call.point_ends.size()),
-            .box_scale = static_cast<float>(call.box_scale)};
+            .box_scale = call.box_scale};
   if (call.references) {
     p.references = call.references->data();
     p.reference_dtype = call.references->dtype();

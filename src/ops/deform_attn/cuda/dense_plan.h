@@ -51,7 +51,7 @@ struct Problem {
   int level_count = 0;
   int reference_levels = 0;
   int reference_size = 0;
-  float box_scale = 0;
+  double box_scale = 0;
 
   [[nodiscard]] constexpr bool fused() const { return references != nullptr; }
   [[nodiscard]] constexpr Index rows() const { return Index{batch} * queries * heads; }

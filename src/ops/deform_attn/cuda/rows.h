@@ -18,7 +18,8 @@ namespace gatherops::deform::dense {
 struct PointTables {
   std::array<Level, kMaxLevels> by_level;  ///< The height is negative for a bad level.
   std::array<Level, kMaxPoints> levels;    ///< `first_point` is the index of the reference point.
-  std::array<Vector<float, 2>, kMaxPoints> scales;  ///< From a box's size to pixels for an offset.
+  std::array<Vector<SplitFloat, 2>, kMaxPoints>
+      scales;  ///< From a box's size to pixels for an offset.
 };
 
 /// For a warp's Pixels, padded against bank conflicts. The forward pass has as many for Factors.
@@ -130,8 +131,9 @@ GATHEROPS_DEVICE void prepare_block(const RowArguments& args, int sample, int fi
     tables.levels[point] = {is_empty ? -1 : level.height, is_empty ? -1 : level.width,
                             level.first_pixel, p.reference_levels > 1 ? index : 0};
     if constexpr (R::kFused) {
-      const float share = p.box_scale / p.points_of(index);
-      tables.scales[point] = {share * level.width, share * level.height};
+      const double share = p.box_scale / p.points_of(index);
+      tables.scales[point] = {SplitFloat::of(share * level.width),
+                              SplitFloat::of(share * level.height)};
     }
   }
   sync_block();
@@ -216,12 +218,17 @@ GATHEROPS_DEVICE Placed place_point(const Problem& p, const PointTables& tables,
   const float weight = in.weight.get(p.weight_dtype);
   if constexpr (R::kFused) {
     const bool boxed = p.reference_size == 4;
-    const float x_scale = boxed ? tables.scales[point].at[0] * in.box.get(p.reference_dtype, 0) : 1;
-    const float y_scale = boxed ? tables.scales[point].at[1] * in.box.get(p.reference_dtype, 1) : 1;
+    const auto scale = [&](int axis) {
+      return boxed ? tables.scales[point].at[axis].times(in.box.get(p.reference_dtype, axis))
+                   : SplitFloat{1, 0};
+    };
+    const SplitFloat x_scale = scale(0);
+    const SplitFloat y_scale = scale(1);
     return {
         spot_of(cell_along(in.centre.get(p.reference_dtype, 0), level.width, x, x_scale),
                 cell_along(in.centre.get(p.reference_dtype, 1), level.height, y, y_scale), level),
-        softmax_of_team<R>(point < p.points ? weight : -kInfinity<float>), x_scale, y_scale};
+        softmax_of_team<R>(point < p.points ? weight : -kInfinity<float>), x_scale.high,
+        y_scale.high};
   } else {
     return {locate(x, y, level), weight, static_cast<float>(level.width),
             static_cast<float>(level.height)};
@@ -253,8 +260,8 @@ GATHEROPS_DEVICE void note_reference_share(const RowArguments& args, const Point
   if (p.reference_size != 4) return;
   Loaded<T, 2> offset;  // Read again, which spares the loop two registers.
   if (inside) offset.load(p.locations, p.location_dtype, at);
-  to[1] = {by_pixel[0] * tables.scales[point].at[0] * offset.get(p.location_dtype, 0),
-           by_pixel[1] * tables.scales[point].at[1] * offset.get(p.location_dtype, 1)};
+  to[1] = {by_pixel[0] * tables.scales[point].at[0].high * offset.get(p.location_dtype, 0),
+           by_pixel[1] * tables.scales[point].at[1].high * offset.get(p.location_dtype, 1)};
 }
 
 template <class R, bool kBackward>
