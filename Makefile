@@ -7,14 +7,6 @@ export PATH := $(BIN):$(PATH)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 	$(shell find include src bindings plugins cmake tests/cpp tests/softgpu/CMakeLists.txt -type f -not -name '*.pyc')
 CXX_FILES := $(shell find include src bindings plugins tests examples -name '*.[hc]' -o -name '*.c[cu]')
-HAS_NVCC := $(shell command -v nvcc)
-CUDA_ROOT = $(abspath $(dir $(realpath $(HAS_NVCC)))..)
-# clang-tidy reads the vector kernels once, not for each target. It needs the toolkit for CUDA's code.
-TIDY := xargs -r -P $(shell getconf _NPROCESSORS_ONLN) -I {} $(BIN)/clang-tidy --quiet {}
-NEED_CUDA_HEADERS := src/cuda/runtime.cc tests/cpp/cuda/% tests/softgpu/%
-TIDY_AS_BUILT := $(filter-out $(if $(HAS_NVCC),%/absent.cc,%/sm90/absent.cc $(NEED_CUDA_HEADERS)),\
-	$(filter %.cc,$(CXX_FILES)))
-TIDY_AS_CUDA := $(if $(HAS_NVCC),$(filter %.cu %/absent.cc,$(CXX_FILES)))
 DOWNLOADS := GATHEROPS_DOWNLOAD_DIR=$(CURDIR)/build/downloads
 CONFIGURE := $(BIN)/cmake -G Ninja -D$(DOWNLOADS) -DGATHEROPS_TESTS=ON -DGATHEROPS_WERROR=ON
 # Compiling files in batches halves a whole build, as most of a file's time goes into its headers.
@@ -157,13 +149,10 @@ lint: build .venv/.group-lint .venv/.group-test
 	$(BIN)/python tools/private_names.py
 	$(BIN)/python -m nanobind.stubgen --quiet -m gatherops._C -o python/gatherops/_C.pyi
 	$(BIN)/mypy
-	$(CONFIGURE) -B build/tidy -DGATHEROPS_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	$(CONFIGURE) $(addprefix -D,$(UNITY)) -DCMAKE_CUDA_ARCHITECTURES=90 -DGATHEROPS_COMPILER_CACHE=OFF \
+		-B build/tidy -DGATHEROPS_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
-	printf '%s\n' $(TIDY_AS_BUILT) | $(TIDY) -p build/tidy --extra-arg=-DHWY_COMPILE_ONLY_STATIC
-	echo $(TIDY_AS_CUDA) | xargs -rn 1 | $(TIDY) -- -xcuda -std=c++20 --cuda-host-only -nocudalib \
-		--cuda-path=$(CUDA_ROOT) -Wno-unknown-cuda-version -D__CUDA_ARCH_LIST__=900 \
-		'-DGATHEROPS_WHY_NO_CUDA=""' -I$(CURDIR)/src -I$(CURDIR)/include \
-		$(addprefix -isystem,$(CUDA_ROOT)/include/cccl $(wildcard build/downloads/*/include))
+	$(BIN)/python tools/tidy.py build/tidy $(ARGS)
 
 format: .venv/.group-lint
 	$(BIN)/clang-format -i $(CXX_FILES)

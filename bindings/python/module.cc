@@ -33,7 +33,8 @@ NB_MODULE(_C, module) {
   python::connect_tensors(torch);
   python::connect_threads(torch);
   nanobind::register_exception_translator(python::translate);
-  nanobind::exception<gatherops::cuda::RecordedFault>(module, "RecordedFault", PyExc_ValueError);
+  const nanobind::exception<gatherops::cuda::RecordedFault> fault(module, "RecordedFault",
+                                                                  PyExc_ValueError);
   module.attr("version") = GATHEROPS_VERSION;
   module.def("all_plain", python::all_plain);
   module.def("same_bytes", python::same_bytes);

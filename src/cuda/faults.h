@@ -3,10 +3,10 @@
 // Reading indices back would make the host wait. So a kernel that meets a bad one records the rule
 // in a word of host memory, one for each device, and a later call throws it.
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 
+#include "core/alarm.h"
 #include "gatherops/error.h"
 
 namespace gatherops::cuda {
@@ -15,36 +15,6 @@ namespace gatherops::cuda {
 class RecordedFault : public Error {
  public:
   explicit RecordedFault(const std::string& message) : Error(Kind::kValue, message) {}
-};
-
-enum class Rule : std::uint8_t {
-  kNone,
-  kPosition,
-  kSlotInCache,
-  kSlotOnce,
-  kScale,
-  kFiniteForInt8,
-  kQueryOffsets,
-  kKeyOffsets,
-  kKeysInMask,
-  kKvLens,
-  kQOffset,
-  kPage,
-  kLevels,
-  kKernelMap,
-  kSortedSites,
-};
-
-struct Alarm {
-  unsigned* word = nullptr;
-  unsigned op_code = 0;
-
-#ifdef __CUDACC__
-  /// The first fault stays until the host has taken it.
-  __device__ void raise(Rule rule) const {
-    atomicCAS(word, 0U, op_code | static_cast<unsigned>(rule));
-  }
-#endif
 };
 
 Alarm alarm_for(int device, std::string_view op);

@@ -32,7 +32,7 @@ GATHEROPS_DEVICE int thread_index_again() {
 GATHEROPS_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 
 GATHEROPS_DEVICE std::byte* shared_memory() {
-  extern __shared__ __align__(128) std::byte memory[];
+  extern __shared__ __align__(128) std::byte memory[];  // NOLINT(modernize-avoid-c-arrays)
   return memory;
 }
 

@@ -16,12 +16,10 @@ extern "C" int softgpu_missing(const char*);
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 add_library(softgpu SHARED ${sources} missing.cc)
 gatherops_warnings(softgpu)
-# Its files use the same private names.
-set_target_properties(softgpu PROPERTIES UNITY_BUILD OFF)
 target_include_directories(softgpu PRIVATE src PUBLIC include)
-target_compile_options(softgpu PRIVATE -O2 -march=x86-64-v3 -fwrapv -fno-strict-aliasing
-  -fno-math-errno -fno-trapping-math -ffp-contract=off -ftree-vectorize -fno-sanitize=all
-  $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic> -Wno-missing-field-initializers)
+target_compile_options(softgpu PRIVATE -O3 -march=x86-64-v3 -fwrapv -fno-strict-aliasing
+  -fno-math-errno -fno-trapping-math -ffp-contract=off -fno-sanitize=all
+  -Wno-missing-field-initializers)
 target_link_libraries(softgpu PUBLIC CUDA::toolkit PRIVATE ${CMAKE_DL_LIBS})
 # torch opens the driver by this name.
 file(CREATE_LINK libsoftgpu.so "${CMAKE_CURRENT_BINARY_DIR}/libcuda.so.1" SYMBOLIC)

@@ -9,7 +9,7 @@ namespace gatherops::cuda::sm90 {
 
 /// The swizzle works on address bits, so tiles start at multiples of 1,024.
 GATHEROPS_DEVICE std::byte* tile_memory() {
-  extern __shared__ __align__(1024) std::byte tiles[];
+  extern __shared__ __align__(1024) std::byte tiles[];  // NOLINT(modernize-avoid-c-arrays)
   return tiles;
 }
 
@@ -102,8 +102,9 @@ GATHEROPS_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory
 GATHEROPS_DEVICE void pin(std::uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 #define GATHEROPS_SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define GATHEROPS_SUMS_32(i) \
-  GATHEROPS_SUMS_8(i), GATHEROPS_SUMS_8(i + 1), GATHEROPS_SUMS_8(i + 2), GATHEROPS_SUMS_8(i + 3)
+#define GATHEROPS_SUMS_32(i)                                                 \
+  GATHEROPS_SUMS_8(i), GATHEROPS_SUMS_8((i) + 1), GATHEROPS_SUMS_8((i) + 2), \
+      GATHEROPS_SUMS_8((i) + 3)
 #define GATHEROPS_SUMS_64 GATHEROPS_SUMS_32(0), GATHEROPS_SUMS_32(4)
 #define GATHEROPS_SUMS_128 GATHEROPS_SUMS_64, GATHEROPS_SUMS_32(8), GATHEROPS_SUMS_32(12)
 #define GATHEROPS_NAMES_64                                                                     \

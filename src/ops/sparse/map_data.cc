@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "core/new_tensor.h"
-#include "cuda/queue.h"
 
 namespace gatherops::sparse {
 
@@ -19,11 +18,6 @@ const Dims& KernelMap::kernel_size() const { return data_->kernel_size; }
 std::int64_t KernelMap::num_in() const { return data_->inputs.rows(); }
 std::int64_t KernelMap::num_out() const { return data_->outputs.rows(); }
 std::int64_t KernelMap::num_pairs() const { return data_->outputs.own.shape()[0]; }
-
-void KernelMap::release_after(const Context& context) && {
-  const cuda::ReleaseAfter ordered(context.stream);
-  data_.reset();
-}
 
 KernelMap KernelMap::inverse() const {
   MapData swapped = *data_;

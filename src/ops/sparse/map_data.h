@@ -7,8 +7,8 @@
 #include <optional>
 #include <utility>
 
+#include "core/alarm.h"
 #include "core/arithmetic.h"
-#include "cuda/faults.h"
 #include "gatherops/sparse.h"
 
 namespace gatherops::sparse {

@@ -192,6 +192,7 @@ def test_same_bits_whatever_the_batch_mates_and_strides():
         assert_same_bits(problem.map(lambda x, to=layout: laid_out(x, to)).ours(), together)
 
 
+@pytest.mark.usefixtures("_without_atomics")
 def test_broadcast_inputs():
     problem = make_problem().map(lambda x: x[:1, ..., :1].expand(x.shape))
     assert_same_bits(problem.ours(), problem.map(torch.Tensor.contiguous).ours())

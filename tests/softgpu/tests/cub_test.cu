@@ -22,7 +22,7 @@ void run_twice(const Call& call) {
 }
 
 TEST(Cub, ScansAndSorts) {
-  std::mt19937 random;
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (const int count : {1, 777, 40'000}) {
     std::vector<int> keys(count);
     for (int& key : keys) key = static_cast<int>(random()) >> 11;
@@ -37,7 +37,7 @@ TEST(Cub, ScansAndSorts) {
     run_twice([&](void* scratch, std::size_t& bytes) {
       cub::DeviceRadixSort::SortKeys(scratch, bytes, given, result, count);
     });
-    std::sort(keys.begin(), keys.end());
+    std::ranges::sort(keys);
     EXPECT_EQ(to_host(result, count), keys);
   }
 }

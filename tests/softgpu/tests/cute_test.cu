@@ -71,16 +71,17 @@ __global__ void with_mma(const Half* a, const Half* b, float* c) {
 }
 
 void test(void (*kernel)(const Half*, const Half*, float*), const char* what) {
-  std::vector<Half> a(kSize * kSize), b(a.size());
+  std::vector<Half> a(std::size_t{kSize} * kSize), b(a.size());
   std::vector<float> c(a.size());
-  std::mt19937 random;
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::uniform_int_distribution<int> small(-15, 15);
   for (std::size_t i = 0; i < a.size(); ++i) a[i] = Half(small(random)), b[i] = Half(small(random));
   float* const result = to_device(c);
   kernel<<<1, 128>>>(to_device(a), to_device(b), result);
   for (int i = 0; i < kSize * kSize; ++i) {
     for (int k = 0; k < kSize; ++k)
-      c[i] += float(a[i % kSize + k * kSize]) * float(b[i / kSize + k * kSize]);
+      c[i] += static_cast<float>(a[i % kSize + k * kSize]) *
+              static_cast<float>(b[i / kSize + k * kSize]);
   }
   EXPECT_TRUE(to_host(result, c.size()) == c) << what;
 }

@@ -34,7 +34,7 @@ __host__ __device__ Results compute(float x, float y) {
        __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E5M2),
        half(__hmul(__half(x), __half(y)) + __half(0)), 0ULL + __half2int_rz(__half(x)),
        0ULL + whole / (whole >> 40 | 1), 0ULL + (whole >> (whole & 63)) % 1000003,
-       0ULL + static_cast<long long>(static_cast<float>(whole / 4))},
+       0ULL + static_cast<long long>(static_cast<float>(whole >> 2))},
       {std::exp(small), std::tanh(small), std::log(std::abs(x)), std::sin(x), std::erf(small),
        std::exp(double{small}), std::cos(double{x} * 1e20), std::pow(std::abs(double{x}), 1.7)}};
 }
@@ -46,12 +46,13 @@ __global__ void compute_all(const float* numbers, Results* results) {
 
 TEST(Numbers, ConvertAndComputeAsOnTheHost) {
   constexpr int kCount = 8192;
-  std::mt19937 random;
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector<float> numbers(kCount + 1);
   // Some have few bits, and so are ties.
   for (float& x : numbers) {
     const int bits = 2 + random() % 23;
-    x = std::ldexp(float(int(random()) >> (32 - bits) | 1), int(random() % 50) - 28 - bits);
+    x = std::ldexp(static_cast<float>(static_cast<int>(random()) >> (32 - bits) | 1),
+                   static_cast<int>(random() % 50) - 28 - bits);
   }
   Results* const results = to_device(std::vector<Results>(kCount));
   compute_all<<<kCount / 64, 64>>>(to_device(numbers), results);

@@ -20,7 +20,7 @@ class Slots {
         alarm_(queue.alarm()) {
     const Index tokens = call.slots.shape()[0];
     if (tokens <= kMaxCompared) return;
-    bits_ = std::bit_width(static_cast<Key>(2 * tokens));
+    bits_ = std::bit_width(2 * static_cast<Key>(tokens));
     seen_ = queue.zeros<Key>(Index{1} << bits_);
   }
 

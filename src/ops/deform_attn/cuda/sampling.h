@@ -262,7 +262,8 @@ GATHEROPS_DEVICE double in_pixels(const Sampling& s, const Place& place, const L
   if (!s.fused()) return static_cast<double>(given) * size;
   return static_cast<double>(s.references.get<Real>(place.sample, place.query, level, axis)) *
              size +
-         static_cast<double>(given) * pixels_per_offset<Real>(s, place, levels, level, axis, size);
+         static_cast<double>(given) *
+             pixels_per_offset<double>(s, place, levels, level, axis, size);
 }
 
 template <class Real>

@@ -232,4 +232,9 @@ KernelMap map_of_sorted_sites(const Context& context, const TensorView& coords,
   return build_map(context, coords, spatial_shape, options, true);
 }
 
+void KernelMap::release_after(const Context& context) && {
+  const cuda::ReleaseAfter ordered(context.stream);
+  data_.reset();
+}
+
 }  // namespace gatherops::sparse

@@ -7,7 +7,7 @@
 namespace softgpu {
 namespace {
 
-enum Action : u32 { kSync, kArrive, kCount, kAllTrue, kAnyTrue };
+enum Action : u8 { kSync, kArrive, kCount, kAllTrue, kAnyTrue };
 
 void open_if_complete(Block& block, u32 id) {
   NamedBarrier& barrier = block.barriers[id];

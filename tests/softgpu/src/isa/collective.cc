@@ -7,8 +7,8 @@
 namespace softgpu {
 namespace {
 
-enum Shuffle { kUp, kDown, kButterfly, kIndexed };
-enum Vote { kAll, kAny, kUniform, kBallot };
+enum Shuffle : u8 { kUp, kDown, kButterfly, kIndexed };
+enum Vote : u8 { kAll, kAny, kUniform, kBallot };
 
 /// A lane that reads one outside its mask gets poison.
 void shuffle(Warp& warp, const Instruction& instruction, Mask lanes) {

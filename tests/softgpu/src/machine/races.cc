@@ -59,13 +59,14 @@ class RaceFinder final : public Watcher {
     const bool is_shared = access.space == Space::kShared;
     for_each_lane(access.lanes, [&](int lane) {
       const u64 address = access.addresses[lane];
-      const Mark mark{u32(warp.block->number),
-                      state.clocks[warp.index][warp.index],
-                      access.statement,
-                      u8(warp.index),
-                      u8(lane),
-                      u8(access.bytes >= 4 ? 15 : ((1 << access.bytes) - 1) << address % 4),
-                      access.use};
+      const Mark mark{
+          static_cast<u32>(warp.block->number),
+          state.clocks[warp.index][warp.index],
+          access.statement,
+          static_cast<u8>(warp.index),
+          static_cast<u8>(lane),
+          static_cast<u8>(access.bytes >= 4 ? 15 : ((1 << access.bytes) - 1) << address % 4),
+          access.use};
       History* const words = is_shared ? &state.shared[address / 4] : global_history(address);
       for (u32 i = 0; i < (access.bytes + 3) / 4; ++i) visit(words[i], mark, state, is_shared);
     });

@@ -16,7 +16,8 @@
 namespace softgpu {
 
 /// An error that a call returns, as CUDA's would.
-struct Refusal {
+struct Refusal : std::exception {
+  explicit Refusal(cudaError_t given) : status(given) {}
   cudaError_t status;
 };
 
@@ -37,7 +38,7 @@ void check_health();
 
 template <class Body>
 cudaError_t call(const Body& body) {
-  const std::lock_guard locked(api_lock());
+  const std::scoped_lock locked(api_lock());
   try {
     try {
       body();

@@ -57,7 +57,7 @@ Totals& totals() {
 
 }  // namespace softgpu
 
-using namespace softgpu;
+using namespace softgpu;  // NOLINT(google-build-using-namespace)
 
 cudaError_t cudaGetLastError() { return std::exchange(last_error(), cudaSuccess); }
 cudaError_t cudaPeekAtLastError() { return last_error(); }

@@ -79,7 +79,7 @@ Kernel& load_kernel(const void* host_function) {
     refuse_loudly(cudaErrorNoKernelImageForDevice, concat("this card cannot run ", kernel.name));
   if (const auto count = binary.registers.find(kernel.symbol); count != binary.registers.end())
     kernel.registers = count->second;
-  kernel.program = decode(*module, *module->function(kernel.symbol));
+  kernel.program = std::make_unique<Program>(decode(*module, *module->function(kernel.symbol)));
   return kernel;
 }
 
@@ -104,7 +104,7 @@ SOFTGPU_EXPORT char __cudaInitModule(void*) { return 1; }
 
 SOFTGPU_EXPORT void __cudaRegisterFunction(void* fatbin, const void* host_function,
                                            const char* symbol) {
-  const std::lock_guard locked(softgpu::api_lock());
+  const std::scoped_lock locked(softgpu::api_lock());
   softgpu::kernels()[host_function] = {fatbin, symbol};
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <map>
-#include <optional>
+#include <memory>
 
 #include "machine/program.h"
 #include "runtime/api.h"
@@ -13,7 +13,7 @@ struct Kernel {
   const char* symbol;
   // The rest is set by `load_kernel`.
   std::string name;
-  std::optional<Program> program;
+  std::unique_ptr<Program> program;
   int registers = 0;
   bool was_launched = false;
   std::map<int, int> dynamic_shared_limits;  ///< By device, where the attribute was set.

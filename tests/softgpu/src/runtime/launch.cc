@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "machine/warp.h"
 #include "runtime/kernels.h"
 #include "runtime/streams.h"
 
-using namespace softgpu;
+using namespace softgpu;  // NOLINT(google-build-using-namespace)
 
 namespace {
 
@@ -28,7 +29,7 @@ int dynamic_shared_limit(const Kernel& kernel) {
 
 /// Each quarter of a multiprocessor has 16,384 registers, which a warp takes in units of 256.
 int warps_by_registers(const Kernel& kernel) {
-  return 4 * (16384 / round_up(std::max(kernel.registers, 1) * kLanes, 256));
+  return 4 * (16384 / round_up(i64{std::max(kernel.registers, 1)} * kLanes, 256));
 }
 
 u32 most_threads(const Kernel& kernel) {
@@ -46,8 +47,9 @@ void check_limits(const Kernel& kernel, const Configuration& c) {
          cudaErrorInvalidConfiguration, "a grid of ", c.grid.x, " x ", c.grid.y, " x ", c.grid.z);
   insist(threads <= most_threads(kernel), cudaErrorLaunchOutOfResources, threads,
          " threads, where its bounds and registers allow ", most_threads(kernel));
-  insist(c.shared_bytes <= u64(dynamic_shared_limit(kernel)), cudaErrorInvalidValue, c.shared_bytes,
-         " bytes of shared memory, where it may have ", dynamic_shared_limit(kernel));
+  insist(std::cmp_less_equal(c.shared_bytes, dynamic_shared_limit(kernel)), cudaErrorInvalidValue,
+         c.shared_bytes, " bytes of shared memory, where it may have ",
+         dynamic_shared_limit(kernel));
   insist(kernel.program->signature.parameter_bytes <= 32764, cudaErrorInvalidValue,
          "too many parameters");
   insist(stream_of(c.stream).device == current_device(), cudaErrorInvalidResourceHandle,
@@ -63,10 +65,14 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
     check_limits(kernel, {grid, block, shared_bytes, stream});
     kernel.was_launched = true;
     const Signature& signature = kernel.program->signature;
-    Launch launch{&*kernel.program,         kernel.name,
-                  {grid.x, grid.y, grid.z}, {block.x, block.y, block.z},
-                  u32(shared_bytes),        kernel.registers,
-                  current_device(),         std::vector<std::byte>(signature.parameter_bytes)};
+    Launch launch{&*kernel.program,
+                  kernel.name,
+                  {grid.x, grid.y, grid.z},
+                  {block.x, block.y, block.z},
+                  static_cast<u32>(shared_bytes),
+                  kernel.registers,
+                  current_device(),
+                  std::vector<std::byte>(signature.parameter_bytes)};
     for (const Parameter& parameter : signature.parameters)
       std::memcpy(&launch.parameters[parameter.offset], *arguments++, parameter.bytes);
     ++totals().launches;

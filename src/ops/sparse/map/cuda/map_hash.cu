@@ -3,6 +3,7 @@
 // once. Inputs that come sorted, as one layer's outputs do to the next, are not sorted again.
 
 #include <bit>
+#include <utility>
 
 #include "core/divisor.h"
 #include "core/views.h"
@@ -170,8 +171,7 @@ GATHEROPS_DEVICE Site reached_by(const Search& s, int row, int tap, Index site) 
     output += at * pitch;
     pitch *= axis.out_size;
   }
-  const bool has_pairs =
-      s.keep_repeats || static_cast<int>(s.lowest_rows[s.inputs.find(site)]) == row;
+  const bool has_pairs = s.keep_repeats || std::cmp_equal(s.lowest_rows[s.inputs.find(site)], row);
   return has_pairs ? output + s.given.index(row, 0) * pitch : kNoSite;
 }
 
