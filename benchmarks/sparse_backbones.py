@@ -15,7 +15,8 @@ from benchmarks import sparse_drop_ins, sparse_networks
 from gatherops import sparse
 from gatherops._cli.bench import lidar
 from gatherops._cli.bench.case import DTYPES, Call, Case, Contender, Work, on_one_thread
-from gatherops._cli.bench.sparse import Scan, load_scan
+from gatherops._cli.bench.lidar import load_scan
+from gatherops._cli.bench.sparse import Scan
 from gatherops.compat._spconv import pytorch as drop_in
 
 

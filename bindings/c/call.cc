@@ -107,6 +107,14 @@ gatherops_tensor described(const TensorView& view) {
   return raw;
 }
 
+void hand_over(const Call& call, std::vector<Tensor> tensors, gatherops_results* results) {
+  auto owner = std::make_unique<std::vector<Tensor>>(std::move(tensors));
+  gatherops_results filled{};
+  std::ranges::transform(*owner, filled.tensors, described);
+  call.write("results", filled, results);
+  results->owner = owner.release();
+}
+
 gatherops_status record_failure() noexcept {
   try {
     throw;
@@ -141,3 +149,8 @@ gatherops_status gatherops_thread_pool_create(int32_t num_threads, gatherops_thr
 }
 
 void gatherops_thread_pool_release(gatherops_thread_pool* pool) { delete pool; }
+
+void gatherops_results_release(gatherops_results* results) {
+  if (results != nullptr)
+    delete static_cast<std::vector<gatherops::Tensor>*>(std::exchange(results->owner, nullptr));
+}

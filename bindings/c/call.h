@@ -89,6 +89,9 @@ std::optional<T> value_at(const T* pointer) {
 /// A contiguous result as the caller sees it.
 gatherops_tensor described(const TensorView& view);
 
+/// Gives the caller at most three results.
+void hand_over(const Call& call, std::vector<Tensor> tensors, gatherops_results* results);
+
 /// Call it while an exception is being handled.
 gatherops_status record_failure() noexcept;
 

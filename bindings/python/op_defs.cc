@@ -147,6 +147,12 @@ void bind_op_defs(nb::module_& module) {
                      return names_of(
                          def, [](const Parameter& parameter) { return parameter.is_on_host; });
                    })
+      .def_prop_ro("sizes",
+                   [](const OpDef& def) {
+                     return names_of(def, [](const Parameter& parameter) {
+                       return parameter.kind == Parameter::Kind::kInteger && parameter.is_symbolic;
+                     });
+                   })
       .def_prop_ro("node", [](const OpDef& def) { return def.node != nullptr ? def.node : ""; })
       .def_prop_ro("node_inputs",
                    [](const OpDef& def) {

@@ -408,6 +408,165 @@ gatherops_status gatherops_voxelize(const gatherops_context* context,
                                     const gatherops_voxelize_args* args, gatherops_voxels* voxels);
 void gatherops_voxels_release(gatherops_voxels* voxels);
 
+/// Results whose sizes depend on the data, in the order of the C++ result's members. Set
+/// `struct_size`, and the call fills in the rest. The tensors live until you release it.
+typedef struct gatherops_results {
+  size_t struct_size;
+  void* owner;
+  gatherops_tensor tensors[3];
+} gatherops_results;
+
+void gatherops_results_release(gatherops_results* results);
+
+// ---- Lookups.
+
+typedef struct gatherops_sparse_find_args {
+  size_t struct_size;
+  const gatherops_tensor* coords;
+  const gatherops_tensor* queries;
+  const gatherops_tensor* rows;
+} gatherops_sparse_find_args;
+
+gatherops_status gatherops_sparse_find(const gatherops_context* context,
+                                       const gatherops_sparse_find_args* args);
+gatherops_status gatherops_sparse_unique(const gatherops_context* context,
+                                         const gatherops_tensor* coords,
+                                         gatherops_results* results);
+
+typedef struct gatherops_sparse_add_args {
+  size_t struct_size;
+  const gatherops_tensor* features;
+  const gatherops_tensor* coords;
+  const gatherops_tensor* other_features;
+  const gatherops_tensor* other_coords;
+} gatherops_sparse_add_args;
+
+gatherops_status gatherops_sparse_add(const gatherops_context* context,
+                                      const gatherops_sparse_add_args* args,
+                                      gatherops_results* results);
+
+typedef struct gatherops_sparse_gather_args {
+  size_t struct_size;
+  const gatherops_tensor* features;
+  const gatherops_tensor* rows;
+  const gatherops_tensor* output;
+  const gatherops_tensor* weights;
+} gatherops_sparse_gather_args;
+
+gatherops_status gatherops_sparse_gather(const gatherops_context* context,
+                                         const gatherops_sparse_gather_args* args);
+
+enum gatherops_reduction {
+  GATHEROPS_SUM = 0,
+  GATHEROPS_MEAN = 1,
+  GATHEROPS_MAX = 2,
+  GATHEROPS_MIN = 3
+};
+
+/// For a global pool, `values` are the features, `rows` are the samples, and there are no weights.
+typedef struct gatherops_sparse_scatter_args {
+  size_t struct_size;
+  const gatherops_tensor* values;
+  const gatherops_tensor* rows;
+  const gatherops_tensor* output;
+  const gatherops_tensor* weights;
+  int64_t reduce;
+} gatherops_sparse_scatter_args;
+
+typedef struct gatherops_sparse_scatter_gradients {
+  size_t struct_size;
+  const gatherops_tensor* output;  ///< The incoming gradient. The others are written, if given.
+  const gatherops_tensor* values;
+  const gatherops_tensor* weights;
+} gatherops_sparse_scatter_gradients;
+
+gatherops_status gatherops_sparse_scatter(const gatherops_context* context,
+                                          const gatherops_sparse_scatter_args* args);
+gatherops_status gatherops_sparse_global_pool(const gatherops_context* context,
+                                              const gatherops_sparse_scatter_args* args);
+gatherops_status gatherops_sparse_scatter_backward(
+    const gatherops_context* context, const gatherops_sparse_scatter_args* args,
+    const gatherops_sparse_scatter_gradients* gradients);
+
+// ---- Boxes.
+
+typedef struct gatherops_boxes_overlap_args {
+  size_t struct_size;
+  const gatherops_tensor* a;
+  const gatherops_tensor* b;
+  const gatherops_tensor* output;
+} gatherops_boxes_overlap_args;
+
+gatherops_status gatherops_boxes_intersection(const gatherops_context* context,
+                                              const gatherops_boxes_overlap_args* args);
+gatherops_status gatherops_boxes_iou(const gatherops_context* context,
+                                     const gatherops_boxes_overlap_args* args);
+
+typedef struct gatherops_boxes_nms_args {
+  size_t struct_size;
+  const gatherops_tensor* boxes;
+  const gatherops_tensor* scores;
+  double threshold;
+  const gatherops_tensor* labels;
+  const int64_t* max_boxes;
+} gatherops_boxes_nms_args;
+
+gatherops_status gatherops_boxes_nms(const gatherops_context* context,
+                                     const gatherops_boxes_nms_args* args,
+                                     gatherops_results* results);
+
+typedef struct gatherops_boxes_contains_args {
+  size_t struct_size;
+  const gatherops_tensor* boxes;
+  const gatherops_tensor* points;
+  const gatherops_tensor* output;
+  double margin;
+} gatherops_boxes_contains_args;
+
+gatherops_status gatherops_boxes_contains(const gatherops_context* context,
+                                          const gatherops_boxes_contains_args* args);
+gatherops_status gatherops_boxes_first_containing(const gatherops_context* context,
+                                                  const gatherops_boxes_contains_args* args);
+
+// ---- Points.
+
+typedef struct gatherops_points_knn_args {
+  size_t struct_size;
+  const gatherops_tensor* points;
+  const gatherops_tensor* queries;
+  const gatherops_tensor* rows;
+  const gatherops_tensor* distances;
+  const gatherops_tensor* point_offsets;
+  const gatherops_tensor* query_offsets;
+} gatherops_points_knn_args;
+
+gatherops_status gatherops_points_knn(const gatherops_context* context,
+                                      const gatherops_points_knn_args* args);
+
+typedef struct gatherops_points_ball_query_args {
+  size_t struct_size;
+  const gatherops_tensor* points;
+  const gatherops_tensor* queries;
+  const gatherops_tensor* rows;
+  double radius;
+  double min_radius;
+  const gatherops_tensor* point_offsets;
+  const gatherops_tensor* query_offsets;
+} gatherops_points_ball_query_args;
+
+gatherops_status gatherops_points_ball_query(const gatherops_context* context,
+                                             const gatherops_points_ball_query_args* args);
+
+typedef struct gatherops_farthest_points_args {
+  size_t struct_size;
+  const gatherops_tensor* points;
+  const gatherops_tensor* rows;
+  const gatherops_tensor* point_offsets;
+} gatherops_farthest_points_args;
+
+gatherops_status gatherops_farthest_points(const gatherops_context* context,
+                                           const gatherops_farthest_points_args* args);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

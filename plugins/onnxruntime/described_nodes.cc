@@ -22,11 +22,12 @@ class NodeFrame final : public Frame {
 };
 
 Frame::Value read_attribute(const Attributes& attributes, const Parameter& parameter) {
+  if (parameter.is_node_input()) return {};
   const std::string name(parameter.name);
   if (parameter.kind == Parameter::Kind::kFlag || parameter.kind == Parameter::Kind::kInteger) {
     if (const auto number = attributes.integer(name.c_str())) return *number;
-  } else if (!parameter.is_node_input()) {
-    if (auto numbers = attributes.integers(name.c_str())) return *std::move(numbers);
+  } else if (auto numbers = attributes.integers(name.c_str())) {
+    return *std::move(numbers);
   }
   return {};
 }
@@ -34,6 +35,7 @@ Frame::Value read_attribute(const Attributes& attributes, const Parameter& param
 Frame::Value read_input(const Run& run, std::size_t index, const Parameter& parameter) {
   const std::optional<TensorView> view = run.optional_input(index);
   if (!view) return {};
+  if (parameter.kind == Parameter::Kind::kInteger) return run.numbers<std::int64_t>(index, 1)[0];
   if (parameter.kind == Parameter::Kind::kReal) return run.numbers<double>(index, 1)[0];
   if (parameter.kind == Parameter::Kind::kReals) {
     const auto numbers = run.numbers<double>(index, parameter.count);
@@ -59,18 +61,21 @@ Kernel described_node(const OpDef& def, const Attributes& attributes) {
   };
 }
 
+char letter_of(const Result& result) {
+  if (!result.dtype) return result.is_coordinates ? 'C' : result.is_widened ? 'W' : 'F';
+  return result.dtype == DType::kBool ? 'b' : result.dtype == DType::kInt32 ? 'i' : 'l';
+}
+
 Operator operator_of(const OpDef& def) {
   Operator op{def.node, "", 0, "",
               [&def](const Attributes& attributes) { return described_node(def, attributes); }};
   for (const std::size_t index : def.node_inputs()) {
     const Parameter& input = def.parameters[index];
     const bool on_host = input.is_on_host || input.kind != Parameter::Kind::kTensor;
-    op.inputs += op.inputs.empty() ? 'F' : on_host ? 'h' : 'x';
+    op.inputs += input.is_coordinates ? 'C' : op.inputs.empty() ? 'F' : on_host ? 'h' : 'x';
     if (!input.is_optional) ++op.required;
   }
-  for (const Result& result : def.results) {
-    op.outputs += !result.dtype ? 'F' : result.dtype == DType::kInt32 ? 'i' : 'l';
-  }
+  for (const Result& result : def.results) op.outputs += letter_of(result);
   return op;
 }
 

@@ -37,6 +37,8 @@ DType dtype_of(ONNXTensorElementDataType type) {
       return DType::kInt32;
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64:
       return DType::kInt64;
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL:
+      return DType::kBool;
     default:
       throw Error(Error::Kind::kDType,
                   "gatherops: an input must be floating, int32 or int64, got ONNX type " +

@@ -11,7 +11,9 @@ namespace gatherops::ort {
 /// Each letter of `inputs` and `outputs` is one tensor:
 ///
 ///     F, C   of the floating or the index type that the operator is registered for
+///     W      float32, or float64 if F is
 ///     i, l   int32, int64
+///     b      bool
 ///     x, h   of any type, which the library checks; h stays on the host
 ///
 /// The inputs from `required` on are optional.

@@ -32,11 +32,17 @@ struct Node {
   bool on_gpu;
 };
 
-/// One operator, for one type on one execution provider.
+/// What the letters F and C stand for.
+struct Types {
+  ONNXTensorElementDataType floating;
+  ONNXTensorElementDataType index;
+};
+
+/// One operator, for one choice of types on one execution provider.
 class Registration : public OrtCustomOp {
  public:
-  Registration(Operator op, ONNXTensorElementDataType type, bool on_gpu)
-      : OrtCustomOp{}, op_(std::move(op)), type_(type), on_gpu_(on_gpu) {
+  Registration(Operator op, Types types, bool on_gpu)
+      : OrtCustomOp{}, op_(std::move(op)), types_(types), on_gpu_(on_gpu) {
     version = kApiVersion;
     describe_tensors();
     GetName = [](Self self) { return of(self).op_.name; };
@@ -82,11 +88,16 @@ class Registration : public OrtCustomOp {
   [[nodiscard]] ONNXTensorElementDataType type_of(char letter) const {
     if (letter == 'i') return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
     if (letter == 'l') return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
-    return letter == 'F' || letter == 'C' ? type_ : ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+    if (letter == 'b') return ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL;
+    if (letter == 'C') return types_.index;
+    if (letter == 'W' && types_.floating != ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE)
+      return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
+    return letter == 'F' || letter == 'W' ? types_.floating
+                                          : ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
   }
 
   Operator op_;
-  ONNXTensorElementDataType type_;
+  Types types_;
   bool on_gpu_;
 };
 
@@ -113,10 +124,16 @@ OrtCustomOpDomain* new_domain(bool with_cuda) {
   std::vector<Operator> operators = described_operators();
   for (Operator& op : map_and_conv_operators()) operators.push_back(std::move(op));
   for (const Operator& op : operators) {
-    for (const ONNXTensorElementDataType type : op.inputs[0] == 'F' ? floats : indices) {
-      check(api->CustomOpDomain_Add(domain, &registrations.emplace_back(op, type, false)));
-      if (with_cuda)
-        check(api->CustomOpDomain_Add(domain, &registrations.emplace_back(op, type, true)));
+    const auto choices = [&](char letter, const auto& all) {
+      return std::span(all).first(op.inputs.find(letter) != std::string::npos ? all.size() : 1);
+    };
+    for (const ONNXTensorElementDataType floating : choices('F', floats)) {
+      for (const ONNXTensorElementDataType index : choices('C', indices)) {
+        const Types types{floating, index};
+        check(api->CustomOpDomain_Add(domain, &registrations.emplace_back(op, types, false)));
+        if (with_cuda)
+          check(api->CustomOpDomain_Add(domain, &registrations.emplace_back(op, types, true)));
+      }
     }
   }
   return domain;

@@ -1,6 +1,6 @@
 """Fast gather-bound operators for PyTorch."""
 
-from gatherops import _C, compat, lidar, onnx, sparse
+from gatherops import _C, boxes, compat, lidar, onnx, points, sparse
 from gatherops._devices import cpu_backend, cuda_refusal, synchronize
 from gatherops._ops.attention.functions import attention, paged_attention, varlen_attention
 from gatherops._ops.attention.merge import merge_attention
@@ -20,6 +20,7 @@ __all__ = [
     "Patch",
     "apply_rope",
     "attention",
+    "boxes",
     "compat",
     "cpu_backend",
     "cuda_refusal",
@@ -30,6 +31,7 @@ __all__ = [
     "onnx",
     "paged_attention",
     "patch",
+    "points",
     "rope",
     "rope_",
     "rope_table",

@@ -56,6 +56,8 @@ struct Suite {
   Case (*make_case)(int index);
   /// Whether its sizes are for the tiles of a GPU, and would only take time on a CPU.
   bool only_for_gpus = false;
+  /// False for a call that has too little work ever to share it out on a CPU.
+  bool uses_threads = true;
 };
 
 #define GATHEROPS_DECLARE_SUITES(name) std::vector<Suite> name##_suites();

@@ -22,6 +22,9 @@ enum class Rule : std::uint8_t {
   kLevels,
   kKernelMap,
   kSortedSites,
+  kLinkedRow,
+  kSample,
+  kCloudOffsets,
 };
 
 struct Alarm {

@@ -2,12 +2,17 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <optional>
 
 namespace gatherops {
 
 /// Sizes, strides and offsets are 64-bit throughout.
 using Index = std::int64_t;
+
+/// A row's number, in the tables that hold one for each voxel, box or point.
+using Row = std::int32_t;
+constexpr Index kMaxRows = std::numeric_limits<Row>::max();
 
 /// From `begin` up to, but not including, `end`.
 struct Range {

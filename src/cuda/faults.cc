@@ -69,6 +69,13 @@ std::string_view text_of(Rule rule) {
     case Rule::kSortedSites:
       return "the coordinates that a layer gave must not be edited in ways that torch does not "
              "count";
+    case Rule::kLinkedRow:
+      return "rows must be -1 or one of the rows";
+    case Rule::kSample:
+      return "samples must be at least 0 and below batch_size";
+    case Rule::kCloudOffsets:
+      return "point_offsets and query_offsets must run from 0 to the number of rows, and must not "
+             "decrease";
     case Rule::kNone:
       break;
   }

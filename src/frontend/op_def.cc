@@ -83,6 +83,12 @@ const Frame::Value& Frame::find(std::string_view name) const {
   return values_.at(index_named(def_.parameters, name));
 }
 
+std::int64_t Frame::size(std::string_view name) const {
+  const auto number = get<std::int64_t>(name);
+  if (number < 0) Checker(def_.label).fail(name, " must be at least 0, got ", number);
+  return number;
+}
+
 std::size_t Frame::index_of_result(std::string_view name) const {
   return index_named(def_.results, name);
 }

@@ -27,17 +27,21 @@ struct Parameter {
   bool is_written = false;
   bool is_symbolic = false;  ///< A size, which may differ between runs of one graph.
   bool is_on_host = false;   ///< A small table, which may stay on the CPU beside a GPU's tensors.
+  bool is_coordinates = false;       ///< Int32 or int64, which picks the type of an ONNX node.
   std::string_view default_value{};  ///< As a torch schema writes it.
 
   [[nodiscard]] Parameter optional() const { return with(&Parameter::is_optional); }
   [[nodiscard]] Parameter written() const { return with(&Parameter::is_written); }
   [[nodiscard]] Parameter symbolic() const { return with(&Parameter::is_symbolic); }
   [[nodiscard]] Parameter on_host() const { return with(&Parameter::is_on_host); }
+  [[nodiscard]] Parameter coordinates() const { return with(&Parameter::is_coordinates); }
   [[nodiscard]] Parameter or_else(std::string_view value) const;
 
-  /// In an ONNX node, flags and integers are attributes. A real attribute would have only 32 bits.
+  /// In an ONNX node, flags and integers are attributes. A real attribute would have only 32 bits,
+  /// and none could hold a size that differs between runs.
   [[nodiscard]] bool is_node_input() const {
-    return kind == Kind::kTensor || kind == Kind::kReal || kind == Kind::kReals;
+    return kind == Kind::kTensor || kind == Kind::kReal || kind == Kind::kReals ||
+           (kind == Kind::kInteger && is_symbolic);
   }
 
  private:
@@ -70,6 +74,8 @@ Parameters operator+(Parameters first, const Parameters& second);
 struct Result {
   std::string_view name;
   std::optional<DType> dtype{};  ///< By default, that of the first argument.
+  bool is_widened = false;       ///< To float32, if that argument has 16 bits.
+  bool is_coordinates = false;   ///< It has the dtype of the argument that is marked so.
 };
 
 class Frame;
@@ -129,6 +135,9 @@ class Frame {
   [[nodiscard]] bool flag(std::string_view name) const {
     return optional<std::int64_t>(name).value_or(0) != 0;
   }
+
+  /// An integer that goes into a result's shape. Throws an Error if it is negative.
+  [[nodiscard]] std::int64_t size(std::string_view name) const;
 
   /// Where to write a result whose shape follows from the arguments' shapes.
   [[nodiscard]] MutableTensorView result(std::string_view name, const Dims& shape) {

@@ -7,7 +7,8 @@
 
 /// Every folder in src/ops. Its definition.cc has `NAME_calls` and `NAME_kernels`, and its cases.cc
 /// has `conformance::NAME_suites`.
-#define GATHEROPS_FOR_EACH_OPERATOR(X) X(deform_attn) X(attention) X(rope) X(sparse)
+#define GATHEROPS_FOR_EACH_OPERATOR(X) \
+  X(deform_attn) X(attention) X(rope) X(sparse) X(boxes) X(points)
 
 namespace gatherops {
 

@@ -17,7 +17,8 @@ if(CMAKE_CROSSCOMPILING_EMULATOR)
 endif()
 
 # A program of its own, as it replaces operator new.
-add_executable(gatherops_fuzz EXCLUDE_FROM_ALL fuzz/arguments.cc fuzz/calls.cc fuzz/main.cc)
+add_executable(gatherops_fuzz EXCLUDE_FROM_ALL fuzz/arguments.cc fuzz/calls.cc fuzz/main.cc
+                                               fuzz/perception_calls.cc)
 gatherops_internal(gatherops_fuzz)
 target_compile_options(gatherops_fuzz PRIVATE -O0)
 target_link_libraries(gatherops_fuzz PRIVATE gatherops_static)

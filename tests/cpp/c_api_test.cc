@@ -40,17 +40,33 @@ class CApi : public testing::Test {
     return both({indices_.emplace_back(std::move(values)).data(), shape});
   }
 
+  const Both& unwritten(const Dims& shape) {
+    return indices(shape, std::vector<Index>(element_count(shape), -7));
+  }
+
+  static MutableTensorView view(const gatherops_tensor* raw) {
+    return {raw->data, static_cast<DType>(raw->dtype), Dims(std::span(raw->shape, raw->rank))};
+  }
+
+  static bool same(const gatherops_tensor& raw, const TensorView& view) {
+    return Dims(std::span(raw.shape, raw.rank)) == view.shape() &&
+           std::memcmp(raw.data, view.data(),
+                       element_count(view.shape()) * size_of(view.dtype())) == 0;
+  }
+
   /// Both calls start from the same memory, and must leave the same.
   void expect_alike(const std::function<gatherops_status()>& in_c,
                     const std::function<void()>& in_cpp) {
-    const std::deque<std::vector<float>> before = floats_;
+    const auto before = std::pair(floats_, indices_);
     ASSERT_EQ(in_c(), GATHEROPS_OK) << gatherops_last_error();
-    const std::deque<std::vector<float>> from_c = floats_;
+    const auto from_c = std::pair(floats_, indices_);
     EXPECT_NE(from_c, before);
-    for (std::size_t i = 0; i < before.size(); ++i)
-      std::ranges::copy(before[i], floats_[i].begin());
+    for (std::size_t i = 0; i < floats_.size(); ++i)
+      std::ranges::copy(before.first[i], floats_[i].begin());
+    for (std::size_t i = 0; i < indices_.size(); ++i)
+      std::ranges::copy(before.second[i], indices_[i].begin());
     in_cpp();
-    EXPECT_EQ(floats_, from_c);
+    EXPECT_EQ(std::pair(floats_, indices_), from_c);
   }
 
   static testing::AssertionResult refused(gatherops_status status, std::string_view text,
@@ -359,16 +375,104 @@ TEST_F(CApi, PairsAndVoxels) {
   ASSERT_EQ(gatherops_voxelize(nullptr, &args, &voxels), GATHEROPS_OK);
   const sparse::Voxels expected =
       sparse::voxelize({}, points, {{0.5, 0.25, 1}, {0, 0, 0, 1, 1, 1}, 2});
-  const auto same = [](const gatherops_tensor& raw, const TensorView& view) {
-    return Dims(std::span(raw.shape, raw.rank)) == view.shape() &&
-           std::memcmp(raw.data, view.data(),
-                       element_count(view.shape()) * size_of(view.dtype())) == 0;
-  };
   EXPECT_TRUE(same(voxels.features, expected.features) && same(voxels.coords, expected.coords));
   EXPECT_TRUE(same(voxels.counts, expected.counts) &&
               same(voxels.point_to_voxel, expected.point_to_voxel));
   gatherops_voxels_release(&voxels);
   gatherops_voxels_release(&voxels);
+}
+
+TEST_F(CApi, Boxes) {
+  const Both& a = floats({6, 5});
+  const gatherops_boxes_overlap_args pairs{sizeof pairs, a, floats({2, 5}), floats({6, 2})};
+  expect_alike([&] { return gatherops_boxes_iou(nullptr, &pairs); },
+               [&] { boxes::iou({}, a, view(pairs.b), view(pairs.output)); });
+  expect_alike([&] { return gatherops_boxes_intersection(nullptr, &pairs); },
+               [&] { boxes::intersection({}, a, view(pairs.b), view(pairs.output)); });
+
+  const Both& cloud = floats({9, 2});
+  gatherops_boxes_contains_args inside{sizeof inside, a, cloud, unwritten({9}), 0.1};
+  expect_alike([&] { return gatherops_boxes_first_containing(nullptr, &inside); },
+               [&] { boxes::first_containing({}, a, cloud, view(inside.output), 0.1); });
+  std::array<std::array<bool, 54>, 2> flags{};
+  const gatherops_tensor table{flags[0].data(), GATHEROPS_BOOL, 2, {9, 6}};
+  inside.output = &table;
+  ASSERT_EQ(gatherops_boxes_contains(nullptr, &inside), GATHEROPS_OK);
+  boxes::contains({}, a, cloud, {flags[1].data(), {9, 6}}, 0.1);
+  EXPECT_EQ(flags[0], flags[1]);
+
+  const std::int64_t most = 3;
+  const Both& labels = indices({6}, {0, 0, 0, 1, 1, 1});
+  const gatherops_boxes_nms_args args{sizeof args, a, floats({6}), 0.05, labels, &most};
+  gatherops_results kept{sizeof kept};
+  ASSERT_EQ(gatherops_boxes_nms(nullptr, &args, &kept), GATHEROPS_OK);
+  EXPECT_TRUE(same(kept.tensors[0], boxes::nms({}, a, view(args.scores), 0.05, {labels, most})));
+  gatherops_results_release(&kept);
+  gatherops_results_release(&kept);
+}
+
+TEST_F(CApi, Points) {
+  const Both& cloud = floats({20, 3});
+  const Both& queries = floats({4, 3});
+  const Both& rows = unwritten({4, 3});
+  const Both& ends = indices({3}, {0, 8, 20});
+  const Both& query_ends = indices({3}, {0, 1, 4});
+  const gatherops_points_knn_args near{sizeof near,    cloud, queries,   rows,
+                                       floats({4, 3}), ends,  query_ends};
+  expect_alike(
+      [&] { return gatherops_points_knn(nullptr, &near); },
+      [&] { points::knn({}, cloud, queries, rows, view(near.distances), {ends, query_ends}); });
+  const gatherops_points_ball_query_args ball{sizeof ball, cloud, queries, rows,
+                                              0.9,         0.3,   ends,    query_ends};
+  expect_alike(
+      [&] { return gatherops_points_ball_query(nullptr, &ball); },
+      [&] { points::ball_query({}, cloud, queries, {0.9, 0.3}, rows, {ends, query_ends}); });
+  const gatherops_farthest_points_args far{sizeof far, cloud, unwritten({2, 5}), ends};
+  expect_alike([&] { return gatherops_farthest_points(nullptr, &far); },
+               [&] { points::farthest_points({}, cloud, view(far.rows), ends); });
+}
+
+TEST_F(CApi, Lookups) {
+  const Both& coords = indices({3, 2}, {0, 1, 0, 2, 0, 1});
+  const Both& others = indices({2, 2}, {0, 2, 5, 5});
+  const gatherops_sparse_find_args find{sizeof find, coords, others, unwritten({2})};
+  expect_alike([&] { return gatherops_sparse_find(nullptr, &find); },
+               [&] { sparse::find({}, coords, others, view(find.rows)); });
+  gatherops_results results{sizeof results};
+  ASSERT_EQ(gatherops_sparse_unique(nullptr, coords, &results), GATHEROPS_OK);
+  const auto [first_rows, inverse] = sparse::unique({}, coords);
+  EXPECT_TRUE(same(results.tensors[0], first_rows) && same(results.tensors[1], inverse));
+  gatherops_results_release(&results);
+
+  const Both& values = floats({3, 4});
+  const Both& table = floats({2, 4});
+  const gatherops_sparse_add_args add{sizeof add, values, coords, table, others};
+  ASSERT_EQ(gatherops_sparse_add(nullptr, &add, &results), GATHEROPS_OK);
+  const sparse::SparseSum sum = sparse::add({}, {values, coords}, sparse::Addend{table, others});
+  EXPECT_TRUE(same(results.tensors[0], sum.features) && same(results.tensors[1], sum.coords) &&
+              same(results.tensors[2], sum.inverse));
+  gatherops_results_release(&results);
+
+  const Both& rows = indices({3}, {1, 0, 1});
+  const Both& weights = floats({3});
+  const gatherops_sparse_gather_args gather{sizeof gather, table, rows, values, weights};
+  expect_alike([&] { return gatherops_sparse_gather(nullptr, &gather); },
+               [&] { sparse::gather({}, table, {rows, weights}, values); });
+  constexpr auto kMin = sparse::Reduction::kMin;
+  gatherops_sparse_scatter_args args{sizeof args, values, rows, table, weights, GATHEROPS_MIN};
+  expect_alike([&] { return gatherops_sparse_scatter(nullptr, &args); },
+               [&] { sparse::scatter({}, values, {rows, weights}, table, kMin); });
+  const gatherops_sparse_scatter_gradients to{sizeof to, table, floats({3, 4}), floats({3})};
+  expect_alike([&] { return gatherops_sparse_scatter_backward(nullptr, &args, &to); },
+               [&] {
+                 sparse::scatter_backward({}, values, {rows, weights}, table,
+                                          {view(to.values), view(to.weights)}, kMin);
+               });
+  args.weights = nullptr;
+  expect_alike([&] { return gatherops_sparse_global_pool(nullptr, &args); },
+               [&] { sparse::global_pool({}, values, rows, table, kMin); });
+  args.reduce = 256;
+  EXPECT_TRUE(refused(gatherops_sparse_scatter(nullptr, &args), "args.reduce"));
 }
 
 TEST_F(CApi, TakesStructsFromOlderAndNewerReleases) {

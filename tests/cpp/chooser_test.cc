@@ -172,7 +172,8 @@ TEST(CudaAttentionChooser, PadsTheBackwardKernelsHeadsUpTo128) {
 
 TEST(DeformChoosers, NoPreferenceBringsFloatAtomicsIntoADeterministicCall) {
   const MutableTensorView value = shaped(DType::kFloat32, {1, 4, 8, 32});
-  deform::BackwardCall call{{value, value, {}, value, value, {}, {}}, value, {}, false};
+  deform::BackwardCall call{
+      {value, value, {}, value, value, {4}, SamplingMode::kDiscrete}, value, {}, false};
   const std::vector<std::string_view> atomic{"deform_backward_atomic"};
   EXPECT_EQ(chosen(deform::kCudaBackward, call, kH100), "deform_backward_atomic lanes=8 aligned=1");
   call.deterministic = true;
@@ -212,7 +213,7 @@ TEST(DeformChoosers, ACardFillsWholeWavesAndTilesOnlyWhenResultsMustRepeat) {
             "deform_backward_strips threads=256 span=16 order=0");
 }
 
-TEST(DeformChoosers, WhatIsNotDenseGoesToTheGeneralKernel) {
+TEST(DeformChoosers, OnlyWhatIsNotDenseGoesToTheGeneralKernel) {
   const auto name = [](const auto& change) {
     deform::BackwardCall call = detr_call(300);
     change(call);
@@ -222,11 +223,11 @@ TEST(DeformChoosers, WhatIsNotDenseGoesToTheGeneralKernel) {
   EXPECT_EQ(name([](auto& call) { call.mode = SamplingMode::kDiscrete; }), kGeneral);
   EXPECT_EQ(name([](auto& call) { call.point_ends = {4, 4, 12, 16}; }), kGeneral);
   EXPECT_EQ(name([](auto& call) { call.weights = shaped(DType::kFloat16, call.weights.shape()); }),
-            kGeneral);
+            "deform_backward_strips");
   EXPECT_EQ(name([](auto& call) {
               call.shapes = {nullptr, DType::kInt64, {4, 2}, {2, 1}, {DeviceType::kCuda}};
             }),
-            kGeneral);
+            "deform_backward_rows");
   static constexpr std::array<Index, 4> kReversed{5523, 1323, 273, 0};
   EXPECT_EQ(name([](auto& call) { call.starts = TensorView(kReversed.data(), {4}); }), kGeneral);
 }

@@ -21,7 +21,7 @@ void run_suite(const Suite& suite, std::map<std::string_view, Names>& reached) {
       reached[verdict.backend].merge(verdict.kernels);
     }
   }
-  if (sampling_period() > 1) return;
+  if (sampling_period() > 1 || !suite.uses_threads) return;
   // The others are empty, or have a single row. Some references use no threads.
   splits.erase(name_of(CpuBackend::kReference));
   for (const auto& [backend, count] : splits) {

@@ -17,8 +17,9 @@ from torch.testing import assert_close
 import gatherops
 import tiny_detectors
 from deform_attn_oracle import make_problem
-from gatherops import sparse
+from gatherops import boxes, points, sparse
 from gatherops._ops.sparse.kernel_map import map_tensors
+from gatherops.compat._spconv import functional as spconv_functional
 from gatherops.compat._spconv import pytorch as spconv
 from helpers import assert_same_bits, needs_torch, sweep
 from sparse_oracle import random_coords
@@ -388,9 +389,61 @@ def test_a_graph_keeps_the_checks_on_rows():
     inputs = [torch.randn(40, 2), random_coords(40, GRID), torch.zeros(4).int(), torch.arange(5)]
     run = session_of(export(network, inputs, [()] * 4, down, up))
     assert_close(run(*inputs)[0], network(*inputs))
-    for spoilt in ((inputs[2] + 1, inputs[3]), (inputs[2], inputs[3] + 38)):
-        with pytest.raises(Exception, match="out of data bounds"):
-            run(*inputs[:2], *spoilt)
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(*inputs[:2], inputs[2] + 1, inputs[3])
+    with pytest.raises(Exception, match="rows must be -1 or one of the 40 rows, got 40"):
+        run(*inputs[:3], inputs[3] + 38)
+
+
+def perceive(cars, cloud, offsets, coords, scores):
+    """Every box, point and lookup node, with sizes that follow the inputs'."""
+    count, batch = cloud.shape[0], {"point_offsets": offsets, "query_offsets": offsets}
+    rows, distances = points.knn(cloud, cloud, 3, **batch)
+    first_rows, inverse = sparse.unique(coords)
+    total = sparse.add(*[sparse.SparseTensor(cloud, coords, GRID, 2)] * 2)
+    return [
+        boxes.iou(cars, cars),
+        boxes.intersection(cars, cars, aligned=True),
+        boxes.nms(cars, scores, 0.1, max_boxes=count),
+        boxes.contains(cars, cloud, margin=0.1),
+        boxes.first_containing(cars, cloud),
+        points.ball_query(cloud, cloud, 0.5, 4, min_radius=0.1),
+        points.farthest_points(cloud, count, point_offsets=offsets),
+        sparse.find(coords, coords),
+        sparse.gather(cloud, rows, distances),
+        sparse.scatter(cloud, inverse, num_rows=count, reduce="min"),
+        sparse.global_pool(cloud, inverse, count, "max"),
+        first_rows,
+        total.features,
+        total.coords,
+    ]
+
+
+def scene(count, dtype, index_dtype):
+    cars, cloud, scores = (torch.rand(x).to(dtype) for x in ((count - 9, 7), (count, 3), count - 9))
+    coords = random_coords(count, (3, 3, 3), repeats=True, dtype=index_dtype)
+    return cars, cloud, torch.tensor([0, 7, count]), coords, scores
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    sweep([(torch.half, torch.int32), (torch.double, torch.int64)], [(torch.half, torch.int32)]),
+)
+def test_boxes_points_and_lookups_run_on_any_scene(dtypes):
+    model = export(perceive, scene(30, *dtypes), [(0,), (0,), (), (0,), (0,)])
+    assert len(our_nodes(model)) == 13
+    other = scene(45, *dtypes)
+    assert_same_bits(session_of(model)(*other), perceive(*other))
+
+
+def test_spconvs_global_pools_and_sorted_sum():
+    def network(features, indices):
+        x = spconv.SparseConvTensor(features, indices, GRID, 2)
+        pools = spconv.SparseGlobalAvgPool()(x), spconv.SparseGlobalMaxPool()(x)
+        return [*pools, spconv_functional.sparse_add(x, x).features]
+
+    first, other = ((torch.randn(n, 2), random_coords(n, GRID)) for n in (20, 33))
+    assert_same_bits(session_of(export(network, first, [(0,)] * 2))(*other), network(*other))
 
 
 @pytest.mark.parametrize("sizes", [(7, 30), (30, 7), (9, 9)])

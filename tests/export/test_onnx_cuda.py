@@ -9,7 +9,7 @@ import gatherops
 import gpu_mirror
 from gatherops import sparse
 from sparse_oracle import random_coords
-from test_onnx import GRID, LEVELS, export, sampling_inputs
+from test_onnx import GRID, LEVELS, export, perceive, sampling_inputs, scene
 
 PROVIDER = "CUDAExecutionProvider"
 pytestmark = [
@@ -70,3 +70,8 @@ def test_voxels_on_cuda():
 
     points = torch.rand(100, 4)
     assert_close(on_the_gpu(voxelize, [points])(points), voxelize(points))
+
+
+def test_boxes_points_and_lookups_on_cuda():
+    inputs = scene(30, torch.float32, torch.int32)
+    assert_close(on_the_gpu(perceive, inputs)(*inputs), perceive(*inputs))

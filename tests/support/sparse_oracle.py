@@ -126,3 +126,25 @@ def with_gradients(function, inputs, grad_output, dtype=None):
     leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs]
     output = function(*leaves)
     return [output.detach(), *torch.autograd.grad(output, leaves, grad_output.to(output.dtype))]
+
+
+def _entries(rows, weights):
+    rows = rows if rows.dim() == 2 else rows[:, None]
+    return rows.long(), torch.ones(rows.shape) if weights is None else weights.reshape(rows.shape)
+
+
+def gather(features, rows, weights=None):
+    rows, weights = _entries(rows, weights)
+    terms = features[rows] * weights.to(features.dtype)[..., None]
+    return terms.where(rows[..., None] >= 0, 0).sum(1)
+
+
+def scatter(values, rows, weights=None, *, num_rows, reduce="sum"):
+    """`max` and `min` along an axis give the first of a tie the gradient, as we do."""
+    rows, weights = _entries(rows, weights)
+    terms = (values[:, None] * weights.to(values.dtype)[..., None]).flatten(0, 1)
+    result = terms[:0].sum(0).repeat(int(num_rows), 1)
+    for row in rows[rows >= 0].unique():
+        reduced = getattr(terms[rows.flatten() == row], reduce)(0)
+        result[row] = reduced[0] if reduce in ("max", "min") else reduced
+    return result

@@ -50,6 +50,7 @@ MOVED = {
     "sparse._kernel_map": "_ops.sparse.kernel_map",
     "sparse._lookup": "_ops.sparse.lookup",
     "sparse._pool": "_ops.sparse.pool",
+    "sparse._reduce": "_stored.reductions",
     "sparse._voxelize": "_ops.voxelize",
 }
 

@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +33,13 @@ def require_indices(op_name: str, **arguments: Tensor) -> None:
             raise TypeError(f"{op_name}: {name} must be int32 or int64, got {tensor.dtype}")
 
 
+def require_rank(op_name: str, rank: int, axes: str, **arguments: Tensor) -> None:
+    """Raise unless these tensors have so many axes, which `axes` spells out."""
+    for name, tensor in arguments.items():
+        if tensor.dim() != rank:
+            raise ValueError(f"{op_name}: {name} must have shape {axes}, got {list(tensor.shape)}")
+
+
 def require_writable(
     op_name: str, targets: dict[str, Tensor | None], *sources: Tensor | None
 ) -> None:
@@ -58,6 +65,21 @@ def int_list(op_name: str, name: str, values: Iterable[Any]) -> list[int]:
         if not torch.compiler.is_compiling() and type(number) is int and abs(number) >= 2**62:
             raise ValueError(f"{op_name}: {name} must hold integers below 2^62, got {number}")
     return integers  # type: ignore[return-value]
+
+
+def row_count(op_name: str, name: str, value: Any) -> int:
+    """Convert a size of a result, which is refused before any memory is asked for."""
+    (count,) = int_list(op_name, name, [value])
+    if not torch.compiler.is_compiling() and type(count) is int and not 0 <= count < 2**31:
+        raise ValueError(f"{op_name}: {name} must be at least 0 and below 2^31, got {count}")
+    return count
+
+
+def choice(op_name: str, name: str, value: Any, meanings: Mapping[str, _T]) -> _T:
+    """What one of a few words stands for."""
+    if not (isinstance(value, str) and value in meanings):
+        raise ValueError(f"{op_name}: {name} must be one of {list(meanings)}, got {value!r}")
+    return meanings[value]
 
 
 def real(op_name: str, name: str, number: Any) -> Any:

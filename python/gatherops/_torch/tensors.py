@@ -35,3 +35,15 @@ def wanted_among(names: Sequence[str], needs: Collection[str]) -> list[bool]:
 def by_name(names: Sequence[str], gradients: Sequence[Tensor | None]) -> dict[str, Tensor | None]:
     """What a backward pass returns."""
     return dict(zip(names, gradients, strict=True))
+
+
+def sum_dtype(tensor: Tensor) -> torch.dtype:
+    """float64 for such a tensor, and float32 for any other."""
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def as_wide_as(tensor: Tensor, other: Tensor) -> Tensor:
+    """A floating tensor in float64, if the other is."""
+    return (
+        tensor.double() if other.dtype == torch.float64 and tensor.is_floating_point() else tensor
+    )

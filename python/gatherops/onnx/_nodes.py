@@ -12,7 +12,8 @@ from gatherops._ops.deform_attn.args import Levels
 
 op: Any = onnxscript.opset18
 _ANY_TENSOR = [
-    f"tensor({name})" for name in ("float", "float16", "bfloat16", "double", "int32", "int64")
+    f"tensor({name})"
+    for name in ("float", "float16", "bfloat16", "double", "int32", "int64", "bool")
 ]
 _KINDS = {int: OpSchema.AttrType.INT, list: OpSchema.AttrType.INTS, str: OpSchema.AttrType.STRING}
 

@@ -25,6 +25,7 @@ def _described(op: Op[Any, Any], args: Any) -> Any:
     if "shape_list" in named:  # An attribute could not hold sizes that change between runs.
         named["spatial_shapes"], named["level_start_index"] = level_tables(args.levels)
         del named["shape_list"], named["start_list"]
+    named |= {name: int64s([named[name]]) for name in op.op_def.sizes if named[name] is not None}
     inputs = [_as_input(named.pop(name)) for name in op.op_def.node_inputs]
     return _node(op.op_def.node, inputs, op.signature.num_results, **named)
 

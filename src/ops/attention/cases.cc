@@ -531,7 +531,12 @@ Suite long_attention_backward_suite() {
   };
   return {.name = "long_attention_backward", .cases = 12, .make_case = make, .only_for_gpus = true};
 }
-Suite append_plan_suite() { return {"plan_cache_append", 20, append_plan_case}; }
+Suite append_plan_suite() {
+  return {.name = "plan_cache_append",
+          .cases = 20,
+          .make_case = append_plan_case,
+          .uses_threads = false};
+}
 Suite merge_attention_suite() {
   return {"merge_attention", 30, [](int index) { return merge_case(index); }};
 }

@@ -4,10 +4,9 @@
 #include <limits>
 #include <stdexcept>
 
-#include "conformance/operands.h"
+#include "conformance/results.h"
 #include "core/text.h"
 #include "core/views.h"
-#include "cuda/runtime.h"
 #include "gatherops/sparse.h"
 #include "ops/sparse/map_data.h"
 
@@ -139,46 +138,6 @@ MakeMap add_plane(Operands& draft, Index rows) {
 
 MakeMap add_map(Operands& draft, Index rows) {
   return draft.random.chance(0.2) ? add_pairs(draft, rows) : add_coordinates(draft, rows);
-}
-
-/// Runs `make` on the operands so far, to learn the sizes that depend on their values.
-template <class Make>
-auto rehearse(const Operands& draft, const Make& make) {
-  std::vector<GuardedTensor> tensors;
-  std::vector<MutableTensorView> views;
-  for (const Operand& operand : draft.list) {
-    tensors.emplace_back(operand.dtype, operand.shape, Layout::kContiguous);
-    if (operand.values) tensors.back().assign(*operand.values);
-  }
-  views.reserve(tensors.size());
-  for (GuardedTensor& tensor : tensors) views.push_back(tensor.view());
-  return make(Context{}, views);
-}
-
-/// A case that copies the tensors which `make` returns into outputs, for the harness to compare.
-template <class Make>
-Case case_of_results(Operands& draft, std::string description, const Make& make) {
-  const std::size_t first = draft.list.size();
-  for (const Tensor& result : rehearse(draft, make)) {
-    draft.add(concat("result ", draft.list.size() - first), result.dtype(), result.shape());
-    draft.list.back().layout = Layout::kContiguous;
-  }
-  return {std::move(description), std::move(draft.list), [=](const Context& context, Views views) {
-            std::size_t at = first;
-            for (const Tensor& result : make(context, views)) {
-              const MutableTensorView& to = views[at++];
-              if (result.shape() != to.shape()) {
-                throw std::runtime_error(concat("got ", result.shape(), " for ", to.shape()));
-              }
-              const Index bytes = element_count(to.shape()) * size_of(to.dtype());
-              if (to.device().type == DeviceType::kCuda) {
-                cuda::copy_and_wait(to.data(), result.data(), bytes, context.stream);
-                continue;
-              }
-              std::copy_n(static_cast<const std::byte*>(result.data()), bytes,
-                          static_cast<std::byte*>(to.data()));
-            }
-          }};
 }
 
 std::vector<Tensor> tensors_of(const KernelMap& kmap) {
@@ -407,9 +366,14 @@ Suite tiled_conv_suite() { return {"tiled_conv", 28, tiled_conv_case}; }
 Suite sparse_pool_suite() { return {"sparse_pool", 60, pool_case}; }
 Suite voxelize_suite() { return {"voxelize", 40, voxelize_case}; }
 
+std::vector<Suite> lookup_suites();
+
 std::vector<Suite> sparse_suites() {
-  return {kernel_map_suite(), sparse_conv_suite(),  tiled_conv_suite(), sparse_pool_suite(),
-          voxelize_suite(),   float64_conv_suite(), chained_map_suite()};
+  std::vector suites{kernel_map_suite(),  sparse_conv_suite(), tiled_conv_suite(),
+                     sparse_pool_suite(), voxelize_suite(),    float64_conv_suite(),
+                     chained_map_suite()};
+  std::ranges::copy(lookup_suites(), std::back_inserter(suites));
+  return suites;
 }
 
 }  // namespace gatherops::conformance

@@ -7,6 +7,7 @@
 #include "gatherops/map_tensors.h"
 #include "ops/sparse/conv/cpu/choose.h"
 #include "ops/sparse/conv/cuda/choose.h"
+#include "ops/sparse/lookup/definition.h"
 #include "ops/sparse/map/cpu/choose.h"
 #include "ops/sparse/map/cuda/choose.h"
 #include "ops/sparse/pool/cpu/choose.h"
@@ -63,7 +64,7 @@ std::vector<OpDef> sparse_calls() {
   const Parameters map{tensor("tap_starts"), tensor("in_order"),  tensor("in_own"),
                        tensor("in_other"),   tensor("out_order"), tensor("out_own"),
                        tensor("out_other")};
-  return {
+  std::vector<OpDef> calls{
       {"sparse_pool",
        Parameters{tensor("features"), flag("maximum")} + map,
        {{"output"}},
@@ -84,6 +85,8 @@ std::vector<OpDef> sparse_calls() {
        .node = "Voxelize",
        .sizes_depend_on_data = true},
   };
+  std::ranges::move(lookup_calls(), std::back_inserter(calls));
+  return calls;
 }
 
 void sparse_kernels(KernelList& list) {
@@ -100,6 +103,7 @@ void sparse_kernels(KernelList& list) {
   list.add("pool", sparse::kCpuPool, sparse::kCudaPool);
   list.add("pool_gradient", sparse::kCpuPoolGradient, sparse::kCudaPoolGradient);
   list.add("voxelize", sparse::kCpuVoxelize, sparse::kCudaVoxelize);
+  lookup_kernels(list);
 }
 
 }  // namespace gatherops

@@ -75,15 +75,6 @@ bool is_sound(const Context& context, const MapData& map) {
 
 }  // namespace
 
-void check_row_count(const Checker& check, std::string_view name, Index rows) {
-  if (rows < 0 || rows > kMaxRows) check.fail(name, " must count 0 to 2^31 - 1 rows, got ", rows);
-}
-
-void check_gpu_items(const Checker& check, std::string_view name, Index count) {
-  // A scan has one more item, for the total.
-  if (count >= kMaxRows) check.fail(name, " must be below 2^31 - 1 on a GPU, got ", count);
-}
-
 void check_kernel_size(const Checker& check, const Dims& kernel_size) {
   bool fits = kernel_size.size() >= 1 && kernel_size.size() <= kMaxAxes;
   Index taps = 1;

@@ -3,13 +3,11 @@
 #include <string_view>
 
 #include "frontend/checker.h"
+#include "frontend/limits.h"
 #include "ops/sparse/map_data.h"
 
 namespace gatherops::sparse {
 
-void check_row_count(const Checker& check, std::string_view name, Index rows);
-/// For what a GPU sorts or scans: CUB counts in an int in the older toolkits.
-void check_gpu_items(const Checker& check, std::string_view name, Index count);
 void check_kernel_size(const Checker& check, const Dims& kernel_size);
 
 /// Admits a map's tensors as inputs, and checks them.

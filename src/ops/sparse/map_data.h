@@ -13,9 +13,6 @@
 
 namespace gatherops::sparse {
 
-/// A row's number, or its position in its side's order.
-using Row = std::int32_t;
-constexpr Index kMaxRows = std::numeric_limits<Row>::max();
 constexpr int kMaxAxes = 4;
 
 /// The inputs or the outputs of a map. Pairs name rows by their position in coordinate order. A

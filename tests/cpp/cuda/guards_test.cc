@@ -68,6 +68,35 @@ class CudaGuards : public testing::Test, protected MappedTensors {
   }
 };
 
+TEST_F(CudaGuards, ARowOutsideTheFeaturesGivesNaNOrIsSkipped) {
+  const MutableTensorView two = ones({2, 4});
+  const MutableTensorView three = ones({3, 4});
+  const sparse::Links links{indices({-1, 2, 1})};
+  sparse::gather({}, two, links, three);
+  EXPECT_EQ(nan_rows(three, 3), (std::vector{false, true, false}));
+  EXPECT_TRUE(recorded("sparse.gather: rows must be -1 or one of the rows"));
+  sparse::scatter({}, three, links, two);
+  EXPECT_EQ(nan_rows(two, 2), (std::vector{false, false}));
+  EXPECT_TRUE(recorded("sparse.scatter: rows must be -1 or one of the rows"));
+  sparse::global_pool({}, three, indices({0, -1, 1}), two, sparse::Reduction::kMax);
+  EXPECT_TRUE(recorded("sparse.global_pool: samples must be at least 0"));
+  EXPECT_TRUE(fails_with("2 rows, got 2", [&] { sparse::gather(kChecking, two, links, three); }));
+}
+
+TEST_F(CudaGuards, BadOffsetsKeepASearchInsideItsClouds) {
+  const MutableTensorView cloud = ones({4, 3});
+  const MutableTensorView rows = tensor<Index>({4, 2}, {0});
+  for (const std::vector<Index>& bad :
+       {std::vector<Index>{1, 2, 4}, {0, Index{1} << 40, 4}, {0, -9, 4}, {0, 2, 5}}) {
+    points::knn({}, cloud, cloud, rows, ones({4, 2}), {indices(bad), indices({0, 1, 4})});
+    EXPECT_TRUE(recorded("points.knn: point_offsets and query_offsets must run from 0"));
+    points::ball_query({}, cloud, cloud, {1}, rows, {indices({0, 1, 4}), indices(bad)});
+    EXPECT_TRUE(recorded("points.ball_query: point_offsets and"));
+    points::farthest_points({}, cloud, tensor<Index>({2, 2}, {0}), indices(bad));
+    EXPECT_TRUE(recorded("points.farthest_points: point_offsets and"));
+  }
+}
+
 TEST_F(CudaGuards, APositionOutsideTheTableGivesNaN) {
   const MutableTensorView q = ones({3, 2, 8});
   const auto rotate = [&](const Context& context) {

@@ -64,6 +64,6 @@ class Arguments {
 
 /// Makes one call of each kind that the bytes choose. Returns whether the last step succeeded.
 bool call_operator(int which, Arguments& draw);
-constexpr int kOperators = 11;
+constexpr int kOperators = 15;
 
 }  // namespace gatherops::fuzz

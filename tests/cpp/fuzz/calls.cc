@@ -5,6 +5,7 @@
 #include "arguments.h"
 #include "core/element.h"
 #include "core/views.h"
+#include "perception_calls.h"
 
 namespace gatherops::fuzz {
 namespace {
@@ -321,8 +322,9 @@ bool group_points(Arguments& draw) {
 
 bool call_operator(int which, Arguments& draw) {
   constexpr std::array<bool (*)(Arguments&), kOperators> kCalls{
-      deformable, dense,      packed,          paged,     write_cache, merge,
-      rotate,     fill_table, map_coordinates, map_pairs, group_points};
+      deformable,   dense,         packed,        paged,           write_cache,
+      merge,        rotate,        fill_table,    map_coordinates, map_pairs,
+      group_points, compare_boxes, search_points, number_sites,    link_rows};
   try {
     return kCalls.at(which)(draw);
   } catch (const TooLarge&) {

@@ -51,11 +51,6 @@ def convolved_with_repeats(features, weight, coords, shape, **options):
     return convolved(sums, weight, distinct, shape, **options)
 
 
-def found(coords, queries):
-    rows = coords.tolist()
-    return torch.tensor([rows.index(query) if query in rows else -1 for query in queries.tolist()])
-
-
 def grouped(points, size, bounds, max_points, max_voxels):
     """Each voxel's first points, and its cell."""
     low, high = torch.as_tensor(bounds).double().view(2, 3)
@@ -166,7 +161,6 @@ def samples():
         "max_pool": pool(sparse.max_pool, torch.amax),
         "avg_pool": pool(sparse.avg_pool, torch.mean),
         "sum_pool": pool(sparse.sum_pool, torch.sum),
-        "find": Sample(sparse.find, found, {"coords": coords, "queries": coords.flip(0)[:5] // 2}),
         "voxelize": Sample(
             lambda points, size, bounds, **limits: sparse.voxelize(points, size, bounds, **limits)[
                 :2

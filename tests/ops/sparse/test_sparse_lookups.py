@@ -1,15 +1,17 @@
 """Unbounded grids, given outputs, groups, and the calls that are built on them."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import sparse_oracle
 from gatherops import sparse
-from helpers import LAYOUTS, assert_accurate, assert_same_bits, laid_out
+from helpers import LAYOUTS, assert_accurate, assert_same_bits, laid_out, run_python
 from sparse_oracle import pair_conv, random_coords, with_gradients
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -82,6 +84,7 @@ def test_maps_on_an_unbounded_grid(seed, axes, size, stride, transposed, kind, r
 @pytest.mark.parametrize("base", [0, -(2**59)])
 def test_find_and_unique(rows, base):
     coords, queries = (signed_coords(n, 2, torch.int64) + base for n in (rows, 40))
+    coords[::7], queries[::7] = -coords[::7] * 9, -queries[::7] * 9
     lowest = lowest_rows(coords)
     assert sparse.find(coords, queries).tolist() == [
         lowest.get(tuple(x), -1) for x in queries.tolist()
@@ -168,6 +171,84 @@ def test_gather_and_scatter_are_one_matrix_and_its_transpose(shape, weighted):
     assert torch.autograd.gradcheck(
         lambda a, *w: sparse.scatter(a, rows, *w, num_rows=6), (y, *options)
     )
+
+
+@pytest.mark.usefixtures("backend")
+@settings(max_examples=25)
+@given(
+    st.integers(0, 99),
+    st.sampled_from([(40,), (40, 3), (700,), (2, 300)]),
+    st.sampled_from([1, 5, 32]),
+    st.sampled_from(DTYPES),
+    st.sampled_from(["gather", "sum", "mean", "max", "min"]),
+    st.booleans(),
+)
+def test_rows_and_their_gradients(seed, shape, channels, dtype, how, weighted):
+    torch.manual_seed(seed)
+    rows, options = torch.randint(-1, 4, shape), {"num_rows": 5, "reduce": how}
+    sizes = (5, shape[0]) if how == "gather" else (shape[0], 5)
+    x, grad = (torch.randn(n, channels).to(dtype) for n in sizes)
+    inputs = [x, torch.randn(shape).to(dtype)][: 1 + weighted]
+
+    def results(library, inputs, grad):
+        call = library.gather if how == "gather" else partial(library.scatter, **options)
+        return with_gradients(lambda y, *weights: call(y, rows, *weights), inputs, grad)
+
+    exact, plain = (
+        results(sparse_oracle, [y.to(t) for y in inputs], grad.to(t))
+        for t in (torch.float64, torch.float32)
+    )
+    first, *others = (results(sparse, [laid_out(y, z) for y in inputs], grad) for z in LAYOUTS)
+    for each in zip(first, exact, plain, strict=True):
+        assert_accurate(*each)
+    for other in others:
+        assert_same_bits(other, first)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("reduce", ["max", "min"])
+def test_nan_wins_and_the_first_of_a_tie_gets_the_gradient(reduce):
+    values = torch.tensor([[1, 1, 1], [1, torch.nan, 1], [1, 1, torch.nan]], requires_grad=True)
+    result = sparse.scatter(values, torch.tensor([1, 1, 1]), num_rows=2, reduce=reduce)
+    assert result.nan_to_num(9).tolist() == [[0, 0, 0], [1, 9, 9]]
+    assert torch.autograd.grad(result.sum(), values)[0].equal(torch.eye(3))
+
+
+@pytest.mark.parametrize("mode", ["avg", "sum"])
+def test_linear_pools_differentiate_twice(mode):
+    x = torch.randn(5, 2, dtype=torch.float64, requires_grad=True)
+    samples = torch.tensor([0, 2, 0, 2, 2])
+
+    def spread(y):
+        return sparse.gather(sparse.global_pool(y, samples, 3, mode).square(), samples)
+
+    assert torch.autograd.gradgradcheck(spread, x)
+
+
+def test_the_lookups_run_in_a_forked_child():
+    program = """
+        import multiprocessing, torch
+        from gatherops import sparse
+
+        torch.set_num_threads(2)
+        coords, x = torch.randint(30, (60_000, 4)), torch.randn(60_000, 8)
+        tensor = sparse.SparseTensor(x, coords, (30, 30, 30), 30)
+
+        def work():
+            first_rows, inverse = sparse.unique(coords)
+            results = [
+                sparse.scatter(x, inverse, num_rows=len(first_rows), reduce="max"),
+                sparse.gather(x, sparse.find(coords, coords)),
+                sparse.global_pool(x, coords[:, 0], 30),
+                sparse.add(tensor, tensor, tensor).features,
+            ]
+            return [y.numpy().tobytes() for y in results]
+
+        expected = work()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(work).get(timeout=60) == expected
+    """
+    run_python(code=program)
 
 
 def test_an_entry_of_minus_one_reads_nothing():
@@ -268,7 +349,9 @@ def conv(weight, groups):
             "int64 to hold outputs down to",
         ),
         (lambda: sparse.kernel_map(SITES.long() << 60, None, 1), ValueError, "in magnitude"),
-        (lambda: sparse.find(SITES.long(), SITES.long() << 40), ValueError, "at most 62 bits"),
+        (lambda: sparse.scatter(ROWS, SITES, num_rows=3, reduce="amax"), ValueError, "reduce must"),
+        (lambda: sparse.scatter(ROWS, SITES, num_rows=2**31), ValueError, r"below 2\^31"),
+        (lambda: sparse.global_pool(ROWS, torch.tensor([0, -1]), 2), ValueError, "got -1"),
         (lambda: sparse.find(SITES, SITES[:, :2]), ValueError, "queries must have shape"),
         (lambda: sparse.unique(SITES.float()), TypeError, "int32 or int64"),
         (lambda: conv(torch.ones(1, 1, 2, 4), 1), ValueError, "weight must have shape"),

@@ -11,6 +11,7 @@ Call = Callable[[], Sequence[Tensor]]
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
+EXACT = 1e-12  # For rows, which may not differ at all.
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gatherops._cli.bench import (
     attention,
     attention_training,
+    boxes,
     deform_attn,
     fused_deform_attn,
+    lookup,
+    points,
     rope,
     sparse,
 )
@@ -34,6 +37,7 @@ _HEADLINES = (
     "16384-tokens/bfloat16",
     "sparse_network/second",
 )
+_TORCH_PEERS = ("eager", "index_add_", "scatter_reduce_", "index_select", "torch.unique")
 _HALVES = ("bfloat16",)
 _ATTENTION = (
     attention.Workload("prefill-16384", ((16384, 16384),), dtypes=("bfloat16", "float16")),
@@ -145,3 +149,5 @@ def _cases(scan: torch.Tensor | None) -> Iterator[Case]:
         if not case.name.startswith("sparse_conv"):
             case = Case(case.name, partial(without_graphs, case.build, "searchsorted"))
         yield case
+    for case in (*lookup.cases(scan), *boxes.cases(scan), *points.cases(scan)):
+        yield Case(case.name, partial(without_graphs, case.build, *_TORCH_PEERS))

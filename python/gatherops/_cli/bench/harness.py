@@ -59,7 +59,9 @@ def _disagreement(actual: Sequence[Tensor], ours: Sequence[Tensor], tolerance: f
     if [tensor.shape for tensor in actual] != [tensor.shape for tensor in ours]:
         return "its results have other shapes"
     for index, (theirs, expected) in enumerate(zip(actual, ours, strict=True)):
-        error = float((theirs.float() - expected).abs().max() / expected.abs().max())
+        error = float(
+            (theirs.float() - expected.float()).abs().max() / expected.float().abs().max()
+        )
         if not error <= tolerance:
             return f"result {index} is off by {error:.1e} of its largest element"
     return None

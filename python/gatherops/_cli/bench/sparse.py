@@ -10,9 +10,7 @@ from torch import Tensor
 from gatherops import sparse
 from gatherops._cli.bench import lidar
 from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender, Work
-from gatherops._cli.bench.sizes import sized
 from gatherops._ops.sparse.conv import conv_gradients
-from gatherops.lidar import simulated_scan
 
 Scan = Callable[[], Tensor]
 TapPairs = list[tuple[Tensor, Tensor]]
@@ -172,16 +170,9 @@ def _build_map(scan: Scan) -> Work:
     return Work(call(coords, lidar.GRID), contenders, 0, coords.nbytes + 8 * kmap.num_pairs)
 
 
-def load_scan(points: Tensor | None) -> Tensor:
-    with torch.device("cpu"):
-        scan = simulated_scan() if points is None else points
-        nearest = scan[:, :2].norm(dim=1).argsort()[: sized(len(scan), 150)].sort().values
-    return scan[nearest].to(torch.get_default_device())
-
-
 def cases(points: Tensor | None, dtype_name: str = "float32") -> Iterator[Case]:
     """Submanifold layers, and their map. With no points, the scan is simulated."""
-    scan = cache(partial(load_scan, points))
+    scan = cache(partial(lidar.load_scan, points))
     for direction in ("forward", "backward"):
         for channels in (16, 32, 64, 128):
             build = partial(_build_layer, scan, channels, direction == "backward", dtype_name)

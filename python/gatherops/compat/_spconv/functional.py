@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
+from gatherops._ops.sparse.lookup import add_rows
 from gatherops._torch import versions
 from gatherops.compat._shared.keyed_tensor import SparseConvTensor
-from gatherops.sparse._reduce import add_rows
 
 __all__ = ["sparse_add", "sparse_add_hash_based"]
 
@@ -21,7 +21,10 @@ def _summed(
         raise ValueError(
             f"{name}: the tensors must have one batch size and spatial shape, got {grids}"
         )
-    return add_rows(name, [x.features for x in tensors], [x.indices for x in tensors], order)
+    features, indices = [x.features for x in tensors], [x.indices for x in tensors]
+    if order is not None:
+        features, indices = [torch.cat(features)[order]], [torch.cat(indices)[order]]
+    return add_rows(name, features, indices)
 
 
 def _with_keys(
