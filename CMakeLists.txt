@@ -88,6 +88,10 @@ foreach(source IN LISTS host_sources)
   endif()
 endforeach()
 
+# Otherwise g++ keeps a branch for each clamp, and does not vectorise the loop around it.
+set_source_files_properties(src/ops/points/cpu/forest.cc PROPERTIES
+                            COMPILE_OPTIONS -fno-trapping-math SKIP_UNITY_BUILD_INCLUSION ON)
+
 # All but the CUDA back end, which is real or absent.
 add_library(gatherops_host OBJECT ${host_sources} src/cuda/faults.cc src/cuda/queue.cc)
 gatherops_internal(gatherops_host)

@@ -55,4 +55,25 @@ class Matrix {
   DType dtype_;
 };
 
+/// Calls `body(number, value)` for the elements in some rows of an int32 or int64 matrix. They are
+/// numbered in row-major order.
+template <class Body>
+void for_each_index(const TensorView& matrix, Range rows, const Body& body) {
+  const auto visit = [&]<class T>(const T* data) {
+    const Index width = matrix.shape()[1];
+    const Index row_stride = matrix.strides()[0];
+    const Index column_stride = matrix.strides()[1];
+    if (width == 1) {
+      for (Index row = rows.begin; row < rows.end; ++row) body(row, Index{data[row * row_stride]});
+      return;
+    }
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      for (Index c = 0; c < width; ++c)
+        body(row * width + c, Index{data[row * row_stride + c * column_stride]});
+    }
+  };
+  matrix.dtype() == DType::kInt32 ? visit(static_cast<const std::int32_t*>(matrix.data()))
+                                  : visit(static_cast<const Index*>(matrix.data()));
+}
+
 }  // namespace gatherops

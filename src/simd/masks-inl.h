@@ -7,7 +7,6 @@
 #define GATHEROPS_SIMD_MASKS_INL_H
 #endif
 
-#include <array>
 #include <bit>
 #include <cstdint>
 
@@ -23,14 +22,6 @@ namespace gatherops::simd::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr Index kWordBits = 64;
-
-/// Lane i is bit i.
-template <class Tag>
-HWY_INLINE std::uint64_t bits_of(Tag tag, hn::Mask<Tag> mask) {
-  std::array<std::uint8_t, 8> bytes{};
-  hn::StoreMaskBits(tag, mask, bytes.data());
-  return std::bit_cast<std::uint64_t>(bytes);
-}
 
 /// For a count from 1 to 64.
 HWY_INLINE std::uint64_t lowest_bits(Index count) {

@@ -20,7 +20,8 @@ def test_each_op_has_a_sample():
 @every_op
 def test_opcheck(op):
     inputs = copied(op_calls()[op.name])
-    if op.gradient.backward is not None and not op.name.endswith("backward"):
+    refuses_gradients = op.name.endswith(("backward", "box_overlap"))
+    if op.gradient.backward is not None and not refuses_gradients:
         for first in [x for x in inputs if torch.is_tensor(x)][:1]:
             first.requires_grad_()
     torch.library.opcheck(op.overload, inputs)

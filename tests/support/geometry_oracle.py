@@ -47,7 +47,7 @@ def iou(a, b, aligned=False):
 
 def nms(boxes, scores, threshold, labels=None, max_boxes=None):
     flat = _parts(boxes)[0]
-    suppresses = iou(flat, flat) > threshold
+    suppresses = iou(flat, flat) > float(threshold)
     if labels is not None:
         suppresses &= labels[:, None] == labels
     kept = []
@@ -61,7 +61,7 @@ def contains(boxes, points, margin=0.0):
     (flat, bottom, top), points = _parts(boxes), points.double()
     moved = torch.view_as_complex((points[:, None, :2] - flat[:, :2]).contiguous())
     local = torch.view_as_real(moved * (-1j * flat[:, 4]).exp())
-    inside = ((local.abs() < flat[:, 2:4] / 2 + margin) & (flat[:, 2:4] >= 0)).all(2)
+    inside = ((local.abs() < flat[:, 2:4] / 2 + float(margin)) & (flat[:, 2:4] >= 0)).all(2)
     if boxes.shape[1] == 7:
         inside &= (points[:, 2:] >= bottom) & (points[:, 2:] <= top)
     return inside

@@ -24,6 +24,19 @@ class HostClouds {
     return std::ranges::upper_bound(offsets_, row) - offsets_.begin() - 1;
   }
 
+  /// Each cloud cut after `first` rows, and again each time that many have grown by `growth`.
+  [[nodiscard]] HostClouds in_stages(Index first, Index growth) const {
+    HostClouds staged = *this;
+    staged.offsets_ = {0};
+    for (Index cloud = 0; cloud < count(); ++cloud) {
+      const Range all = rows_of(cloud);
+      for (Index rows = first; rows < all.size(); rows *= growth)
+        staged.offsets_.push_back(all.begin + rows);
+      staged.offsets_.push_back(all.end);
+    }
+    return staged;
+  }
+
   template <class Real>
   [[nodiscard]] Position<Real> at(Index row) const {
     return position_at<Real>(table_, row);

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import geometry_oracle as oracle
 from gatherops import boxes
-from helpers import LAYOUTS, assert_same_bits, laid_out
+from helpers import LAYOUTS, laid_out
 
 every_backend = pytest.mark.usefixtures("backend")
 DTYPES = st.sampled_from([torch.float32, torch.float32, torch.float64, torch.half, torch.bfloat16])
@@ -39,7 +39,7 @@ def test_overlaps_are_exact_to_rounding(seed, columns, dtype, layout, away):
         assert result.dtype == torch.promote_types(dtype, torch.float32)
         rounding = torch.finfo(result.dtype).eps
         assert_close(result.double(), getattr(oracle, name)(a, b), rtol=rounding, atol=1e-8)
-        assert_same_bits([getattr(boxes, name)(a, b[: len(a)], aligned=True)], [result.diagonal()])
+        assert getattr(boxes, name)(a, b[: len(a)], aligned=True).equal(result.diagonal())
     assert (result <= 1).all()
 
 

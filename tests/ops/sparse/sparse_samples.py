@@ -96,6 +96,11 @@ def samples():
         kmap = sparse.kernel_map(coords, shape, **window)
         return kmap.out_coords, sorted_pairs(kmap.pairs())
 
+    def same_sites(coords, out_coords):
+        is_same = (coords[:, None] == out_coords).all(2)
+        ins, outs = (is_same & (is_same.cumsum(0) == 1)).nonzero().T
+        return sorted_pairs((ins, outs, ins * 0))
+
     def pool(function, reduction):
         def oracle(features, kmap):
             rows = [reduction(features[ins[outs == out]], 0) for out in range(int(outs.max()) + 1)]
@@ -161,6 +166,13 @@ def samples():
         "max_pool": pool(sparse.max_pool, torch.amax),
         "avg_pool": pool(sparse.avg_pool, torch.mean),
         "sum_pool": pool(sparse.sum_pool, torch.sum),
+        "kernel_map onto given outputs": Sample(
+            lambda coords, out_coords: sorted_pairs(
+                sparse.kernel_map(coords, None, 1, out_coords=out_coords).pairs()
+            ),
+            same_sites,
+            {"coords": coords, "out_coords": coords.flip(0)[:5] // 2},
+        ),
         "voxelize": Sample(
             lambda points, size, bounds, **limits: sparse.voxelize(points, size, bounds, **limits)[
                 :2

@@ -28,7 +28,7 @@ Index scan(const float* numbers, Index stride, Range range, const Envelope& othe
       const auto in_x = hn::And(hn::Le(load(at), high_x), hn::Ge(load(at + 2 * stride), low_x));
       const auto in_y =
           hn::And(hn::Le(load(at + stride), high_y), hn::Ge(load(at + 3 * stride), low_y));
-      bits |= bits_of(kFloats, hn::And(in_x, in_y)) << i;
+      bits |= hn::BitsFromMask(kFloats, hn::And(in_x, in_y)) << i;
     }
     for (bits &= lowest_bits(word.size()); bits != 0; bits &= bits - 1) {
       hits[count++] = static_cast<Row>(word.begin + std::countr_zero(bits));

@@ -3,15 +3,12 @@
 namespace gatherops::points {
 namespace {
 
-/// Splitting a leaf pays once some tens of queries read it.
+/// Splitting a leaf pays once some tens of queries read it. A root is in row order, so its scan can
+/// stop at a ball's k-th point.
 Config neighbour_leaves(const NeighbourCall& call, const simd::Capabilities& /*cpu*/) {
   const Index least = call.ball ? 128 : 32;
-  return {{"leaf", std::max(least, 16 * call.points.rows() / call.queries.rows())}};
-}
-
-/// A scan in row order stops at the k-th point that it finds in a ball.
-bool scan_is_short(const NeighbourCall& call, const simd::Capabilities& /*cpu*/) {
-  return call.ball && call.points.rows() <= 2048 * call.points.count();
+  const Index leaf = std::max(least, 16 * call.points.rows() / call.queries.rows());
+  return {{"leaf", leaf}, {"root", std::max<Index>(leaf, call.ball ? 2048 : 0)}};
 }
 
 Config sampling_leaves(const SampleCall& /*call*/, const simd::Capabilities& /*cpu*/) {
@@ -21,10 +18,10 @@ Config sampling_leaves(const SampleCall& /*call*/, const simd::Capabilities& /*c
 }  // namespace
 
 constinit const simd::Chooser<NeighbourCall> kCpuNeighbours{
-    {GATHEROPS_KERNEL(kCpuNeighbours, neighbours_brute_force), .runs_on = simd::has_vectors,
-     .by_default = scan_is_short},
     {GATHEROPS_KERNEL(kCpuNeighbours, neighbours_tree), .runs_on = simd::has_vectors,
      .configure = neighbour_leaves},
+    {GATHEROPS_KERNEL(kCpuNeighbours, neighbours_brute_force), .runs_on = simd::has_vectors,
+     .by_default = kOffByDefault},
     {GATHEROPS_KERNEL(kCpuNeighbours, neighbours_reference)},
 };
 

@@ -20,7 +20,7 @@ class Sampler {
  public:
   Sampler(const Context& context, const HostClouds& points, Index leaf_size)
       : points_(points),
-        forest_(context, points, leaf_size),
+        forest_(context, points, {leaf_size}),
         widest_(context, forest_.size()),
         first_gap_(context, forest_.size()),
         gaps_(context, place_gaps()) {}
@@ -111,7 +111,8 @@ class Sampler {
     best.row = kMaxRows;
     if (best.gap == kTaken) return;
     for (Index i = 0; i < count; i += kWidth<Real>) {
-      std::uint64_t ties = bits_of(kReals<Real>, hn::Eq(hn::Load(kReals<Real>, gaps + i), widest));
+      std::uint64_t ties =
+          hn::BitsFromMask(kReals<Real>, hn::Eq(hn::Load(kReals<Real>, gaps + i), widest));
       for (; ties != 0; ties &= ties - 1) {
         const Index tie = i + std::countr_zero(ties);
         if (leaf.row(tie) < best.row) best = {best.gap, leaf.row(tie), first_gap_[index] + tie};

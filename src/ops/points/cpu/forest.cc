@@ -31,7 +31,7 @@ template <class Real>
 class Grid {
  public:
   /// Each bit of a cell's number halves the axis along which the cells are then longest.
-  Grid(const BoundingBox<Real>& box, int bits) : low_(box.low), cells_(Index{1} << bits) {
+  Grid(const BoundingBox<Real>& box, int bits) : low_(box.low), cells_(1 << bits) {
     std::array<double, 3> lengths{};
     for (int axis = 0; axis < 3; ++axis) lengths[axis] = double{box.high[axis]} - box.low[axis];
     std::array<double, 3> sides = lengths;
@@ -55,21 +55,30 @@ class Grid {
   }
 
   /// A point that is not finite gets the number after the last cell's.
-  [[nodiscard]] Index cell_of(const Position<Real>& at) const {
-    if (std::isnan(at[0])) return cells_;
-    Index cell = 0;
-    for (int axis = 0; axis < 3; ++axis) {
-      const Real step = (at[axis] - low_[axis]) * scale_[axis];
-      cell |= spread_[axis][static_cast<int>(step < last_[axis] ? step : last_[axis])];
+  void find_cells(const Record<Real>* points, Index count, Cell* cells) const {
+    constexpr Index kBatch = 64;
+    for (const Range batch : Parts({0, count}, kBatch)) {
+      const Record<Real>* const some = points + batch.begin;
+      std::array<std::array<int, kBatch>, 3> steps;
+      for (Index i = 0; i < batch.size(); ++i) {  // The compiler vectorises this loop.
+        for (int axis = 0; axis < 3; ++axis) {
+          const Real step = (some[i].at[axis] - low_[axis]) * scale_[axis];
+          steps[axis][i] = static_cast<int>(std::min(last_[axis], step));
+        }
+      }
+      for (Index i = 0; i < batch.size(); ++i) {
+        const Cell cell =
+            spread_[0][steps[0][i]] | spread_[1][steps[1][i]] | spread_[2][steps[2][i]];
+        cells[batch.begin + i] = std::isnan(some[i].at[0]) ? cells_ : cell;
+      }
     }
-    return cell;
   }
 
  private:
   Position<Real> low_;
   Position<Real> scale_{};
   Position<Real> last_{};
-  Index cells_;
+  Cell cells_;
   std::array<std::array<Cell, kMaxCells>, 3> spread_;
 };
 
@@ -78,10 +87,11 @@ class Grid {
 template <class Real>
 class Forest<Real>::Builder {
  public:
-  Builder(const Context& context, Forest& forest, Index leaf_size)
+  Builder(const Context& context, Forest& forest, LeafSizes leaf_sizes)
       : context_(context),
         forest_(forest),
-        leaf_size_(leaf_size),
+        leaf_size_(leaf_sizes.below_a_root),
+        root_size_(leaf_sizes.as_a_root),
         threads_(useful_threads(context, static_cast<double>(kWorkPerPoint * forest.rows_))),
         cells_(context, forest.rows_),
         workspaces_(context, threads_) {}
@@ -145,11 +155,15 @@ class Forest<Real>::Builder {
     start_node(node.children + 1, {middle, Index{node.begin} + node.count}, node.buffer);
   }
 
+  [[nodiscard]] bool fits_a_leaf(const Node<Real>& node, int depth) const {
+    return node.count <= (depth == 0 ? root_size_ : leaf_size_);
+  }
+
   /// Splits the largest nodes on all threads, and leaves the rest as subtrees for one thread each.
   void share_out(Index index, int depth) {
     Node<Real>& node = forest_.nodes_[index];
     const int parts = useful_threads(threads_, static_cast<double>(kWorkPerPoint * node.count));
-    if (parts == 1 || node.count <= std::max(leaf_size_, forest_.rows_ / (4 * threads_))) {
+    if (parts == 1 || fits_a_leaf(node, depth) || node.count <= forest_.rows_ / (4 * threads_)) {
       subtrees_.push_back({node.count, index, depth});
       return;
     }
@@ -162,7 +176,7 @@ class Forest<Real>::Builder {
 
   void finish(Index index, int depth, int worker) {
     Node<Real>& node = forest_.nodes_[index];
-    while (node.children == 0 && node.count > leaf_size_) split(node, depth, worker, 1);
+    while (node.children == 0 && !fits_a_leaf(node, depth)) split(node, depth, worker, 1);
     if (node.children == 0) return make_leaf(node);
     finish(node.children, depth + 1, worker);
     finish(node.children + 1, depth + 1, worker);
@@ -223,11 +237,8 @@ class Forest<Real>::Builder {
     Cell* const cell_of = &cells_[node.begin];
     for_each_part([&grid, cells, cell_of, from](Workspace& own, Range part) {
       std::fill_n(own.places.begin(), cells + 1, 0);
-      for (Index i = part.begin; i < part.end; ++i) {
-        const Index cell = grid.cell_of(from[i].at);
-        cell_of[i] = static_cast<Cell>(cell);
-        ++own.places[cell];
-      }
+      grid.find_cells(from + part.begin, part.size(), cell_of + part.begin);
+      for (Index i = part.begin; i < part.end; ++i) ++own.places[cell_of[i]];
     });
     std::array<Row, kMaxCells + 1> starts;
     Row total = node.begin;
@@ -272,6 +283,7 @@ class Forest<Real>::Builder {
   const Context& context_;
   Forest& forest_;
   Index leaf_size_;
+  Index root_size_;
   int threads_;
   Scratch<Cell> cells_;
   Scratch<Workspace> workspaces_;
@@ -282,11 +294,11 @@ class Forest<Real>::Builder {
 
 // At worst each leaf has one point. Nodes are taken from the front, so the rest is never touched.
 template <class Real>
-Forest<Real>::Forest(const Context& context, const HostClouds& clouds, Index leaf_size)
+Forest<Real>::Forest(const Context& context, const HostClouds& clouds, LeafSizes leaf_sizes)
     : rows_(clouds.rows()),
       numbers_(context, 8 * rows_ + kPadding),
-      nodes_(context, clouds.count() + (leaf_size < rows_ ? 2 * rows_ : 0)) {
-  size_ = Builder(context, *this, leaf_size).build(clouds);
+      nodes_(context, clouds.count() + (leaf_sizes.as_a_root < rows_ ? 2 * rows_ : 0)) {
+  size_ = Builder(context, *this, leaf_sizes).build(clouds);
 }
 
 template class Forest<float>;

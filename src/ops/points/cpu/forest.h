@@ -75,14 +75,20 @@ struct Leaf {
   }
 };
 
+/// The most points that a leaf may hold.
+struct LeafSizes {
+  Index below_a_root;
+  Index as_a_root = below_a_root;
+};
+
 template <class Real>
 class Forest {
  public:
   /// The most lanes that a vector has.
   static constexpr Index kPadding = 16;
 
-  /// Node `i` is the root of cloud `i`. A root that is a leaf has its points in row order.
-  Forest(const Context& context, const HostClouds& clouds, Index leaf_size);
+  /// Node `i` is the root of cloud `i`. A cloud that fits a leaf as a root keeps its row order.
+  Forest(const Context& context, const HostClouds& clouds, LeafSizes leaf_sizes);
 
   [[nodiscard]] Index size() const { return size_; }
   const Node<Real>& operator[](Index node) const { return nodes_[node]; }

@@ -21,6 +21,8 @@ class LowestKeys {
   /// Only a key below this is worth offering.
   [[nodiscard]] Key bound() const { return bound_; }
 
+  [[nodiscard]] bool is_full() const { return count_ == capacity_; }
+
   void offer(Key key) {
     if (key >= bound_) return;
     if (capacity_ > kMaxInOrder) return push(key);

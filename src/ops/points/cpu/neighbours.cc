@@ -1,5 +1,9 @@
 // Branch and bound, one query at a time. A node is skipped if neither its box nor its lowest row
 // lets it improve on the k points so far, so that even thousands of equal points cost a few leaves.
+//
+// A ball wants its lowest rows, and may hold far more than k. So each cloud has a tree for each of
+// several stages of its rows, which grow geometrically. The search ends with the stage that fills
+// the ball, having met only a small multiple of k points.
 
 #include "simd/dispatch.h"
 
@@ -57,7 +61,7 @@ struct Search {
       for (Index i = 0; i < word.size(); i += kWidth<Real>) {
         const auto some = distances_at(leaf, word.begin + i, to);
         hn::Store(some, kReals<Real>, &distances[i]);
-        bits |= bits_of(kReals<Real>, hn::Le(some, bound)) << i;
+        bits |= hn::BitsFromMask(kReals<Real>, hn::Le(some, bound)) << i;
       }
       for (bits &= lowest_bits(word.size()); bits != 0; bits &= bits - 1) {
         const int i = std::countr_zero(bits);
@@ -67,13 +71,21 @@ struct Search {
   }
 
   /// The keys are rows alone.
-  void within(const Node<Real>& node, const Shell<Real>& shell, bool is_root) {
+  void within(const HostClouds& stages, Range rows, const Shell<Real>& shell, LeafSizes leaves) {
+    for (Index stage = stages.cloud_of(rows.begin); !rows.empty() && !best.is_full(); ++stage) {
+      const Range own = stages.rows_of(stage);
+      within(forest[stage], shell, own.size() <= leaves.as_a_root);
+      rows.begin = own.end;
+    }
+  }
+
+  void within(const Node<Real>& node, const Shell<Real>& shell, bool is_in_row_order) {
     if (Rank<Real>::key(0, node.lowest_row) >= best.bound() ||
         !(node.box.nearest(centre) < shell.outer) ||
         (shell.inner > 0 && node.box.farthest(centre) < shell.inner)) {
       return;
     }
-    if (node.children == 0) return within(forest.leaf(node), node.count, shell, is_root);
+    if (node.children == 0) return within(forest.leaf(node), node.count, shell, is_in_row_order);
     const Node<Real>* const children = &forest[node.children];
     const int first = children[1].lowest_row < children[0].lowest_row ? 1 : 0;
     within(children[first], shell, false);
@@ -84,10 +96,22 @@ struct Search {
                          bool is_in_row_order) {
     const Position<Real> to = centre;
     const auto outer = hn::Set(kReals<Real>, shell.outer);
+    const hn::RebindToSigned<hn::ScalableTag<Real>> integers;
     for (const Range word : Parts({0, count}, kWordBits)) {
       std::uint64_t bits = 0;
       for (Index i = 0; i < word.size(); i += kWidth<Real>) {
-        bits |= bits_of(kReals<Real>, hn::Lt(distances_at(leaf, word.begin + i, to), outer)) << i;
+        const auto is_near = hn::Lt(distances_at(leaf, word.begin + i, to), outer);
+        bits |= hn::BitsFromMask(kReals<Real>, is_near) << i;
+      }
+      if (bits != 0 && best.is_full()) {
+        const auto bound = hn::Set(integers, Rank<Real>::row(best.bound()));
+        std::uint64_t lower = 0;
+        for (Index i = 0; i < word.size(); i += kWidth<Real>) {
+          const auto rows =
+              hn::BitCast(integers, hn::LoadU(kReals<Real>, leaf.rows + word.begin + i));
+          lower |= hn::BitsFromMask(integers, hn::Lt(rows, bound)) << i;
+        }
+        bits &= lower;
       }
       for (bits &= lowest_bits(word.size()); bits != 0; bits &= bits - 1) {
         const Index i = word.begin + std::countr_zero(bits);
@@ -95,7 +119,7 @@ struct Search {
             !shell.holds(squared_distance({leaf.x[i], leaf.y[i], leaf.z[i]}, to)))
           continue;
         best.offer(Rank<Real>::key(0, leaf.row(i)));
-        if (is_in_row_order && best.bound() != LowestKeys<Key>::kNoKey) return;
+        if (is_in_row_order && best.is_full()) return;
       }
     }
   }
@@ -106,17 +130,18 @@ struct Search {
 };
 
 template <class Real>
-void search_all(const Context& context, const NeighbourCall& call, Index leaf_size) {
+void search_all(const Context& context, const NeighbourCall& call, LeafSizes leaves) {
   using Key = Rank<Real>::Key;
   const HostClouds points(call.points);
   const HostClouds queries(call.queries);
-  const Forest<Real> forest(context, points, leaf_size);
+  const HostClouds stages = call.ball ? points.in_stages(leaves.as_a_root, 4) : points;
+  const Forest<Real> forest(context, stages, leaves);
   const Matrix rows(call.rows);
   const std::optional<Matrix> distances(call.distances);
   const Index k = call.k();
   const Index capacity = std::clamp<Index>(points.rows(), 1, k);
   const Index stride = round_up(capacity + 1, 16);
-  const Index work = 256 * capacity + 4 * std::min(leaf_size, points.rows());
+  const Index work = 256 * capacity + 4 * std::min(leaves.as_a_root, points.rows());
   const int threads =
       useful_threads(context, static_cast<double>(queries.rows()) * static_cast<double>(work));
   const Scratch<Key> keys(context, threads * stride);
@@ -128,8 +153,9 @@ void search_all(const Context& context, const NeighbourCall& call, Index leaf_si
           while (query >= queries.rows_of(cloud).end) ++cloud;
           Search<Real> search{forest, queries.at<Real>(query), {&keys[worker * stride], capacity}};
           if (is_finite(search.centre)) {
-            call.ball ? search.within(forest[cloud], Shell<Real>(*call.ball), true)
-                      : search.nearest(forest[cloud]);
+            call.ball
+                ? search.within(stages, points.rows_of(cloud), Shell<Real>(*call.ball), leaves)
+                : search.nearest(forest[cloud]);
           }
           const Index found = search.best.finish();
           for (Index i = 0; i < k; ++i) {
@@ -141,9 +167,9 @@ void search_all(const Context& context, const NeighbourCall& call, Index leaf_si
       });
 }
 
-void search_forest(const Context& context, const NeighbourCall& call, Index leaf_size) {
+void search_forest(const Context& context, const NeighbourCall& call, LeafSizes leaves) {
   call.points.with_real([&]<class Real>(Real)
-                            HWY_ATTR { search_all<Real>(context, call, leaf_size); });
+                            HWY_ATTR { search_all<Real>(context, call, leaves); });
 }
 
 }  // namespace
@@ -154,13 +180,14 @@ HWY_AFTER_NAMESPACE();
 namespace gatherops::points {
 
 void neighbours_tree(const Context& context, const NeighbourCall& call, const Config& config) {
-  GATHEROPS_DISPATCH(context.cpu_backend, search_forest)(context, call, task_size(config["leaf"]));
+  GATHEROPS_DISPATCH(context.cpu_backend, search_forest)(
+      context, call, {task_size(config["leaf"]), task_size(config["root"])});
 }
 
 /// Each cloud is one leaf.
 void neighbours_brute_force(const Context& context, const NeighbourCall& call,
                             const Config& /*config*/) {
-  GATHEROPS_DISPATCH(context.cpu_backend, search_forest)(context, call, kMaxRows);
+  GATHEROPS_DISPATCH(context.cpu_backend, search_forest)(context, call, {kMaxRows});
 }
 
 }  // namespace gatherops::points

@@ -35,15 +35,11 @@ Links check_links(Checker& check, const Links& links) {
 std::optional<Index> stray_entry(const Checker& check, const Context& context,
                                  const TensorView& rows, Range allowed) {
   if (rows.empty() || !check.reads_indices(context)) return std::nullopt;
-  const Tensor on_host = cuda::on_host(context, rows);
-  const Matrix table(on_host);
-  for (Index m = 0, count = rows.shape()[0], width = rows.shape()[1]; m < count; ++m) {
-    for (Index k = 0; k < width; ++k) {
-      const Index row = table.index(m, k);
-      if (row < allowed.begin || row >= allowed.end) return row;
-    }
-  }
-  return std::nullopt;
+  std::optional<Index> stray;
+  for_each_index(cuda::on_host(context, rows), {0, rows.shape()[0]}, [&](Index, Index row) {
+    if ((row < allowed.begin || row >= allowed.end) && !stray) stray = row;
+  });
+  return stray;
 }
 
 void check_entries(const Checker& check, const Context& context, const Links& links, Index count) {

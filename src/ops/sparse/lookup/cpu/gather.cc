@@ -40,6 +40,7 @@ class Gather {
       for (Index k = 0; m + ahead < range.end && k < std::min(width_, 2 * kTermsAhead); ++k) {
         if (const Index row = rows_.index(m + ahead, k); row >= 0) source_.prefetch(row);
       }
+      if (output_ && m + ahead < range.end) output_->prefetch(m + ahead);
       const float* const partner = dots_ ? partner_.read(m, stages + kPartner * floats_) : nullptr;
       float* const total = output_ ? output_->start(m, stages + kOutput * floats_) : nullptr;
       sum_entries(m, {0, std::min(width_, kPieceTerms)}, total, partner, stages);

@@ -75,6 +75,7 @@ class Scatter {
         *tallies_.at<Row>(row) = static_cast<Row>(end - begin);
         continue;
       }
+      if (output_ && row + kTermsAhead < targets.end) output_->prefetch(row + kTermsAhead);
       float* const values = output_ ? output_->start(row, stage(worker, 1)) : stage(worker, 1);
       if (begin == end) {
         for (Index c = 0; c < floats_; c += kLanes) store(hn::Zero(kFloats), values + c);
