@@ -15,6 +15,8 @@ SANITIZE := $(CONFIGURE) $(addprefix -D,$(UNITY)) -DCMAKE_BUILD_TYPE=None -DCMAK
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(shell getconf _NPROCESSORS_ONLN)
 # More CMake settings for the development build, such as DEFINES=GATHEROPS_WERROR=ON.
 DEFINES ?=
+# The same for the sanitized build.
+SANITIZE_DEFINES ?=
 # Development builds are for one kind of GPU, as each takes as long again: this machine's, or sm_90.
 CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90)
 # The architecture of gpu-report.
@@ -66,7 +68,8 @@ test-softgpu: softgpu .venv/.group-test
 
 # Only the host's code is sanitized, so the kernels need no SASS.
 test-sanitize: .venv/.group-build
-	$(SANITIZE)address,undefined,float-cast-overflow -B build/sanitize -DCMAKE_CUDA_ARCHITECTURES=90-virtual
+	$(SANITIZE)address,undefined,float-cast-overflow -B build/sanitize -DCMAKE_CUDA_ARCHITECTURES=90-virtual \
+		$(addprefix -D,$(SANITIZE_DEFINES))
 	$(BIN)/cmake --build build/sanitize --target gatherops_tests
 	GATHEROPS_TEST_EVERY=$(EVERY) $(CTEST) --test-dir build/sanitize
 

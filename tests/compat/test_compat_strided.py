@@ -355,7 +355,7 @@ def test_a_network_shares_its_maps_and_works_in_each_mode(library):
         expected = model.eval()(make(*inputs)).F
     # One map on each level and one between them; MinkowskiEngine also merges repeated inputs.
     assert counts["gatherops::sparse_kernel_map"] == 3
-    assert counts["gatherops::sparse_kernel_map_onto"] == (library == "MinkowskiEngine")
+    assert counts["gatherops::sparse_unique"] == (library == "MinkowskiEngine")
     for other in (
         copy.deepcopy(model),
         pickle.loads(pickle.dumps(model)),

@@ -21,7 +21,8 @@ def test_each_op_has_a_sample():
 def test_opcheck(op):
     inputs = copied(op_calls()[op.name])
     refuses_gradients = op.name.endswith(("backward", "box_overlap"))
-    if op.gradient.backward is not None and not refuses_gradients:
+    # opcheck adds the other results into the first, which for knn holds integers.
+    if op.gradient.backward is not None and not refuses_gradients and op.name != "knn":
         for first in [x for x in inputs if torch.is_tensor(x)][:1]:
             first.requires_grad_()
     torch.library.opcheck(op.overload, inputs)

@@ -34,8 +34,9 @@ def assert_runs_as_recorded(model, call):
     results, ops = stored.run(model, call["arguments"], call["keywords"])
     assert_close(results, call["results"], rtol=1e-4, atol=1e-5)
     assert ops
-    # A stored input may bring its maps.
-    assert {op for op in call["ops"] if "kernel_map" not in op} <= set(ops)
+    # A stored input may bring its maps. A release's gather may have been a map and a convolution.
+    missing = {op for op in call["ops"] if "_map" not in op} - set(ops)
+    assert missing <= ({"gatherops::sparse_conv"} if "gatherops::sparse_gather" in ops else set())
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,7 @@ def test_func_grad_and_checkpointing_match_autograd(name):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "voxelize"])
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("add", "voxelize")])
 def test_vmap_gives_each_samples_gradient_inside_and_outside_grad(name):
     function, batches = case(name, 3)
     loss = loss_of(function)

@@ -97,6 +97,8 @@ def samples():
         return kmap.out_coords, sorted_pairs(kmap.pairs())
 
     def same_sites(coords, out_coords):
+        if out_coords is None:
+            out_coords = coords.unique(dim=0)
         is_same = (coords[:, None] == out_coords).all(2)
         ins, outs = (is_same & (is_same.cumsum(0) == 1)).nonzero().T
         return sorted_pairs((ins, outs, ins * 0))
