@@ -17,3 +17,4 @@ endif()
 # All that a wheel holds.
 add_custom_target(gatherops_python DEPENDS _C $<TARGET_NAME_IF_EXISTS:gatherops_onnxruntime>)
 install(TARGETS _C LIBRARY DESTINATION gatherops COMPONENT python)
+install(FILES gatherops.pth DESTINATION . COMPONENT python)

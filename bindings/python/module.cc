@@ -41,5 +41,6 @@ NB_MODULE(_C, module) {
   python::bind_op_defs(module);
   python::bind_attention(module);
   python::bind_sparse(module);
+  python::bind_device_arguments(module);
   python::bind_tools(module);
 }

@@ -76,13 +76,7 @@ def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
     if unknown := [name for name in names if name not in _SWITCHES]:
         raise ValueError(f"patch: ops must be among {list(_SWITCHES)}, got {unknown}")
 
-    record = Patch()
-    for name in names:
-        undos = _SWITCHES[name](model, record.left)
-        record._undos += undos
-        record.replaced += Counter({name: len(undos)})
-    if "attention" in names and any(map(transformers_layers.looks_up_attention, model.modules())):
-        transformers_batching.register()
+    record = switch_layers(model, names)
     # In a detector, the backbone's attention is beside the point.
     is_detector = any("Deform" in type(module).__name__ for module in model.modules())
     if "attention" in names and not is_detector:
@@ -99,6 +93,19 @@ def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
         _warn_of_untested_versions(model)
         for device in {parameter.device for parameter in model.parameters()}:
             fallback.serves(device.type, device.index)
+    return record
+
+
+def switch_layers(model: nn.Module, names: list[str] | None) -> Patch:
+    """What `patch` does, without its checks and warnings. None is every operator."""
+    names = list(_SWITCHES) if names is None else names
+    record = Patch()
+    for name in names:
+        undos = _SWITCHES[name](model, record.left)
+        record._undos += undos
+        record.replaced += Counter({name: len(undos)})
+    if "attention" in names and any(map(transformers_layers.looks_up_attention, model.modules())):
+        transformers_batching.register()
     return record
 
 

@@ -174,6 +174,12 @@ def global_recipe(stock: type[nn.Module]) -> Callable[..., Any]:
     return forward
 
 
+def may_sample(forward: Callable[..., Any]) -> bool:
+    """Whether a class's `forward` names a sampling function that `switch` looks for."""
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return code is not None and not {_ATTRIBUTE, *_GLOBALS}.isdisjoint(code.co_names)
+
+
 def switch(module: nn.Module) -> rewire.Undo | None:
     """Switch one module if it is such a layer, and return how to switch it back."""
     if rewire.stock_class(module).__module__.startswith("transformers."):

@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from gatherops.compat._shared import lacking
+
 # What a library raises when its compiled part is absent, or was built for something else.
 _BROKEN = (ImportError, OSError)
 
@@ -20,13 +22,16 @@ class DropIn(MetaPathFinder, Loader):
     Attributes:
         sources: Whose `__all__` each module has. None is an empty package.
         yields: Whether an installed copy comes first, provided that it imports.
-        report: Hears of each module that is imported, and whether it is ours.
+        report: Hears whether the copy that is imported is ours.
+
+    A source may set `SERVES_ANY_NAME`, so that what it lacks imports and raises when called. It may
+    list in `THEIRS_FIRST` the members that an installed copy serves better.
     """
 
     def __init__(self, sources: dict[str, str | None], *, yields: bool = False) -> None:
         self.sources = sources
         self.yields = yields
-        self.report: Callable[[str, bool], None] = lambda *_: None
+        self.report: Callable[[bool], None] = lambda _: None
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -50,14 +55,19 @@ class DropIn(MetaPathFinder, Loader):
         # wins.
         for child in self._children(module.__name__):
             importlib.import_module(child)
+        assert module.__spec__ is not None
+        theirs, source = module.__spec__.loader_state, None
         if source_name := self.sources[module.__name__]:
             source = importlib.import_module(f"gatherops.compat.{source_name}")
             module.__doc__ = source.__doc__
-            vars(module).update({name: getattr(source, name) for name in source.__all__})
-        assert module.__spec__ is not None
-        if (theirs := module.__spec__.loader_state) is not None and theirs.origin is not None:
-            vars(module)["__getattr__"] = _InstalledMembers(theirs)
-        self.report(module.__name__, True)
+        others = _OtherMembers(
+            module.__name__, theirs if theirs and theirs.origin else None, source
+        )
+        for name in getattr(source, "__all__", ()):
+            if others.spec is None or name not in getattr(source, "THEIRS_FIRST", ()):
+                setattr(module, name, getattr(source, name))
+        vars(module)["__getattr__"] = others
+        self.report(True)
 
     def _children(self, parent: str) -> list[str]:
         return [name for name in self.sources if name.rpartition(".")[0] == parent]
@@ -85,33 +95,39 @@ class _TheirsIfItImports(Loader):
             drop_in.sources, drop_in.yields = sources, False
             importlib.import_module(name)
         else:
-            drop_in.report(name, False)
+            drop_in.report(False)
 
 
-class _InstalledMembers:
+class _OtherMembers:
     """The `__getattr__` of one of our modules. It runs the installed one when first asked."""
 
-    def __init__(self, spec: ModuleSpec) -> None:
-        self._spec = spec
+    def __init__(self, name: str, spec: ModuleSpec | None, source: ModuleType | None) -> None:
+        self._name, self.spec, self._source = name, spec, source
         self._module: ModuleType | None = None
         self._failure: Exception | None = None
 
     def __call__(self, name: str) -> Any:
-        absent = f"module {self._spec.name!r} has no attribute {name!r}"
+        absent = f"module {self._name!r} has no attribute {name!r}"
         if name.startswith("__") and name.endswith("__"):
             raise AttributeError(absent)
-        if self._module is None and self._failure is None:
-            self._load()
-        if self._failure is not None:
-            raise AttributeError(
-                f"{absent} in gatherops, and the installed copy fails: {self._failure}"
-            ) from self._failure
-        return getattr(self._module, name)
+        if self.spec is not None and self._module is None and self._failure is None:
+            self._load(self.spec)
+        if self._failure is None and hasattr(self._module, name):
+            return getattr(self._module, name)
+        if name in getattr(self._source, "__all__", ()):
+            return getattr(self._source, name)
+        remark = f", and the installed copy fails: {self._failure}" if self._failure else ""
+        if getattr(self._source, "SERVES_ANY_NAME", False) and not name.startswith("_"):
+            return lacking.stand_in(self._name, name, remark)
+        raise AttributeError(f"{absent} in gatherops{remark}") from self._failure
 
-    def _load(self) -> None:
-        assert self._spec.loader is not None
+    def _load(self, spec: ModuleSpec) -> None:
+        assert spec.loader is not None
+        ours = sys.modules.get(self._name)
         try:
-            self._module = importlib.util.module_from_spec(self._spec)
-            self._spec.loader.exec_module(self._module)
+            self._module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(self._module)
         except _BROKEN as failure:
             self._failure = failure
+        if ours is not None:  # A compiled module puts itself there as it loads.
+            sys.modules[self._name] = ours

@@ -9,81 +9,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 import wrapt
 
 from gatherops.compat._finder import DropIn
+from gatherops.compat._tables import DROP_INS, Part
 
-_SPCONV_PYTORCH = ("", ".conv", ".core", ".identity", ".modules", ".pool", ".tables")
-_MINKOWSKI = """
-    Broadcast ChannelwiseConvolution Common Convolution CoordinateManager Interpolation
-    KernelGenerator Network Nonlinearity Normalization Ops Pooling Pruning SparseTensor Tensor
-    TensorField Union
-"""
-_MX_MODULES = ("", ".sparse_conv", ".sparse_modules", ".sparse_structure")
-
-# For each drop-in, what its modules import: the members in the `__all__` of one of ours.
-_DROP_INS: dict[str, dict[str, str | None]] = {
-    "MinkowskiEngine": {
-        "MinkowskiEngine": "_minkowski",
-        **{f"MinkowskiEngine.Minkowski{child}": "_minkowski" for child in _MINKOWSKI.split()},
-        "MinkowskiEngine.MinkowskiFunctional": "_minkowski.functional",
-        "MinkowskiEngine.modules": None,
-        "MinkowskiEngine.modules.resnet_block": "_minkowski.resnet_block",
-        **{
-            f"MinkowskiEngine.utils{child}": "_minkowski.utils"
-            for child in ("", ".collation", ".init", ".quantization")
-        },
-    },
-    "MultiScaleDeformableAttention": {"MultiScaleDeformableAttention": "_mmcv.ms_deform_attn"},
-    "flash_attn": {
-        "flash_attn": "_flash_attn",
-        "flash_attn.bert_padding": "_flash_attn.bert_padding",
-        "flash_attn.flash_attn_interface": "_flash_attn.interface",
-        "flash_attn.layers": None,
-        "flash_attn.layers.rotary": "_flash_attn.rotary_layer",
-        "flash_attn.ops": None,
-        "flash_attn.ops.triton": None,
-        "flash_attn.ops.triton.rotary": "_flash_attn.rotary",
-        "flash_attn_2_cuda": "_flash_attn.extension",
-    },
-    "groundingdino._C": {"groundingdino._C": "_mmcv.ms_deform_attn"},
-    "mmcv._ext": {"mmcv._ext": "_mmcv.extension"},
-    "mx_driving": {
-        "mx_driving": "_mx_driving",
-        "mx_driving._C": "_mx_driving.extension",
-        "mx_driving.fused": "_mx_driving",
-        **{f"mx_driving.modules{child}": "_mx_driving" for child in _MX_MODULES},
-        "mx_driving.spconv": "_mx_driving",
-    },
-    "spconv": {
-        "spconv": "_spconv",
-        "spconv.constants": "_spconv.constants",
-        "spconv.core": "_spconv",
-        "spconv.utils": "_spconv.utils",
-        **{f"spconv.pytorch{child}": "_spconv.pytorch" for child in _SPCONV_PYTORCH},
-        "spconv.pytorch.functional": "_spconv.functional",
-        "spconv.pytorch.utils": "_spconv.utils",
-    },
-    "torchsparse": {
-        "torchsparse": "_torchsparse",
-        "torchsparse.nn": "_torchsparse.nn",
-        "torchsparse.nn.functional": "_torchsparse.functional",
-        "torchsparse.nn.modules": "_torchsparse.nn",
-        "torchsparse.nn.utils": "_torchsparse.nn_utils",
-        "torchsparse.operators": "_torchsparse.tensor",
-        "torchsparse.tensor": "_torchsparse.tensor",
-        **{
-            f"torchsparse.utils{child}": "_torchsparse.utils"
-            for child in ("", ".collate", ".quantize")
-        },
-    },
-}
-NAMES = tuple(_DROP_INS)
-_CUMM = {"cumm": None, "cumm.tensorview": "_spconv.tensorview"}
+NAMES = tuple(DROP_INS)
+# These are the user's Python packages, and only the extensions inside them are ours.
+TOOLBOXES = ("mmdet3d", "pcdet")
 TORCHSPARSE_VERSIONS = ("1.4",)
 # How `run` names the version to the program's processes.
 TORCHSPARSE_SETTING = "_GATHEROPS_TORCHSPARSE"
-_INSTALLED: dict[str, DropIn] = {}
+_INSTALLED: dict[str, list[DropIn]] = {}
 
 
 class _FlashAttnDistribution(importlib.metadata.Distribution):
@@ -158,48 +96,63 @@ def install(name: str, *, version: str | None = None) -> None:
 
     Args:
         name: "MinkowskiEngine", "MultiScaleDeformableAttention", "flash_attn",
-            "groundingdino._C", "mmcv._ext", "mx_driving", "spconv" or "torchsparse".
+            "groundingdino._C", "mmcv._ext", "mx_driving", "pointops", "spconv", "torch_cluster",
+            "torch_scatter" or "torchsparse". "mmdet3d" and "pcdet" mean the extensions inside them.
         version: For "torchsparse" alone: "1.4". By default it is that of an installed copy.
 
     Raises:
         ValueError: If there is no drop-in of that name and version, or the version is unknown.
         RuntimeError: If the real module is already imported, as code may already hold parts of it.
     """
-    if not isinstance(name, str) or name not in _DROP_INS:
-        raise ValueError(f"compat.install: name must be one of {list(_DROP_INS)}, got {name!r}")
+    if not isinstance(name, str) or name not in DROP_INS:
+        raise ValueError(f"compat.install: name must be one of {list(DROP_INS)}, got {name!r}")
     _check_version(name, version)
-    loaded = sys.modules.get(name)
-    if loaded is not None and not isinstance(getattr(loaded, "__loader__", None), DropIn):
-        raise RuntimeError(
-            f"compat.install: {name} is already imported; install the drop-in before that"
-        )
-    if loaded is None:
-        sys.modules.pop(name, None)  # A None entry blocks the import.
-    _drop_in(name).yields = False
+    modules = [next(iter(part.sources)) for part in DROP_INS[name] if _is_replaced(part)]
+    for module in modules:
+        loaded = sys.modules.get(module)
+        if loaded is not None and not isinstance(getattr(loaded, "__loader__", None), DropIn):
+            raise RuntimeError(
+                f"compat.install: {module} is already imported; install the drop-in before that"
+            )
+    for module in modules:
+        if sys.modules.get(module) is None:
+            sys.modules.pop(module, None)  # A None entry blocks the import.
+    for drop_in in _drop_ins(name):
+        drop_in.yields = False
 
 
-def install_for_run(name: str, yields: bool, report: Callable[[str, bool], None]) -> None:
+def install_for_run(name: str, yields: bool, report: Callable[[bool], None]) -> None:
     """Install a drop-in, with the attributes of a `DropIn`."""
     if not _is_installed(name):
-        drop_in = _drop_in(name)
-        drop_in.yields, drop_in.report = yields, report
+        for drop_in in _drop_ins(name):
+            drop_in.yields, drop_in.report = yields, report
+
+
+def _is_served(part: Part) -> bool:
+    return not (part.without_gpu and torch.cuda.device_count())
+
+
+def _is_replaced(part: Part) -> bool:
+    return _is_served(part) and not part.yields
 
 
 def _is_installed(name: str) -> bool:
-    return _INSTALLED.get(name) in sys.meta_path
+    return name in _INSTALLED and _INSTALLED[name][0] in sys.meta_path
 
 
-def _drop_in(name: str) -> DropIn:
+def _drop_ins(name: str) -> list[DropIn]:
+    """The finders of the parts that need not yield."""
     if _is_installed(name):
         return _INSTALLED[name]
-    drop_in = _INSTALLED[name] = (_FlashAttn if name == "flash_attn" else DropIn)(_DROP_INS[name])
-    sys.meta_path.insert(0, drop_in)
-    if name == "spconv":  # The real one's tensors work too, and programs use it for more.
-        sys.meta_path.insert(0, DropIn(_CUMM, yields=True))
+    kind = _FlashAttn if name == "flash_attn" else DropIn
+    _INSTALLED[name] = [kind(part.sources) for part in DROP_INS[name] if _is_replaced(part)]
+    yielding = [DropIn(part.sources, yields=True) for part in DROP_INS[name] if part.yields]
+    for drop_in in _INSTALLED[name] + yielding:
+        sys.meta_path.insert(0, drop_in)
     if name == "flash_attn":
         wrapt.register_post_import_hook(_claim_flash_attn, "transformers.utils.import_utils")
         # Each release of xformers refuses to import beside a flash_attn that is newer than itself.
         os.environ.setdefault("XFORMERS_IGNORE_FLASH_VERSION_CHECK", "1")
     if parent := name.rpartition(".")[0]:  # It is the user's Python code, if they have it.
         sys.meta_path.append(DropIn({parent: None}))
-    return drop_in
+    return _INSTALLED[name]

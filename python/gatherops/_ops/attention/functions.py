@@ -1,5 +1,6 @@
 """Attention: three views of one engine."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -15,6 +16,9 @@ from gatherops._torch.versions import is_exporting
 
 Window = tuple[int | None, int | None]
 Precision = Literal["strict", "fast"]
+
+# The one call of a kernel that no `Op` makes. It has a name so that `run` can count it.
+stock_layout_kernel: Callable[..., None] = _C.attention
 
 
 def attention(
@@ -240,7 +244,7 @@ def attend_heads_first(
             softcap=softcap,
             fast=True,
         )
-        _C.attention(args, out, None, True)
+        stock_layout_kernel(args, out, None, True)
         return out
     return attention(
         *(x.transpose(1, 2) for x in (q, k, v)),

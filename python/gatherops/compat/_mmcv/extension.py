@@ -1,77 +1,34 @@
-"""gatherops in place of `mmcv._ext`. Only its deformable attention runs."""
+"""gatherops in place of `mmcv._ext`."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from gatherops.compat._mmcv import (
+    boxes,
+    build_info,
+    deform_attn,
+    focal_loss,
+    images,
+    points,
+    sparse_conv,
+    voxels,
+)
+from gatherops.compat._mmcv.boxes import *
+from gatherops.compat._mmcv.build_info import *
+from gatherops.compat._mmcv.deform_attn import *
+from gatherops.compat._mmcv.focal_loss import *
+from gatherops.compat._mmcv.images import *
+from gatherops.compat._mmcv.points import *
+from gatherops.compat._mmcv.sparse_conv import *
+from gatherops.compat._mmcv.voxels import *
 
-import torch
-from torch import Tensor
+__all__: list[str] = []
+__all__ += boxes.__all__
+__all__ += build_info.__all__
+__all__ += deform_attn.__all__
+__all__ += focal_loss.__all__
+__all__ += images.__all__
+__all__ += points.__all__
+__all__ += sparse_conv.__all__
+__all__ += voxels.__all__
 
-from gatherops._torch import checks
-from gatherops.compat._mmcv import ms_deform_attn
-from gatherops.compat.mmcv import cast_for_value
-
-__all__ = ["__getattr__", "ms_deform_attn_backward", "ms_deform_attn_forward"]
-
-
-def ms_deform_attn_forward(
-    value: Tensor,
-    value_spatial_shapes: Tensor,
-    value_level_start_index: Tensor,
-    sampling_locations: Tensor,
-    attention_weights: Tensor,
-    im2col_step: int,
-) -> Tensor:
-    """Return the output, `[B, Q, M * D]`."""
-    locations, weights = cast_for_value(value, sampling_locations, attention_weights)
-    tables = value_spatial_shapes, value_level_start_index
-    return ms_deform_attn.ms_deform_attn_forward(value, *tables, locations, weights, im2col_step)
-
-
-def ms_deform_attn_backward(
-    value: Tensor,
-    value_spatial_shapes: Tensor,
-    value_level_start_index: Tensor,
-    sampling_locations: Tensor,
-    attention_weights: Tensor,
-    grad_output: Tensor,
-    grad_value: Tensor,
-    grad_sampling_loc: Tensor,
-    grad_attn_weight: Tensor,
-    im2col_step: int,
-) -> None:
-    """Fill the three gradients."""
-    name = "ms_deform_attn_backward"
-    buffers = {
-        "grad_value": grad_value,
-        "grad_sampling_loc": grad_sampling_loc,
-        "grad_attn_weight": grad_attn_weight,
-    }
-    checks.require_tensors(name, **buffers)
-    locations, weights = cast_for_value(value, sampling_locations, attention_weights)
-    tables = value_spatial_shapes, value_level_start_index
-    with torch.no_grad():
-        gradients = ms_deform_attn.ms_deform_attn_backward(
-            value, *tables, locations, weights, grad_output, im2col_step
-        )
-        for (argument, buffer), gradient in zip(buffers.items(), gradients, strict=True):
-            if buffer.shape != gradient.shape or not buffer.is_floating_point():
-                raise ValueError(
-                    f"{name}: {argument} must be floating-point with shape {list(gradient.shape)}, "
-                    f"got {buffer.dtype} {list(buffer.shape)}"
-                )
-        for buffer, gradient in zip(buffers.values(), gradients, strict=True):
-            buffer.copy_(gradient)
-
-
-def __getattr__(name: str) -> Callable[..., NoReturn]:
-    """`import mmcv.ops` asks for every operator, and calls none."""
-    if name.startswith("_"):
-        raise AttributeError(f"module 'mmcv._ext' has no attribute {name!r}")
-
-    def absent(*_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"mmcv._ext.{name} is not available: gatherops stands in for mmcv's extension, and has "
-            "only its multi-scale deformable attention. This operator needs a compiled mmcv."
-        )
-
-    return absent
+SERVES_ANY_NAME = True
+# A compiled mmcv has these for every device, with more modes, and needs no torchvision.
+THEIRS_FIRST = (*images.__all__, *build_info.__all__)

@@ -1,145 +1,19 @@
-"""gatherops in place of the deformable attention and sparse convolution of Ascend's DrivingSDK."""
+"""gatherops in place of Ascend's DrivingSDK."""
 
-import math
-from typing import Any, ClassVar
+from gatherops.compat._mx_driving import boxes, deform_attn, images, points, sparse_conv, voxels
+from gatherops.compat._mx_driving.boxes import *
+from gatherops.compat._mx_driving.deform_attn import *
+from gatherops.compat._mx_driving.images import *
+from gatherops.compat._mx_driving.points import *
+from gatherops.compat._mx_driving.sparse_conv import *
+from gatherops.compat._mx_driving.voxels import *
 
-import torch
-from torch import Tensor
+__all__: list[str] = []
+__all__ += boxes.__all__
+__all__ += deform_attn.__all__
+__all__ += images.__all__
+__all__ += points.__all__
+__all__ += sparse_conv.__all__
+__all__ += voxels.__all__
 
-from gatherops._ops.deform_attn.plain import deform_attn
-from gatherops._ops.sparse.conv import reset_uniform
-from gatherops._ops.sparse.kernel_map import PerAxis
-from gatherops.compat._shared.keyed_layers import KeyedConvolution, SparseModule, SparseSequential
-from gatherops.compat._shared.keyed_tensor import SparseConvTensor
-from gatherops.compat.mmcv import cast_for_value
-
-__all__ = [
-    "MultiScaleDeformableAttnFunction",
-    "SparseConv3d",
-    "SparseConvTensor",
-    "SparseConvolution",
-    "SparseInverseConv3d",
-    "SparseModule",
-    "SparseSequential",
-    "SubMConv3d",
-    "multi_scale_deformable_attn",
-    "npu_multi_scale_deformable_attn_function",
-]
-
-
-def multi_scale_deformable_attn(
-    value: Tensor,
-    value_spatial_shapes: Tensor,
-    value_level_start_index: Tensor,
-    sampling_locations: Tensor,
-    attention_weights: Tensor,
-) -> Tensor:
-    """Return the output, `[B, Q, M * D]`. Differentiable."""
-    return deform_attn(
-        value,
-        value_spatial_shapes,
-        *cast_for_value(value, sampling_locations, attention_weights),
-        level_start_index=value_level_start_index,
-    )
-
-
-npu_multi_scale_deformable_attn_function = multi_scale_deformable_attn
-
-
-class MultiScaleDeformableAttnFunction:
-    """Called like the SDK's autograd function."""
-
-    apply = staticmethod(multi_scale_deformable_attn)
-
-
-class SparseConvolution(KeyedConvolution):
-    """The base of every convolution. Its weight is `[*kernel_size, Cin, Cout]`, in either mode."""
-
-    def __init__(
-        self,
-        ndim: int,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: PerAxis = 3,
-        stride: PerAxis = 1,
-        padding: PerAxis = 0,
-        dilation: PerAxis = 1,
-        groups: int = 1,
-        bias: bool = True,
-        subm: bool = False,
-        output_padding: PerAxis = 0,
-        transposed: bool = False,
-        inverse: bool = False,
-        indice_key: Any = None,
-        fused_bn: bool = False,
-        mode: str = "mmcv",
-    ) -> None:
-        if mode not in ("mmcv", "spconv"):
-            raise ValueError(
-                f"{type(self).__name__}: mode must be 'mmcv' or 'spconv', got {mode!r}"
-            )
-        kind: dict[str, Any] = {"subm": subm, "transposed": transposed, "inverse": inverse}
-        super().__init__(
-            ndim,
-            kernel_size,
-            stride,
-            padding,
-            dilation,
-            indice_key,
-            output_padding=output_padding,
-            **kind,
-        )
-        self.mode = mode
-        self._spreads_taps = False  # The SDK never hands the dilation to its kernels.
-        self._add_parameters((in_channels, out_channels), groups, bias)
-
-    def reset_parameters(self) -> None:
-        """In its default mode, the SDK takes the weight's fan from all axes but the first."""
-        taps_and_inputs = math.prod(self.weight.shape[:-1])
-        fan = taps_and_inputs if self.mode == "spconv" else math.prod(self.weight.shape[1:])
-        reset_uniform(fan, self.weight)
-        reset_uniform(taps_and_inputs, self.bias)
-
-    def _conv_parameters(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
-        """As in the SDK, they take the features' dtype."""
-        autocasting = not features.is_meta and torch.is_autocast_enabled(features.device.type)
-        if autocasting or not features.is_floating_point():
-            return self.weight, self.bias
-        dtype = features.dtype
-        return self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
-
-
-class _Convolution(SparseConvolution):
-    _kind: ClassVar[dict[str, Any]] = {}
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: PerAxis,
-        stride: PerAxis = 1,
-        padding: PerAxis = 0,
-        dilation: PerAxis = 1,
-        groups: int = 1,
-        bias: bool = True,
-        indice_key: Any = None,
-        mode: str = "mmcv",
-    ) -> None:
-        sizes = in_channels, out_channels, kernel_size, stride, padding, dilation
-        super().__init__(3, *sizes, groups, bias, indice_key=indice_key, mode=mode, **self._kind)
-
-
-class SparseConv3d(_Convolution):
-    """A convolution with an output wherever an input lies in the window."""
-
-
-class SubMConv3d(_Convolution):
-    """A convolution whose outputs lie on its inputs' sites."""
-
-    _kind: ClassVar = {"subm": True}
-
-
-class SparseInverseConv3d(_Convolution):
-    """Goes back to the input rows of the layer with the same `indice_key`."""
-
-    _kind: ClassVar = {"inverse": True}
+SERVES_ANY_NAME = True

@@ -5,13 +5,51 @@ import math
 import torch
 from torch import Tensor
 
-from gatherops import sparse
+from gatherops import boxes, sparse
 from gatherops._ops.sparse.conv import conv_gradients
 from gatherops._torch import checks
+from gatherops.compat._shared import box_layouts
 
-__all__ = ["npu_sparse_conv3d_grad"]
+__all__ = ["npu_boxes_overlap_bev", "npu_sparse_conv3d_grad"]
+SERVES_ANY_NAME = True
 
 _NAME = "npu_sparse_conv3d_grad"
+
+# For each format of box: its columns, those on the ground plane, and whether they are corners.
+_FORMATS = {
+    0: (5, [0, 1, 2, 3], True),
+    1: (5, [0, 1, 2, 3], False),
+    2: (7, [0, 1, 3, 4], True),
+    3: (7, [0, 1, 3, 4], False),
+}
+_MEASURES = {0: boxes.intersection, 1: boxes.iou, 2: box_layouts.share_of_first}
+
+
+def npu_boxes_overlap_bev(
+    boxes_a: Tensor,
+    boxes_b: Tensor,
+    format_flag: int,
+    unit_flag: int,
+    clockwise: bool,
+    mode_flag: int,
+    aligned: bool,
+    margin: float,
+) -> Tensor:
+    """The area, IoU or IoF, by mode. Unit 1 is degrees. Exact geometry needs no margin."""
+    if format_flag not in _FORMATS or mode_flag not in _MEASURES:
+        raise ValueError(
+            "npu_boxes_overlap_bev: format_flag must be 0 to 3, and mode_flag 0 to 2, "
+            f"got {format_flag} and {mode_flag}"
+        )
+    columns, on_ground, are_corners = _FORMATS[format_flag]
+
+    def converted(given: Tensor) -> Tensor:
+        given = box_layouts.columns_of(given, columns)
+        angle = given[:, -1:].deg2rad() if unit_flag else given[:, -1:]
+        flat = torch.cat([given[:, on_ground], -angle if clockwise else angle], 1)
+        return box_layouts.from_corners(flat) if are_corners else box_layouts.mirrored(flat)
+
+    return _MEASURES[mode_flag](converted(boxes_a), converted(boxes_b), aligned=aligned)
 
 
 def npu_sparse_conv3d_grad(

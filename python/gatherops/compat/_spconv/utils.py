@@ -1,6 +1,5 @@
 """spconv's voxel generators."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -10,6 +9,7 @@ from torch.nn.functional import pad
 
 from gatherops import sparse
 from gatherops._torch import checks
+from gatherops.compat._shared import voxel_grids
 from gatherops.compat._spconv import tensorview
 
 __all__ = [
@@ -38,24 +38,11 @@ class _Generator:
         ndim = self._ndim or checks.converted(name, "vsize_xyz", "hold numbers", len, vsize_xyz)
         if not 1 <= ndim <= 4:
             raise ValueError(f"{name}: vsize_xyz must hold 1 to 4 numbers, got {vsize_xyz!r}")
-        self._size = checks.float_list(name, "vsize_xyz", vsize_xyz, ndim)
-        bounds = checks.float_list(name, "coors_range_xyz", coors_range_xyz, 2 * ndim)
-        if not (all(map(math.isfinite, self._size + bounds)) and min(self._size) > 0):
-            raise ValueError(
-                f"{name}: vsize_xyz must be positive, and like coors_range_xyz finite, "
-                f"got {self._size} and {bounds}"
-            )
+        self._size, self._range, cells = voxel_grids.grid_of(name, vsize_xyz, coors_range_xyz, ndim)
+        self.grid_size = cells[::-1]
         self.num_point_features = num_point_features
         self.max_num_voxels = max_num_voxels
         self.max_num_points_per_voxel = max_num_points_per_voxel
-        lows = bounds[:ndim]
-        axes = list(zip(lows, bounds[ndim:], self._size, strict=True))
-        cells = [int((high - low) / size + 0.5) for low, high, size in axes]
-        self.grid_size = cells[::-1]
-        # spconv tests only a point's cell. A bound a little past the grid leaves just that test.
-        self._range = lows + [
-            low + (count + 0.25) * size for count, (low, _, size) in zip(cells, axes, strict=True)
-        ]
 
     def _voxelize(self, points: Tensor, empty_mean: bool) -> sparse.Voxels:
         checks.require_tensors(type(self).__name__, points=points)
@@ -83,14 +70,10 @@ class _Generator:
         ndim = len(self._size)
         if points.shape[1] < ndim:
             raise ValueError(f"{type(self).__name__}: points must have {ndim} features or more")
-        cells = (
-            (points[:, :ndim] - points.new_tensor(self._range[:ndim]))
-            / points.new_tensor(self._size)
-        ).floor()
-        inside = ((cells >= 0) & (cells < points.new_tensor(self.grid_size[::-1]))).all(1)
-        cells = cells.masked_fill(~inside[:, None], -1).int()
+        grid = voxel_grids.Grid(self._size, self._range, self.grid_size[::-1])
+        cells = voxel_grids.cell_of_each(points, grid)
         first_rows, numbers = sparse.unique(pad(cells, (1, 0)))
-        line = pad(numbers.masked_fill(~inside, -1)[:, None].double(), (0, 2))
+        line = pad(numbers.masked_fill(cells[:, 0] < 0, -1)[:, None].double(), (0, 2))
         bounds = 0, 0, 0, len(points) + 1, 1, 1
         found = sparse.voxelize(torch.cat([line, points.double()], 1), 1.0, bounds, **limits)
         coords = cells[first_rows[found.coords[:, 0]]]

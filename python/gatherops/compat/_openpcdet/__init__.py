@@ -1,0 +1,1 @@
+"""The compiled extensions of OpenPCDet. A box's z is its centre's."""
