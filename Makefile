@@ -35,7 +35,7 @@ OLDEST_PYTHON ?= python3.10
 CLANG ?= clang++
 
 .PHONY: build softgpu demo test test-cpp test-python test-cuda test-softgpu test-sanitize test-neon test-threads test-large \
-	test-slow test-models test-install test-oldest wheel docs record-release fuzz bench gpu-report sm90-report lint format clean
+	test-slow test-models test-toolboxes test-install test-oldest wheel docs record-release fuzz bench gpu-report sm90-report lint format clean
 
 build: .venv/.built
 
@@ -91,6 +91,15 @@ test-slow: build .venv/.group-test
 
 test-models: build .venv/.group-test
 	$(BIN)/python tests/patching/model_sweep.py $(ARGS)
+
+# The toolboxes need older libraries. Those hide the development environment's, which has gatherops.
+test-toolboxes: build .venv/.group-test
+	$(BIN)/python -m venv build/toolboxes
+	$(BIN)/python -m pip --python build/toolboxes install --quiet --group toolboxes
+	$(BIN)/python -m pip --python build/toolboxes install --quiet --no-deps mmdet3d==1.4.0
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo build/toolboxes/lib/*/site-packages)/development.pth"
+	$(BIN)/python -m pytest -m toolboxes $(ARGS)
 
 test-large: build .venv/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)

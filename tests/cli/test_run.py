@@ -43,7 +43,8 @@ def test_a_script_and_its_spawned_workers_get_the_drop_ins(tmp_path):
     process = run_python(*command, status=7, cwd=tmp_path, PYTHONPATH=str(tmp_path))
     assert process.stdout == "gatherops.compat._torchsparse.utils ['-m', '--help'] True\n"
     said = [line for line in process.stderr.splitlines() if line.startswith("gatherops")]
-    assert said == [f"gatherops: standing in for {x}" for x in ("MinkowskiEngine", "torchsparse")]
+    names = "MinkowskiEngine", "mmcv._ext", "torchsparse"
+    assert said[:-1] == [f"gatherops: standing in for {name}" for name in names]
 
 
 @pytest.mark.slow
@@ -77,11 +78,11 @@ def metadata(name, version):
 
 
 def run_program(folder, files, code, *options):
-    """With `site` as the installed libraries. Returns what `run` said."""
+    """With `site` as the installed libraries. Returns what `run` said before its last line."""
     write(folder, files | {"work/train.py": textwrap.dedent(code)})
     command = "-m", "gatherops", "run", *options, "train.py"
     process = run_python(*command, cwd=folder / "work", PYTHONPATH=str(folder / "site"))
-    return [line[11:] for line in process.stderr.splitlines() if line.startswith("gatherops: ")]
+    return [x[11:] for x in process.stderr.splitlines() if x.startswith("gatherops: ")][:-1]
 
 
 def test_what_we_lack_comes_from_the_installed_library(tmp_path):
@@ -135,10 +136,11 @@ def test_the_programs_own_modules_and_other_versions_stay_if_they_import(tmp_pat
     ]
 
 
-def test_installed_libraries_come_first_on_a_card_that_we_cannot_use(monkeypatch):
+def test_installed_libraries_come_first_on_a_card_that_we_cannot_use(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("gatherops._C.cuda_refusal", lambda: "the card is sm_61")
     monkeypatch.setattr("os.execve", execve := mock.Mock(side_effect=SystemExit))
     with pytest.raises(SystemExit):
         main(["run", __file__])
-    assert "sm_61" in json.loads(execve.call_args.args[2]["_GATHEROPS_YIELDS"])["spconv"]
+    assert "sm_61" in json.loads(execve.call_args.args[2]["_GATHEROPS_RUN"])["yields"]["spconv"]

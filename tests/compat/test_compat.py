@@ -52,8 +52,8 @@ def test_mmcvs_extension_fills_its_buffers_and_names_an_operator_that_it_lacks()
     extension.ms_deform_attn_backward(*five, problem.grad_output, *buffers, im2col_step=IM2COL_STEP)
     problem.assert_accurate([output, *buffers])
     assert not hasattr(extension, "__path__")
-    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.nms is not available"):
-        extension.nms(output)
+    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.softnms is not available"):
+        extension.softnms(output)
 
 
 def test_mmcvs_function_casts_the_points_for_the_value():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 from collections import Counter
 
@@ -18,6 +19,7 @@ from gatherops import _kernels, sparse
 from gatherops.compat import _flash_attn as flash_attn
 from gatherops.compat import _minkowski as minkowski
 from gatherops.compat._mmcv import extension as mmcv_ext
+from gatherops.compat._openpcdet import iou3d_nms
 from gatherops.compat._spconv import pytorch as spconv
 from gatherops.compat._torchsparse import nn as torchsparse_nn
 from gatherops.compat._torchsparse.tensor import SparseTensor as TorchSparseTensor
@@ -54,6 +56,40 @@ def test_mmcv_gets_the_dense_kernels(dtype):
         mmcv_ext.ms_deform_attn_backward(value, shapes, starts, *points, output, *gradients, 64)
 
     assert kernels_of(step) == {"deform_rows", "deform_backward_rows"}
+
+
+def test_the_toolboxes_extensions_give_the_cpus_results():
+    boxes, points = torch.rand(9, 7) + 0.5, torch.rand(1, 40, 3) * 2
+    logits, target = torch.randn(6, 3), torch.tensor([0, 2, 3, -1, 1, 1])
+
+    def results(device):
+        def zeros(*shape, dtype=torch.float32):
+            outputs.append(torch.zeros(shape, dtype=dtype).to(device))
+            return outputs[-1]
+
+        outputs, cloud, rois = [], points.to(device), boxes.to(device)
+        loss_inputs = logits.to(device), target.to(device), torch.empty(0).to(device)
+        mmcv_ext.sigmoid_focal_loss_forward(*loss_inputs, zeros(6, 3), gamma=2.0, alpha=0.25)
+        mmcv_ext.sigmoid_focal_loss_backward(*loss_inputs, zeros(6, 3), gamma=2.0, alpha=0.25)
+        rows = functools.partial(zeros, dtype=torch.int64)
+        mmcv_ext.iou3d_nms3d_forward(rois, rows(9), rows(), 0.3)
+        iou3d_nms.nms_gpu(rois, keep := torch.zeros(9, dtype=torch.int64), 0.3)
+        mmcv_ext.ball_query_forward(cloud, cloud, rows(40, 4), 1, 40, 40, 0.2, 0.8, 4)
+        mmcv_ext.furthest_point_sampling_forward(cloud, None, rows(8), 1, 40, 8)
+        mmcv_ext.three_nn_forward(cloud, cloud, zeros(40, 3), rows(40, 3), 1, 40, 40)
+        mmcv_ext.roipoint_pool3d_forward(cloud, rois[None], cloud, zeros(1, 9, 4, 6), rows(9))
+        pools = rows(9, 2, 2, 2, 3), rows(9, 2, 2, 2, 4), zeros(9, 2, 2, 2, 3)
+        mmcv_ext.roiaware_pool3d_forward(rois, cloud[0], cloud[0], *pools, 0)
+        grid = torch.ones(3), torch.tensor([0.0, 0, 0, 2, 2, 2])
+        voxels = zeros(8, 2, 3), rows(8, 3), rows(8), torch.tensor(0)
+        mmcv_ext.hard_voxelize_forward(cloud[0], *grid, *voxels, 2, 8)
+        return (
+            *outputs,
+            keep,
+            *mmcv_ext.dynamic_point_to_voxel_forward(cloud[0], cloud[0].int(), "max"),
+        )
+
+    assert_close(results("cuda"), results("cpu"), check_device=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -30,13 +30,16 @@ def load(path):
     return torch.load(path, weights_only=False)
 
 
+LOOKUPS = {f"gatherops::sparse_{name}" for name in ("gather", "global_pool", "scatter")}
+
+
 def assert_runs_as_recorded(model, call):
     results, ops = stored.run(model, call["arguments"], call["keywords"])
     assert_close(results, call["results"], rtol=1e-4, atol=1e-5)
     assert ops
-    # A stored input may bring its maps. A release's gather may have been a map and a convolution.
+    # A stored input may bring its maps. A release's lookups may have been a map and a convolution.
     missing = {op for op in call["ops"] if "_map" not in op} - set(ops)
-    assert missing <= ({"gatherops::sparse_conv"} if "gatherops::sparse_gather" in ops else set())
+    assert missing <= ({"gatherops::sparse_conv"} if LOOKUPS & set(ops) else set())
 
 
 @pytest.fixture(scope="module")

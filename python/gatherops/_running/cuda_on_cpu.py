@@ -93,8 +93,8 @@ def _on_cpu(device: str | int | torch.device) -> Any:
 
 
 def _is_torch_asking() -> bool:
-    """Torch's own modules must go on seeing that there is no GPU."""
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith("torch.")
+    """Torch's own modules, and ours, must go on seeing that there is no GPU."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith(("torch.", "gatherops."))
 
 
 def _answer(owner: Any, name: str, answer: Callable[[], Any]) -> None:
