@@ -44,7 +44,7 @@ struct KernelMapOptions {
 struct PairOptions {
   std::int64_t num_in = 0;
   std::int64_t num_out = 0;
-  Dims kernel_size{};  ///< The weight's leading axes: 1 to 4 sizes.
+  Dims kernel_size{};  ///< The weight's leading axes: 1 to 7 sizes.
 };
 
 /// The pairs (input row, output row) of each tap. It never changes, serves any number of layers

@@ -16,7 +16,12 @@ _SETTINGS = json.loads(os.environ["_GATHEROPS_RUN"])
 _NAMES = _SETTINGS["drop_ins"]
 # Modules that bring a drop-in of another name. We have little of torch_cluster, so a program that
 # can do without it must not find it.
-_BRINGS = {"cumm": "spconv", "flash_attn_2_cuda": "flash_attn", "pointcept": "torch_cluster"}
+_BRINGS = {
+    "MinkowskiEngineBackend": "MinkowskiEngine",
+    "cumm": "spconv",
+    "flash_attn_2_cuda": "flash_attn",
+    "pointcept": "torch_cluster",
+}
 # These are the user's Python packages, and only the extensions inside them are ours.
 _TOOLBOXES = ("mmdet3d", "pcdet")
 

@@ -13,12 +13,12 @@ import torch
 import wrapt
 
 from gatherops.compat._finder import DropIn
-from gatherops.compat._tables import DROP_INS, Part
+from gatherops.compat._tables import DROP_INS, TORCHSPARSE, Part
 
-NAMES = tuple(DROP_INS)
+NAMES = (*DROP_INS, "torchsparse")
 # These are the user's Python packages, and only the extensions inside them are ours.
 TOOLBOXES = ("mmdet3d", "pcdet")
-TORCHSPARSE_VERSIONS = ("1.4",)
+TORCHSPARSE_VERSIONS = tuple(TORCHSPARSE)
 # How `run` names the version to the program's processes.
 TORCHSPARSE_SETTING = "_GATHEROPS_TORCHSPARSE"
 _INSTALLED: dict[str, list[DropIn]] = {}
@@ -67,15 +67,23 @@ def torchsparse_version(named: str | None) -> str | None:
     return ".".join(map(str, numbers)) if numbers else None
 
 
-def _check_version(name: str, version: str | None) -> None:
+def _parts(name: str, version: str | None) -> list[Part]:
     if version is not None and not isinstance(version, str):
         raise TypeError(f'compat.install: version must be a string such as "1.4", got {version!r}')
     if name != "torchsparse":
         if version is not None:
             raise ValueError(f"compat.install: only torchsparse takes a version, got {name!r}")
-        return
-    if version is None and _is_installed(name):
-        return
+        return DROP_INS[name]
+    in_use = next(
+        (
+            x
+            for x in TORCHSPARSE.values()
+            if _is_installed(name) and _INSTALLED[name][0].sources is x.sources
+        ),
+        None,
+    )
+    if version is None and in_use is not None:
+        return [in_use]
     if (chosen := torchsparse_version(version)) is None:
         raise ValueError(
             "compat.install: TorchSparse 1.4 and 2.1 read the same coordinates differently, so "
@@ -87,6 +95,9 @@ def _check_version(name: str, version: str | None) -> None:
             f"compat.install: the version of torchsparse must be one of {TORCHSPARSE_VERSIONS}, "
             f"got {chosen!r}{'' if version else ' from the installed copy'}"
         )
+    if in_use not in (None, TORCHSPARSE[chosen]):
+        raise RuntimeError("compat.install: another version of torchsparse is installed already")
+    return [TORCHSPARSE[chosen]]
 
 
 def install(name: str, *, version: str | None = None) -> None:
@@ -98,16 +109,16 @@ def install(name: str, *, version: str | None = None) -> None:
         name: "MinkowskiEngine", "MultiScaleDeformableAttention", "flash_attn",
             "groundingdino._C", "mmcv._ext", "mx_driving", "pointops", "spconv", "torch_cluster",
             "torch_scatter" or "torchsparse". "mmdet3d" and "pcdet" mean the extensions inside them.
-        version: For "torchsparse" alone: "1.4". By default it is that of an installed copy.
+        version: For "torchsparse" alone: "1.4" or "2.1". By default it is that of an installed copy.
 
     Raises:
         ValueError: If there is no drop-in of that name and version, or the version is unknown.
         RuntimeError: If the real module is already imported, as code may already hold parts of it.
     """
-    if not isinstance(name, str) or name not in DROP_INS:
-        raise ValueError(f"compat.install: name must be one of {list(DROP_INS)}, got {name!r}")
-    _check_version(name, version)
-    modules = [next(iter(part.sources)) for part in DROP_INS[name] if _is_replaced(part)]
+    if not isinstance(name, str) or name not in NAMES:
+        raise ValueError(f"compat.install: name must be one of {list(NAMES)}, got {name!r}")
+    parts = _parts(name, version)
+    modules = [next(iter(part.sources)) for part in parts if _is_replaced(part)]
     for module in modules:
         loaded = sys.modules.get(module)
         if loaded is not None and not isinstance(getattr(loaded, "__loader__", None), DropIn):
@@ -117,14 +128,14 @@ def install(name: str, *, version: str | None = None) -> None:
     for module in modules:
         if sys.modules.get(module) is None:
             sys.modules.pop(module, None)  # A None entry blocks the import.
-    for drop_in in _drop_ins(name):
+    for drop_in in _drop_ins(name, parts):
         drop_in.yields = False
 
 
 def install_for_run(name: str, yields: bool, report: Callable[[bool], None]) -> None:
     """Install a drop-in, with the attributes of a `DropIn`."""
     if not _is_installed(name):
-        for drop_in in _drop_ins(name):
+        for drop_in in _drop_ins(name, _parts(name, None)):
             drop_in.yields, drop_in.report = yields, report
 
 
@@ -140,13 +151,13 @@ def _is_installed(name: str) -> bool:
     return name in _INSTALLED and _INSTALLED[name][0] in sys.meta_path
 
 
-def _drop_ins(name: str) -> list[DropIn]:
+def _drop_ins(name: str, parts: list[Part]) -> list[DropIn]:
     """The finders of the parts that need not yield."""
     if _is_installed(name):
         return _INSTALLED[name]
     kind = _FlashAttn if name == "flash_attn" else DropIn
-    _INSTALLED[name] = [kind(part.sources) for part in DROP_INS[name] if _is_replaced(part)]
-    yielding = [DropIn(part.sources, yields=True) for part in DROP_INS[name] if part.yields]
+    _INSTALLED[name] = [kind(part.sources) for part in parts if _is_replaced(part)]
+    yielding = [DropIn(part.sources, yields=True) for part in parts if part.yields]
     for drop_in in _INSTALLED[name] + yielding:
         sys.meta_path.insert(0, drop_in)
     if name == "flash_attn":

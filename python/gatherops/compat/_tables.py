@@ -72,7 +72,19 @@ DROP_INS: dict[str, list[Part]] = {
                 "MinkowskiEngine": "_minkowski",
                 **_each("MinkowskiEngine.Minkowski", _MINKOWSKI, "_minkowski"),
                 "MinkowskiEngine.MinkowskiFunctional": "_minkowski.functional",
+                # MinkowskiEngine puts its own folder on the path.
+                **_each("Minkowski", _MINKOWSKI, "_minkowski"),
+                "MinkowskiFunctional": "_minkowski.functional",
+                **_each(
+                    "",
+                    "sparse_matrix_functions MinkowskiEngine.sparse_matrix_functions",
+                    "_minkowski",
+                ),
+                "MinkowskiEngineBackend": None,
+                "MinkowskiEngineBackend._C": "_minkowski",
                 "MinkowskiEngine.modules": None,
+                "MinkowskiEngine.modules.senet_block": "_minkowski.senet_block",
+                **_each("MinkowskiEngine.utils.", "gradcheck summary", "_minkowski.summary"),
                 "MinkowskiEngine.modules.resnet_block": "_minkowski.resnet_block",
                 "MinkowskiEngine.utils": "_minkowski.utils",
                 **_each(
@@ -131,7 +143,7 @@ DROP_INS: dict[str, list[Part]] = {
     "spconv": [
         Part(
             {
-                "spconv": "_spconv",
+                "spconv": "_spconv.top_level",
                 "spconv.constants": "_spconv.constants",
                 "spconv.core": "_spconv",
                 "spconv.utils": "_spconv.utils",
@@ -159,19 +171,49 @@ DROP_INS: dict[str, list[Part]] = {
             }
         )
     ],
-    "torchsparse": [
-        Part(
-            {
-                "torchsparse": "_torchsparse",
-                "torchsparse.nn": "_torchsparse.nn",
-                "torchsparse.nn.functional": "_torchsparse.functional",
-                "torchsparse.nn.modules": "_torchsparse.nn",
-                "torchsparse.nn.utils": "_torchsparse.nn_utils",
-                "torchsparse.operators": "_torchsparse.tensor",
-                "torchsparse.tensor": "_torchsparse.tensor",
-                "torchsparse.utils": "_torchsparse.utils",
-                **_each("torchsparse.utils.", "collate quantize", "_torchsparse.utils"),
-            }
-        )
-    ],
+}
+# Its versions give the same names other meanings.
+TORCHSPARSE = {
+    "1.4": Part(
+        {
+            "torchsparse": "_torchsparse",
+            **_each("torchsparse.", "nn nn.modules", "_torchsparse.nn"),
+            "torchsparse.nn.functional": "_torchsparse.functional",
+            "torchsparse.nn.utils": "_torchsparse.nn_utils",
+            **_each("torchsparse.", "operators tensor", "_torchsparse.tensor"),
+            **_each("torchsparse.", "utils utils.collate utils.quantize", "_torchsparse.utils"),
+        }
+    ),
+    "2.1": Part(
+        {
+            "torchsparse": "_torchsparse2",
+            **_each(
+                "torchsparse.",
+                "backbones backbones.modules backbones.modules.blocks backbones.resnet backbones.unet",
+                "_torchsparse2.backbones",
+            ),
+            "torchsparse.backend": "_torchsparse2.backend",
+            "torchsparse.backends": "_torchsparse2.backends",
+            **_each("torchsparse.", "nn nn.modules", "_torchsparse2.nn"),
+            **_each(
+                "torchsparse.nn.modules.", "activation conv crop norm pooling", "_torchsparse2.nn"
+            ),
+            "torchsparse.nn.functional": "_torchsparse2.functional",
+            **_each(
+                "torchsparse.nn.functional.",
+                "activation conv count crop devoxelize hash pooling query voxelize",
+                "_torchsparse2.functional",
+            ),
+            **_each(
+                "torchsparse.nn.functional.conv.", "conv_config conv_mode", "_torchsparse2.config"
+            ),
+            **_each("torchsparse.nn.", "utils utils.apply utils.kernel", "_torchsparse.nn_utils"),
+            **_each("torchsparse.", "operators tensor utils.tensor_cache", "_torchsparse2.tensor"),
+            **_each(
+                "torchsparse.",
+                "utils utils.collate utils.quantize utils.to_dense utils.utils",
+                "_torchsparse2.utils",
+            ),
+        }
+    ),
 }

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import nn
 
-from gatherops.sparse._foldable import Chain, Foldable
+from gatherops.sparse._foldable import Chain, Foldable, RowWise
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _NORM_FORWARDS = (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
@@ -92,10 +92,19 @@ def _placeholder_after(conv: Any) -> nn.Module:
     return placeholder  # type: ignore[no-any-return]
 
 
+def _owner_of_forward(module: nn.Module) -> type:
+    return next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+
+
+def _unwraps(module: nn.Module) -> bool:
+    """Whether a chain hands its plain children the features, as torch's `Sequential` does not."""
+    return Chain in _owner_of_forward(module).__bases__
+
+
 def _is_chain(module: nn.Module) -> bool:
-    """Whether it only runs its children in turn, and hands the plain ones the features."""
-    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return Chain in owner.__bases__ and "forward" not in vars(module)
+    """Whether it only runs its children in turn."""
+    is_sequential = _unwraps(module) or _owner_of_forward(module) is nn.Sequential
+    return is_sequential and "forward" not in vars(module)
 
 
 def _is_unobserved(module: nn.Module) -> bool:
@@ -113,7 +122,7 @@ def _steps(chain: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
     """The layers in the order in which they run, each with its place."""
     for name, layer in list(chain._modules.items()):
         assert layer is not None
-        if _is_chain(layer) and _is_unobserved(layer):
+        if _is_chain(layer) and _is_unobserved(layer) and _unwraps(layer) >= _unwraps(chain):
             chain.add_module(name, inner := _own_copy(layer))
             yield from _steps(inner)
         else:
@@ -123,13 +132,18 @@ def _steps(chain: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
 def _fold(layer: nn.Module, conv: Foldable) -> bool:
     if not _is_unobserved(layer):
         return False
-    if type(layer) is nn.ReLU:
+    forward: Any = type(layer).forward
+    if isinstance(layer, RowWise) and RowWise in _owner_of_forward(layer).__bases__:
+        layer, forward = layer._plain_layer()
+        if not _is_unobserved(layer):
+            return False
+    if forward is nn.ReLU.forward:
         conv._activation = "relu"
         return True
     if (
         conv._activation is not None
         or not isinstance(layer, (nn.BatchNorm1d, nn.SyncBatchNorm))
-        or type(layer).forward not in _NORM_FORWARDS
+        or forward not in _NORM_FORWARDS
         or layer.running_mean is None
         or layer.running_var is None
         or layer.num_features != conv.out_channels

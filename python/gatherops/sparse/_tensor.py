@@ -27,7 +27,7 @@ class SparseTensor:
     Args:
         features: `[N, C]`.
         coords: `[N, 1 + ndim]`, int32 or int64, batch first, in any row order.
-        spatial_shape: The grid's 1 to 4 sizes.
+        spatial_shape: The grid's 1 to 7 sizes.
         batch_size: By default one more than the largest batch index.
     """
 

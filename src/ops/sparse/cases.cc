@@ -60,9 +60,11 @@ MakeMap add_coordinates(Operands& draft, Index rows, bool long_kernel = false) {
 }
 
 /// On an unbounded grid: to the outputs that are reached, or onto given ones by a window or a list.
-MakeMap add_unbounded(Operands& draft, Index rows) {
+/// If `wide`, there are up to seven axes, and often clusters too far apart for a key.
+MakeMap add_unbounded(Operands& draft, Index rows, bool wide = false) {
   Random& random = draft.random;
-  const Index axes = random.integer(1, 4);
+  const Index axes = wide ? random.integer(3, 7) : random.integer(1, 4);
+  const Index apart = wide && random.chance(0.7) ? Index{1} << 28 : 0;
   const DType dtype = random.pick({DType::kInt32, DType::kInt64});
   const auto side =
       1 +
@@ -72,6 +74,7 @@ MakeMap add_unbounded(Operands& draft, Index rows) {
     for (Index i = 0; i < std::ssize(values); ++i) {
       values[i] = static_cast<double>(i % shape[1] < first_column ? random.integer(-1, 0)
                                                                   : random.integer(-side, side));
+      if (first_column > 0 && i / shape[1] % 3 == 1) values[i] += static_cast<double>(apart);
     }
     return draft.add(name, dtype, shape, values);
   };
@@ -91,9 +94,13 @@ MakeMap add_unbounded(Operands& draft, Index rows) {
   if (outputs && random.chance(0.4)) {
     offsets = add("offsets", {random.integer(1, 9), axes}, 0);
   } else {
-    window.kernel_size = each_axis(1, 3);
+    window.kernel_size = each_axis(1, axes > 4 ? 2 : 3);
     window.padding = each_axis(0, random.pick({0, 2}));
     window.dilation = each_axis(1, random.pick({1, 2}));
+  }
+  if (wide && !outputs && random.chance(0.5)) {
+    window = {.kernel_size = each_axis(1, 1), .submanifold = true};
+    window.kernel_size[0] = window.kernel_size[static_cast<int>(axes) - 1] = 3;
   }
   window.keep_repeats = !outputs && random.chance(0.5);
   return [=](const Context& context, Views views) {
@@ -156,7 +163,7 @@ Case kernel_map_case(int index) {
   const bool long_kernel = index >= 120 && !unbounded;
   const Index most_rows = long_kernel ? 12 : unbounded ? 80 : draft.random.pick({3, 150});
   const Index rows = index % 40 == 7 && index < 120 ? 9000 : draft.random.integer(0, most_rows);
-  const MakeMap make = unbounded     ? add_unbounded(draft, rows)
+  const MakeMap make = unbounded     ? add_unbounded(draft, rows, index >= 210)
                        : long_kernel ? add_coordinates(draft, rows, true)
                                      : add_map(draft, rows);
   return case_of_results(
@@ -354,7 +361,7 @@ Case voxelize_case(int index) {
 
 }  // namespace
 
-Suite kernel_map_suite() { return {"kernel_map", 210, kernel_map_case}; }
+Suite kernel_map_suite() { return {"kernel_map", 260, kernel_map_case}; }
 Suite sparse_conv_suite() {
   return {"sparse_conv", 130, [](int index) { return conv_case(index); }};
 }

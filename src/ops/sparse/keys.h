@@ -11,7 +11,7 @@
 namespace gatherops::sparse {
 
 using Key = std::int64_t;
-constexpr int kMaxColumns = 5;
+constexpr int kMaxColumns = 8;
 /// The sum or difference of two keys cannot overflow.
 constexpr int kMaxKeyBits = 62;
 
@@ -45,7 +45,8 @@ class KeyLayout {
     }
   }
 
-  /// The other members need this to be at most kMaxKeyBits.
+  /// The members after these two need the keys to fit.
+  [[nodiscard]] constexpr bool fits() const { return bits_ <= kMaxKeyBits; }
   [[nodiscard]] constexpr int bits() const { return bits_; }
   /// What `distance` along a column adds to a key.
   [[nodiscard]] constexpr Key step(int column, Index distance) const {

@@ -13,7 +13,7 @@
 
 namespace gatherops::sparse {
 
-constexpr int kMaxAxes = 4;
+constexpr int kMaxAxes = 7;
 
 /// The inputs or the outputs of a map. Pairs name rows by their position in coordinate order. A
 /// run of positions is thus a patch of space, whose neighbours stay in cache however the rows are

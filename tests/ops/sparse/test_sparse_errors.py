@@ -23,11 +23,10 @@ def edited(row, column, value):
         ),
         ({"coords": edited(2, 1, -1)}, ValueError, "got -1 in row 2 on spatial axis 0"),
         ({"coords": edited(0, 0, -(2**63))}, ValueError, "batch indices .* in row 0"),
-        ({"coords": edited(0, 0, 2**59)}, ValueError, "at most 62 bits"),
         ({"coords": COORDS.float()}, TypeError, "coords must be int32 or int64"),
         ({"coords": COORDS.tolist()}, TypeError, "coords must be a tensor"),
         ({"coords": COORDS[:, 1:]}, ValueError, r"\[N, 1 \+ ndim\] = \[3, 3\], got \[3, 2\]"),
-        ({"spatial_shape": (4,) * 5}, ValueError, "1 to 4 axes"),
+        ({"spatial_shape": (4,) * 8}, ValueError, "1 to 7 axes"),
         ({"spatial_shape": (4, 0)}, ValueError, "spatial_shape must hold sizes from 1"),
         ({"spatial_shape": (4.0, 5)}, TypeError, "spatial_shape must hold integers"),
         ({"kernel_size": (5, 3)}, ValueError, "spatial axis 0 .* got no output from size 4"),
@@ -63,7 +62,7 @@ def test_kernel_map_names_what_is_wrong(change, error, text):
         ({"taps": torch.zeros(2)}, TypeError, "taps must be int32 or int64"),
         ({"num_in": -1}, ValueError, "num_in must count"),
         ({"num_out": 2**31}, ValueError, "num_out must count"),
-        ({"kernel_size": ()}, ValueError, "kernel_size must hold 1 to 4"),
+        ({"kernel_size": ()}, ValueError, "kernel_size must hold 1 to 7"),
     ],
 )
 def test_from_pairs_names_what_is_wrong(change, error, text):

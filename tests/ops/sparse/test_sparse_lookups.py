@@ -304,7 +304,7 @@ def conv(weight, groups):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: sparse.kernel_map(SITES, (), 1), ValueError, "1 to 4 axes"),
+        (lambda: sparse.kernel_map(SITES, (), 1), ValueError, "1 to 7 axes"),
         (lambda: sparse.kernel_map(SITES, None), TypeError, "kernel_size must be given"),
         (
             lambda: sparse.kernel_map(SITES, None, offsets=SITES[:, 1:]),

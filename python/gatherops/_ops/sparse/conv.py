@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gatherops import _C
 from gatherops._ops.sparse import tiles
-from gatherops._ops.sparse.kernel_map import KernelMap, map_tensors
+from gatherops._ops.sparse.kernel_map import MAX_AXES, KernelMap, map_tensors
 from gatherops._ops.sparse.map_ops import MAP_SCHEMA, MapTensors
 from gatherops._torch import checks
 from gatherops._torch.op import Op
@@ -91,10 +91,16 @@ def conv(
     if tiles.are_of_use(features, weight) and tensors.tap_starts.is_cuda:
         for_backward = features.requires_grad and torch.is_grad_enabled()
         tiles.prepare(tensors, kmap.kernel_size, for_backward)
+    weight = _within_rank(weight)
     if residual is None and activation is None:
         return _forward_op(ConvArgs(features, weight, bias, tensors))
     relu = activation is not None
     return _fused_op(FusedArgs(features, weight, bias, residual, relu, tensors))
+
+
+def _within_rank(weight: Tensor) -> Tensor:
+    """Our kernels take tensors of eight axes, so with seven spatial ones the first two are one."""
+    return weight.flatten(0, 1) if weight.dim() == MAX_AXES + 2 else weight
 
 
 def _check_groups(features: Tensor, weight: Tensor, groups: int) -> None:

@@ -24,6 +24,7 @@ from gatherops._torch.containers import register_node, same_objects
 
 PerAxis = int | Sequence[int]
 
+MAX_AXES = 7
 _MAX_TAPS = 2**24
 _MAX_SPARE_TAPS = 27
 
@@ -209,7 +210,7 @@ def kernel_map(
 
     Args:
         coords: `[N, 1 + ndim]`, int32 or int64, batch first, in any row order.
-        spatial_shape: The grid's 1 to 4 sizes. Nothing is allocated for each cell. None is an
+        spatial_shape: The grid's 1 to 7 sizes. Nothing is allocated for each cell. None is an
             unbounded grid, on which coordinates may be negative.
         kernel_size: One number or one for each axis, like the next three and `output_padding`.
         stride: As in `torch.nn.Conv3d`.
@@ -235,7 +236,7 @@ def kernel_map(
     checks.require_tensors(name, coords=coords, **given)
     shape = [] if spatial_shape is None else checks.int_list(name, "spatial_shape", spatial_shape)
     if spatial_shape is not None and not shape:
-        raise ValueError(f"{name}: spatial_shape must have 1 to 4 axes or be None, got {shape}")
+        raise ValueError(f"{name}: spatial_shape must have 1 to 7 axes or be None, got {shape}")
     axes = len(shape) or spatial_axes(name, coords)
     if (kernel_size is None) == (offsets is None):
         raise TypeError(f"{name}: kernel_size must be given, unless offsets are, got {kernel_size}")
@@ -305,9 +306,9 @@ def _assembled(window: Window, sizes: tuple[int, ...], tensors: tuple[Tensor, ..
 
 def spatial_axes(op_name: str, coords: Tensor) -> int:
     """The number of columns after the batch index."""
-    if coords.dim() != 2 or not 2 <= coords.shape[1] <= 5:
+    if coords.dim() != 2 or not 1 <= coords.shape[1] - 1 <= MAX_AXES:
         raise ValueError(
-            f"{op_name}: coords must have shape [N, 1 + ndim] with 1 to 4 axes, "
+            f"{op_name}: coords must have shape [N, 1 + ndim] with 1 to {MAX_AXES} axes, "
             f"got {list(coords.shape)}"
         )
     return int(coords.shape[1]) - 1

@@ -1,7 +1,6 @@
 """gatherops in place of MinkowskiEngine 0.5.4."""
 
 # ruff: noqa: F401
-from gatherops import _C
 from gatherops.compat._minkowski.base import (
     clear_global_coordinate_manager,
     global_coordinate_manager,
@@ -9,16 +8,33 @@ from gatherops.compat._minkowski.base import (
     set_sparse_tensor_operation_mode,
     sparse_tensor_operation_mode,
 )
+from gatherops.compat._minkowski.environment import (
+    CoordsManager,
+    cuda_version,
+    cudart_version,
+    get_gpu_memory_info,
+    is_cuda_available,
+    print_diagnostics,
+    set_gpu_allocator,
+    set_memory_manager_backend,
+)
+from gatherops.compat._minkowski.functions import FUNCTIONS, spmm
 from gatherops.compat._minkowski.kernels import (
+    BroadcastMode,
     ConvolutionMode,
     CoordinateMapType,
     GPUMemoryAllocatorType,
     KernelGenerator,
+    KernelRegion,
     MinkowskiAlgorithm,
     PoolingMode,
     RegionType,
     SparseTensorOperationMode,
     SparseTensorQuantizationMode,
+    convert_region_type,
+    convert_to_int_list,
+    convert_to_int_tensor,
+    get_kernel_volume,
 )
 from gatherops.compat._minkowski.manager import CoordinateManager, CoordinateMapKey
 from gatherops.compat._minkowski.ops import (
@@ -26,7 +42,9 @@ from gatherops.compat._minkowski.ops import (
     MinkowskiNetwork,
     MinkowskiPruning,
     MinkowskiStackCat,
+    MinkowskiStackMean,
     MinkowskiStackSum,
+    MinkowskiStackVar,
     MinkowskiToDenseTensor,
     MinkowskiToFeature,
     MinkowskiToSparseTensor,
@@ -37,12 +55,14 @@ from gatherops.compat._minkowski.ops import (
     sum,
     to_sparse,
     to_sparse_all,
+    var,
 )
 from gatherops.compat._minkowski.rowwise import (
     NONLINEARITIES,
     MinkowskiBatchNorm,
     MinkowskiLinear,
     MinkowskiNonlinearityBase,
+    MinkowskiSinusoidal,
     MinkowskiSyncBatchNorm,
 )
 from gatherops.compat._minkowski.samples import (
@@ -55,6 +75,7 @@ from gatherops.compat._minkowski.samples import (
     MinkowskiGlobalPooling,
     MinkowskiGlobalSumPooling,
     MinkowskiInstanceNorm,
+    MinkowskiStableInstanceNorm,
 )
 from gatherops.compat._minkowski.tensors import SparseTensor, TensorField
 from gatherops.compat._minkowski.windowed import (
@@ -72,12 +93,7 @@ from gatherops.compat._minkowski.windowed import (
 
 __version__ = "0.5.4"
 
-
-def is_cuda_available() -> bool:
-    """Whether tensors may be on a GPU."""
-    return not _C.cuda_refusal()
-
-
-globals().update(NONLINEARITIES)
-__all__ = ["__version__"]
+globals().update(FUNCTIONS | NONLINEARITIES)
+_sum = sum
+__all__ = ["__version__", "_sum"]
 __all__ += [name for name, member in globals().items() if name[0] != "_" and callable(member)]

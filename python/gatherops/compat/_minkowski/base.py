@@ -10,8 +10,10 @@ from torch import Tensor
 from typing_extensions import Self
 
 from gatherops import sparse
+from gatherops._ops.sparse import same_indices
 from gatherops._ops.sparse.kernel_map import spatial_axes
-from gatherops._torch import checks
+from gatherops._torch import checks, private, versions
+from gatherops.compat._minkowski.errors import UsageError
 from gatherops.compat._minkowski.kernels import (
     SparseTensorOperationMode,
     SparseTensorQuantizationMode,
@@ -19,6 +21,12 @@ from gatherops.compat._minkowski.kernels import (
 from gatherops.compat._minkowski.manager import CoordinateManager, CoordinateMapKey
 
 Operation = Callable[[Any, Any], Tensor]
+_Modes = SparseTensorQuantizationMode
+_REDUCTIONS = {
+    _Modes.UNWEIGHTED_SUM: "sum",
+    _Modes.UNWEIGHTED_AVERAGE: "mean",
+    _Modes.MAX_POOL: "max",
+}
 
 
 class _Shared:
@@ -62,14 +70,14 @@ def prepare(
     """Check a constructor's arguments, and move them to `device`."""
     checks.require_tensors(name, features=features, **checks.present(coordinates=coordinates))
     if features.dim() != 2:
-        raise ValueError(f"{name}: features must have shape [N, C], got {list(features.shape)}")
+        raise UsageError(f"{name}: features must have shape [N, C], got {list(features.shape)}")
     features = features if device is None else features.to(device)
     if coordinates is None:
         if key is None or manager is None:
-            raise ValueError(f"{name}: coordinates must be given, or else a key and its manager")
+            raise UsageError(f"{name}: coordinates must be given, or else a key and its manager")
         return features, None, manager
     if key is not None:
-        raise ValueError(f"{name}: coordinates must not be given together with a key")
+        raise UsageError(f"{name}: coordinates must not be given together with a key")
     axes = spatial_axes(name, coordinates)
     require_rows(name, features, coordinates.shape[0])
     if manager is None and _Shared.mode is SparseTensorOperationMode.SHARE_COORDINATE_MANAGER:
@@ -79,8 +87,10 @@ def prepare(
 
 def require_rows(name: str, features: Tensor, count: int) -> None:
     """Raise unless there is a row of features for each coordinate."""
-    if features.shape[0] != count:
-        raise ValueError(
+    if versions.may_hold(features.shape[0] == count):
+        private.check(features.shape[0] == count)
+    else:
+        raise UsageError(
             f"{name}: features must have a row for each of the {count} coordinates, "
             f"got {features.shape[0]}"
         )
@@ -90,20 +100,27 @@ def merged(
     features: Tensor, first_rows: Tensor, inverse: Tensor, mode: SparseTensorQuantizationMode
 ) -> Tensor:
     """One row for each distinct coordinate."""
-    modes, count = SparseTensorQuantizationMode, first_rows.shape[0]
-    if not isinstance(mode, modes) or mode is modes.SPLAT_LINEAR_INTERPOLATION:
-        raise ValueError(f"quantization_mode must be a mode that merges rows, got {mode!r}")
-    if mode is modes.RANDOM_SUBSAMPLE or count == features.shape[0]:
+    count = first_rows.shape[0]
+    if mode is _Modes.RANDOM_SUBSAMPLE or (
+        mode in _REDUCTIONS and same_indices.has_memory(inverse) and count == features.shape[0]
+    ):
         return features[first_rows]
-    if mode is modes.NO_QUANTIZATION:
-        raise ValueError("coordinates must not repeat under NO_QUANTIZATION")
-    if mode is modes.UNWEIGHTED_SUM:
-        return sparse.scatter(features, inverse, num_rows=count)
-    rows = torch.arange(inverse.shape[0], device=inverse.device)
-    kmap = sparse.KernelMap.from_pairs(
-        rows, inverse, torch.zeros_like(rows), num_in=rows.shape[0], num_out=count, kernel_size=1
-    )
-    return (sparse.max_pool if mode is modes.MAX_POOL else sparse.avg_pool)(features, kmap)
+    return merged_onto(features, inverse, count, mode)
+
+
+def merged_onto(
+    features: Tensor, rows: Tensor, count: int, mode: SparseTensorQuantizationMode
+) -> Tensor:
+    """The same onto given sites, of which one with no row is zeros."""
+    if mode in _REDUCTIONS:
+        return sparse.scatter(features, rows, num_rows=count, reduce=_REDUCTIONS[mode])
+    if mode not in (_Modes.RANDOM_SUBSAMPLE, _Modes.NO_QUANTIZATION):
+        raise UsageError(f"quantization_mode must be a mode that merges rows, got {mode!r}")
+    first_rows, _ = sparse.unique(rows[:, None])
+    if mode is _Modes.NO_QUANTIZATION and first_rows.shape[0] != features.shape[0]:
+        raise UsageError("coordinates must not repeat under NO_QUANTIZATION")
+    zeros = features.new_zeros((count, features.shape[1]))
+    return zeros.index_copy(0, rows[first_rows], features[first_rows])
 
 
 class FeatureRows:
@@ -182,11 +199,7 @@ class FeatureRows:
     @property
     def decomposition_permutations(self) -> list[Tensor]:
         """The rows of each batch index, up to the manager's highest."""
-        manager = self.coordinate_manager
-        samples = manager._get(manager.origin()).coords[:, 0]
-        batch = self._held[:, 0].long()
-        counts = batch.bincount(minlength=int(samples[-1]) + 1 if len(samples) else 0)
-        return list(batch.argsort(stable=True).split(counts.tolist())) if len(counts) else []
+        return self.coordinate_manager._rows_by_sample(self._held)[1]
 
     _batchwise_row_indices = decomposition_permutations
 
@@ -224,12 +237,12 @@ class FeatureRows:
                 f"{name}: the arguments must be sparse tensors, got {type(other).__name__}"
             )
         if other.coordinate_manager is not self.coordinate_manager:
-            raise ValueError(f"{name}: the tensors must share a coordinate manager")
+            raise UsageError(f"{name}: the tensors must share a coordinate manager")
         return type(other)._key is type(self)._key and other._key == self._key
 
     def _require_rows_of(self, name: str, other: Any) -> None:
         if not self._has_rows_of(name, other):
-            raise ValueError(
+            raise UsageError(
                 f"{name}: the tensors must have one coordinate map key, "
                 f"got {self._key} and {other._key}"
             )
@@ -256,6 +269,7 @@ class FeatureRows:
     __iadd__ = partialmethod(_in_place, operator.iadd)
     __isub__ = partialmethod(_in_place, operator.isub)
     __imul__ = partialmethod(_in_place, operator.imul)
+    __pow__ = partialmethod(_binary, operator.pow)
 
     def __neg__(self) -> Self:
         return self._like(-self._F)

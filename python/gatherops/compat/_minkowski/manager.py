@@ -8,19 +8,31 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
-from gatherops._ops.sparse.kernel_map import PerAxis, spatial_axes
+from gatherops._ops.sparse.kernel_map import MAX_AXES, PerAxis, spatial_axes
 from gatherops._torch import checks, private
-from gatherops.compat._minkowski.kernels import KernelGenerator, RegionType, positive_per_axis
+from gatherops.compat._minkowski.cells import cells_of, corners_of
+from gatherops.compat._minkowski.errors import UsageError
+from gatherops.compat._minkowski.kernels import (
+    KernelGenerator,
+    MinkowskiAlgorithm,
+    RegionType,
+    convert_to_int_list,
+    positive_per_axis,
+)
 from gatherops.compat._shared.strided_sites import Ints, StridedSites, floored_int32
 
 
 class CoordinateMapKey:
-    """Names one set of a manager's sites."""
+    """Names one set of a manager's sites. Made from a number of columns, it is not yet set."""
 
-    def __init__(self, tensor_stride: Sequence[int], string_id: str = "") -> None:
+    _is_set = True
+
+    def __init__(self, tensor_stride: Sequence[int] | int, string_id: str = "") -> None:
         if torch.compiler.is_dynamo_compiling():
             # Dynamo would put a key of its own making in a dict before it had set its members.
             private.graph_break()
+        if isinstance(tensor_stride, int):
+            self._is_set, tensor_stride = False, [-1] * (tensor_stride - 1)
         self._stride = tuple(checks.int_list("CoordinateMapKey", "tensor_stride", tensor_stride))
         self._tag = string_id
 
@@ -34,7 +46,15 @@ class CoordinateMapKey:
         return 1 + len(self._stride)
 
     def is_key_set(self) -> bool:
-        return True
+        return self._is_set
+
+    def set_key(self, tensor_stride: Any, string_id: str | None = None) -> None:
+        """From a stride and a tag, or from a pair of them."""
+        stride, tag = tensor_stride if string_id is None else (tensor_stride, string_id)
+        self._stride, self._tag, self._is_set = tuple(stride), tag, True
+
+    def _become(self, other: "CoordinateMapKey") -> None:
+        self.set_key(other._stride, other._tag)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CoordinateMapKey) and self.get_key() == other.get_key()
@@ -57,9 +77,9 @@ class CoordinateManager:
         allocator_type: Any = None,
         minkowski_algorithm: Any = None,
     ) -> None:
-        if not 1 <= D <= 4:
-            raise ValueError(f"CoordinateManager: D must be from 1 to 4, got {D}")
-        self.D = D
+        if not 1 <= D <= MAX_AXES:
+            raise ValueError(f"CoordinateManager: D must be from 1 to {MAX_AXES}, got {D}")
+        self.D, self.minkowski_algorithm = D, minkowski_algorithm or MinkowskiAlgorithm.DEFAULT
         self._sites: dict[CoordinateMapKey, StridedSites] = {}
         self._fields: dict[CoordinateMapKey, Tensor] = {}
         # What made each input's sites: its distinct rows, and each given row's site.
@@ -129,9 +149,21 @@ class CoordinateManager:
         self._inputs.append(coords)
         self._origin = None
 
-    def get_coordinates(self, key: CoordinateMapKey) -> Tensor:
+    def _get_coordinate_map_key(self, key: CoordinateMapKey | PerAxis) -> CoordinateMapKey:
+        """A tensor stride stands for the first key that has it."""
+        if isinstance(key, CoordinateMapKey):
+            return key
+        if not (keys := self.get_coordinate_map_keys(key)):
+            raise UsageError(f"CoordinateManager: there are no sites of tensor stride {key}")
+        return keys[0]
+
+    def get_unique_coordinate_map_key(self, tensor_stride: PerAxis) -> tuple[list[int], str]:
+        """A stride and a tag that no sites have yet."""
+        return convert_to_int_list(tensor_stride, self.D), f"unique-{len(self._sites)}"
+
+    def get_coordinates(self, key: CoordinateMapKey | PerAxis) -> Tensor:
         """A new `[N, 1 + D]`, int32."""
-        return self._get(key).coords.clone()
+        return self._get(self._get_coordinate_map_key(key)).coords.clone()
 
     def get_coordinate_field(self, key: CoordinateMapKey) -> Tensor:
         """A copy of the points, `[N, 1 + D]`."""
@@ -139,7 +171,7 @@ class CoordinateManager:
 
     def size(self, coordinate_map_key: CoordinateMapKey) -> int:
         """The number of sites."""
-        return len(self._get(coordinate_map_key))
+        return self._get(coordinate_map_key).count
 
     def get_coordinate_map_keys(self, tensor_stride: PerAxis) -> list[CoordinateMapKey]:
         """The keys of one tensor stride."""
@@ -176,6 +208,125 @@ class CoordinateManager:
         samples = self._get(self.origin()).coords[:, 0].contiguous()
         return torch.searchsorted(samples, coords[:, 0].int().contiguous())
 
+    origin_field = origin
+
+    def _rows_by_sample(self, coords: Tensor) -> tuple[Tensor, list[Tensor]]:
+        samples, batch = self._get(self.origin()).coords[:, 0].long(), coords[:, 0].long()
+        counts = batch.bincount(minlength=int(samples[-1]) + 1 if len(samples) else 0)
+        return samples, list(batch.argsort(stable=True).split(counts.tolist())) if len(
+            counts
+        ) else []
+
+    def origin_map(self, key: CoordinateMapKey) -> tuple[Tensor, list[Tensor]]:
+        """The batch indices, and the rows of each number up to the highest of those."""
+        return self._rows_by_sample(self._get(key).coords)
+
+    def origin_field_map(self, key: CoordinateMapKey) -> tuple[Tensor, list[Tensor]]:
+        """The same for a field's points."""
+        return self._rows_by_sample(self._fields[key])
+
+    def _cell_pairs(self, coords: Tensor, key: CoordinateMapKey) -> tuple[Tensor, Tensor]:
+        """The rows that lie in one of a key's cells, and the rows of those cells."""
+        cells = sparse.find(
+            self._get(key).coords, cells_of("CoordinateManager", coords, key._stride)
+        )
+        rows = (cells >= 0).nonzero()[:, 0]
+        return rows, cells[rows]
+
+    def stride_map(
+        self, in_key: CoordinateMapKey, stride_key: CoordinateMapKey
+    ) -> tuple[Tensor, Tensor]:
+        """The finer rows, and each one's coarser row."""
+        return self._cell_pairs(self._get(in_key).coords, stride_key)
+
+    def field_to_sparse_map(
+        self, field_map_key: CoordinateMapKey, sparse_map_key: CoordinateMapKey
+    ) -> tuple[Tensor, Tensor]:
+        """The sites that points lie in, and those points."""
+        return self._cell_pairs(self._fields[field_map_key], sparse_map_key)[::-1]
+
+    def field_to_sparse_insert_and_map(
+        self,
+        field_map_key: CoordinateMapKey,
+        sparse_tensor_stride: PerAxis,
+        sparse_tensor_string_id: str = "",
+    ) -> tuple[CoordinateMapKey, tuple[Tensor, Tensor]]:
+        """Add the cells of a field. Returns their key, their first points and each point's cell."""
+        stride = positive_per_axis("sparse", "tensor_stride", sparse_tensor_stride, self.D)
+        cells = cells_of("sparse", self._fields[field_map_key], stride)
+        key = self._insert(cells, stride, sparse_tensor_string_id, on_grid=True)
+        self._point_rows[field_map_key, key] = self._merges[key][1]
+        return key, self.get_field_to_sparse_map(field_map_key, key)
+
+    def field_to_sparse_keys(self, field_map_key: CoordinateMapKey) -> list[CoordinateMapKey]:
+        """The sites that were made of a field."""
+        return [
+            key for field, key in self._point_rows if field == field_map_key and key in self._merges
+        ]
+
+    def exists_field_to_sparse(
+        self, field_map_key: CoordinateMapKey, sparse_map_key: CoordinateMapKey
+    ) -> bool:
+        """Whether the sites were made of the field."""
+        return sparse_map_key in self.field_to_sparse_keys(field_map_key)
+
+    def get_field_to_sparse_map(
+        self, field_map_key: CoordinateMapKey, sparse_map_key: CoordinateMapKey
+    ) -> tuple[Tensor, Tensor]:
+        """For sites that were made of a field: their first points, and each point's site."""
+        if not self.exists_field_to_sparse(field_map_key, sparse_map_key):
+            raise UsageError("get_field_to_sparse_map: the sites were not made of this field")
+        return self._merges[sparse_map_key][0].clone(), self._point_rows[
+            field_map_key, sparse_map_key
+        ].clone()
+
+    def _union(self, keys: Sequence[CoordinateMapKey]) -> tuple[CoordinateMapKey, Sequence[Tensor]]:
+        """A new key for the sites of all the keys, and where each one's rows are among them."""
+        stride = tuple(map(min, zip(*(key._stride for key in keys), strict=True)))
+        parts = [self._get(key).coords for key in keys]
+        united = self._insert(torch.cat(parts), stride, "merge", on_grid=False)
+        return united, self._merges.pop(united)[1].split_with_sizes([x.shape[0] for x in parts])
+
+    def union_map(
+        self, in_keys: Sequence[CoordinateMapKey], out_key: CoordinateMapKey
+    ) -> list[Tensor]:
+        """Set `out_key` to the union. Returns each input's rows and theirs there, as `[2, N]`."""
+        united, rows = self._union(in_keys)
+        out_key._become(united)
+        return [torch.stack([torch.arange(len(x), device=x.device), x]) for x in rows]
+
+    def _corners(self, key: CoordinateMapKey, points: Tensor) -> tuple[Tensor, Tensor]:
+        """`[N, 2^D]`: the rows around each point, or -1, and their multilinear weights."""
+        corners, weights = corners_of("features_at_coordinates", points, key._stride)
+        return sparse.find(self._get(key).coords, corners).view_as(weights), weights
+
+    def interpolation_map_weight(self, key: CoordinateMapKey, samples: Tensor) -> list[Tensor]:
+        """The pairs of a site and a point beside it, and their weights."""
+        rows, weights = self._corners(key, samples)
+        present = rows >= 0
+        return [rows[present].int(), present.nonzero()[:, 0].int(), weights[present]]
+
+    def _output_key(
+        self, key: CoordinateMapKey, generator: KernelGenerator, transposed: bool
+    ) -> CoordinateMapKey:
+        """The sites after a layer."""
+        fine = key._stride
+        axes = list(zip(fine, generator.kernel_stride, strict=True))
+        if transposed:
+            if any(t % s for t, s in axes):
+                raise UsageError(
+                    f"a transposed layer's stride must divide the tensor stride, {list(fine)}, "
+                    f"got {generator.kernel_stride}"
+                )
+            stride = fine = tuple(t // s for t, s in axes)
+            if not generator.expand_coordinates and CoordinateMapKey(stride) in self._sites:
+                return CoordinateMapKey(stride)
+        elif generator.expand_coordinates:
+            stride = tuple(map(math.prod, axes))
+        else:
+            return self.stride(key, generator.kernel_stride)
+        return self._add(self._get(key).reached(generator._window(fine), stride), stride)
+
     def _map(
         self,
         in_key: CoordinateMapKey,
@@ -190,8 +341,8 @@ class CoordinateManager:
 
     def kernel_map(
         self,
-        in_key: CoordinateMapKey,
-        out_key: CoordinateMapKey,
+        in_key: CoordinateMapKey | PerAxis,
+        out_key: CoordinateMapKey | PerAxis,
         stride: PerAxis = 1,
         kernel_size: PerAxis = 3,
         dilation: PerAxis = 1,
@@ -201,6 +352,9 @@ class CoordinateManager:
         is_pool: bool = False,
     ) -> dict[int, Tensor]:
         """For each tap that has pairs, their input and output rows as int32 `[2, pairs]`."""
+        in_key, out_key = map(self._get_coordinate_map_key, (in_key, out_key))
+        if max(convert_to_int_list(kernel_size, self.D)) == 1 and region_offset is None:
+            region_type = RegionType.HYPER_CUBE
         generator = KernelGenerator(
             kernel_size, stride, dilation, False, region_type, region_offset, dimension=self.D
         )
@@ -217,5 +371,5 @@ class CoordinateManager:
     get_kernel_map = kernel_map
 
     def __repr__(self) -> str:
-        sizes = "".join(f"\n\t{key}: {len(sites)} sites" for key, sites in self._sites.items())
+        sizes = "".join(f"\n\t{key}: {sites.count} sites" for key, sites in self._sites.items())
         return f"CoordinateManager({sizes}\n)"

@@ -40,6 +40,12 @@ def mean(*sparse_tensors: Any) -> Any:
     return first._like(torch.stack(features).mean(0))
 
 
+def var(*sparse_tensors: Any) -> Any:
+    """The biased variance across tensors with one key."""
+    first, features = _aligned("var", sparse_tensors)
+    return first._like(torch.stack(features).var(0, correction=0))
+
+
 def to_sparse(
     x: Tensor, format: str | None = None, coordinates: None = None, device: Any = None
 ) -> SparseTensor:
@@ -118,6 +124,22 @@ class MinkowskiStackSum(nn.Sequential):
         return sum([branch(x) for branch in self])
 
 
+class MinkowskiStackMean(nn.Sequential):
+    """Gives its input to each child, and averages their results."""
+
+    def forward(self, x: Any) -> Any:
+        """Run the branches."""
+        return mean([branch(x) for branch in self])
+
+
+class MinkowskiStackVar(nn.Sequential):
+    """Gives its input to each child, and takes the variance of their results."""
+
+    def forward(self, x: Any) -> Any:
+        """Run the branches."""
+        return var([branch(x) for branch in self])
+
+
 class MinkowskiPruning(nn.Module):
     """Keeps some rows, under a new key."""
 
@@ -128,7 +150,7 @@ class MinkowskiPruning(nn.Module):
         checks.require_tensors(name, mask=mask)
         if mask.dtype not in (torch.bool, torch.uint8):
             raise TypeError(f"{name}: mask must be bool, got {mask.dtype}")
-        if mask.shape != (len(input),):
+        if mask.shape != input.shape[:1]:
             raise ValueError(f"{name}: mask must have shape [{len(input)}], got {list(mask.shape)}")
         manager, rows = input.coordinate_manager, mask.nonzero()[:, 0].to(input.device)
         key = manager._add(manager._get(input._key).rows(rows), input._key._stride, "pruned")
@@ -158,12 +180,11 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
     def forward(self, input: SparseTensor, tfield: Tensor) -> Any:
         """The samples, and if asked the pairs (site, point) and their weights."""
         require_sparse(self, input)
-        samples, rows, weights = input._interpolate(tfield)
+        samples = input.features_at_coordinates(tfield)
         if not (self.return_kernel_map or self.return_weights):
             return samples
-        present = rows >= 0
-        pairs = rows[present].int(), present.nonzero()[:, 0].int()
-        return samples, *[pairs] * self.return_kernel_map, *[weights[present]] * self.return_weights
+        *pairs, weights = input.coordinate_manager.interpolation_map_weight(input._key, tfield)
+        return samples, *[tuple(pairs)] * self.return_kernel_map, *[weights] * self.return_weights
 
 
 class MinkowskiNetwork(nn.Module):

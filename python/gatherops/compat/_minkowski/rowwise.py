@@ -1,5 +1,6 @@
 """MinkowskiEngine's layers that run one of torch's on the features."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -7,9 +8,10 @@ from torch import nn
 
 from gatherops.compat._minkowski.base import FeatureRows
 from gatherops.compat._minkowski.windowed import MinkowskiModuleBase
+from gatherops.sparse._foldable import RowWise
 
 
-class MinkowskiNonlinearityBase(MinkowskiModuleBase):
+class MinkowskiNonlinearityBase(MinkowskiModuleBase, RowWise):
     """Holds a `MODULE` as its child `module`."""
 
     MODULE: ClassVar[Any] = None
@@ -22,9 +24,13 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
         """Apply it to the features."""
         return input._like(self.module(input.F))
 
+    def _plain_layer(self) -> tuple[Any, Callable[..., Any]]:
+        return self.module, type(self.module).forward
+
 
 _WRAPPED = """
-    AlphaDropout CELU Dropout ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU
+    AdaptiveLogSoftmaxWithLoss AlphaDropout CELU Dropout ELU GELU Hardshrink Hardsigmoid
+    Hardswish Hardtanh LeakyReLU
     LogSigmoid LogSoftmax PReLU RReLU ReLU ReLU6 SELU SiLU Sigmoid Softmax Softmin Softplus
     Softshrink Softsign Tanh Tanhshrink Threshold
 """
@@ -39,6 +45,21 @@ NONLINEARITIES = {
 globals().update(NONLINEARITIES)  # Where pickle looks for them.
 
 
+class MinkowskiSinusoidal(MinkowskiModuleBase):
+    """`coef * sin(features @ kernel + bias)`."""
+
+    def __init__(self, in_channel: int, out_channel: int) -> None:
+        super().__init__()
+        self.in_channel, self.out_channel = in_channel, out_channel
+        self.kernel, self.bias, self.coef = (
+            nn.Parameter(torch.rand(rows, out_channel)) for rows in (in_channel, 1, 1)
+        )
+
+    def forward(self, input: FeatureRows) -> FeatureRows:
+        """Apply it to the features."""
+        return input._like(self.coef * torch.addmm(self.bias, input.F, self.kernel).sin())
+
+
 class MinkowskiLinear(nn.Module):
     """Holds an `nn.Linear` as its child `linear`."""
 
@@ -51,7 +72,7 @@ class MinkowskiLinear(nn.Module):
         return input._like(self.linear(input.F))
 
 
-class MinkowskiBatchNorm(nn.Module):
+class MinkowskiBatchNorm(nn.Module, RowWise):
     """Holds an `nn.BatchNorm1d` as its child `bn`."""
 
     bn: Any
@@ -70,6 +91,9 @@ class MinkowskiBatchNorm(nn.Module):
     def forward(self, input: FeatureRows) -> FeatureRows:
         """Apply it to the features."""
         return input._like(self.bn(input.F))
+
+    def _plain_layer(self) -> tuple[Any, Callable[..., Any]]:
+        return self.bn, type(self.bn).forward
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):

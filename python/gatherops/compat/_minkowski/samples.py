@@ -94,6 +94,8 @@ class MinkowskiBroadcastConcatenation(MinkowskiBroadcast):
 class MinkowskiInstanceNorm(MinkowskiModuleBase):
     """Normalises each channel of each sample. `weight` and `bias` are `[1, C]`."""
 
+    eps = 1e-8
+
     def __init__(self, num_features: int) -> None:
         super().__init__()
         self.num_features = num_features
@@ -110,5 +112,11 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
         require_sparse(self, input)
         manager = input.coordinate_manager
         samples = manager._samples_of(input._held), manager.number_of_unique_batch_indices()
-        normal = normalised(input.F, *samples, groups=self.num_features, eps=1e-8)
+        normal = normalised(input.F, *samples, groups=self.num_features, eps=self.eps)
         return input._on(input._key, (normal * self.weight + self.bias).to(input.dtype))
+
+
+class MinkowskiStableInstanceNorm(MinkowskiInstanceNorm):
+    """The same, with a larger `eps`."""
+
+    eps = 1e-6

@@ -1,6 +1,5 @@
 """MinkowskiEngine's sparse tensor, on whole coordinates, and its tensor field, on points."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,48 +8,33 @@ from torch import Tensor
 
 from gatherops import sparse
 from gatherops._ops.sparse.kernel_map import PerAxis
-from gatherops._torch import checks
 from gatherops._torch.checkpoints import guarded
 from gatherops._torch.containers import declare_fields
-from gatherops.compat._minkowski.base import FeatureRows, Operation, merged, prepare, require_rows
-from gatherops.compat._minkowski.kernels import SparseTensorQuantizationMode, positive_per_axis
+from gatherops.compat._minkowski.base import (
+    FeatureRows,
+    Operation,
+    merged,
+    merged_onto,
+    prepare,
+    require_rows,
+)
+from gatherops.compat._minkowski.cells import cells_of, corners_of
+from gatherops.compat._minkowski.errors import UsageError
+from gatherops.compat._minkowski.kernels import SparseTensorQuantizationMode
 from gatherops.compat._minkowski.manager import CoordinateManager, CoordinateMapKey
-from gatherops.compat._shared.strided_sites import Ints, floored_int32, register_features
+from gatherops.compat._shared.strided_sites import register_features
 from gatherops.sparse._tensor import to_dense
 
 _Modes = SparseTensorQuantizationMode
 
 
-def _cells(name: str, points: Tensor, stride: Ints) -> Tensor:
-    """Each point's coordinates, rounded down to a multiple of `stride`."""
-    batch, *axes = floored_int32(name, points).unbind(1)
-    return torch.stack([batch, *(x // t * t for x, t in zip(axes, stride, strict=True))], 1)
-
-
-def corners_of(name: str, points: Tensor, stride: Ints) -> tuple[Tensor, Tensor]:
-    """The sites around each point, `[N * 2^D, 1 + D]`, and multilinear weights, `[N, 2^D]`."""
-    checks.require_tensors(name, coordinates=points)
-    if points.shape[1:] != (1 + len(stride),):
-        raise ValueError(
-            f"{name}: coordinates must have shape [N, {1 + len(stride)}], got {list(points.shape)}"
-        )
-    lowest = _cells(name, points, stride)
-    steps = lowest.new_tensor(list(itertools.product((0,), *((0, t) for t in stride))))
-    corners = lowest[:, None] + steps
-    distances = (points.detach()[:, None, 1:] - corners[..., 1:]).abs() / steps[-1, 1:]
-    return corners.flatten(0, 1), (1 - distances).prod(2)
-
-
 def union_of(
     name: str, tensors: Sequence["SparseTensor"]
-) -> tuple[CoordinateMapKey, tuple[Tensor, ...]]:
+) -> tuple[CoordinateMapKey, Sequence[Tensor]]:
     """A new key for the sites of all the tensors, and where each tensor's rows are among them."""
     for other in tensors:
         tensors[0]._has_rows_of(name, other)
-    manager = tensors[0].coordinate_manager
-    stride = tuple(map(min, zip(*(x.tensor_stride for x in tensors), strict=True)))
-    key = manager._insert(torch.cat([x._held for x in tensors]), stride, "merge", on_grid=False)
-    return key, manager._merges.pop(key)[1].split([len(x) for x in tensors])
+    return tensors[0].coordinate_manager._union([x._key for x in tensors])
 
 
 class SparseTensor(FeatureRows):
@@ -128,15 +112,9 @@ class SparseTensor(FeatureRows):
         features[other_rows] = operation(features[other_rows], other._F)
         return self._on(key, features)
 
-    def _interpolate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The features at points, with their corners' rows and weights."""
-        corners, weights = corners_of("features_at_coordinates", points, self._key._stride)
-        rows = sparse.find(self._held, corners).view_as(weights)
-        return sparse.gather(self._F, rows, weights), rows, weights
-
     def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
         """Multilinear samples at `[N, 1 + D]`. An absent corner counts as zeros."""
-        return self._interpolate(query_coordinates)[0]
+        return sparse.gather(self._F, *self._manager._corners(self._key, query_coordinates))
 
     def interpolate(self, X: "TensorField") -> "TensorField":
         """The same, at a field's points."""
@@ -149,7 +127,7 @@ class SparseTensor(FeatureRows):
         self._has_rows_of("slice", source)
         known = self.coordinate_manager._point_rows
         if (source._key, self._key) not in known:
-            rows = sparse.find(self._held, _cells("slice", source._held, self._key._stride))
+            rows = sparse.find(self._held, cells_of("slice", source._held, self._key._stride))
             if (rows < 0).any():
                 raise ValueError("slice: every point of the field must lie in one of the sites")
             known[source._key, self._key] = rows
@@ -167,6 +145,38 @@ class SparseTensor(FeatureRows):
         sliced = self.slice(X)
         own = X._F if isinstance(X, TensorField) else X._F[X.inverse_mapping]
         return sliced._like(torch.cat([sliced._F, own], 1))  # type: ignore[no-any-return]
+
+    def sparse(
+        self, min_coords: Any = None, max_coords: Any = None, contract_coords: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a COO tensor `[B, *grid, C]`, the lowest coordinate and the tensor stride."""
+        stride, (batch, places) = self.C.new_tensor(self.tensor_stride), self.C.tensor_split([1], 1)
+        lowest, highest = (
+            default if given is None else torch.as_tensor(given).to(places).view(1, self.D)
+            for given, default in (
+                (min_coords, places.amin(0, keepdim=True)),
+                (max_coords, places.amax(0, keepdim=True)),
+            )
+        )
+        if (
+            (lowest % stride).any()
+            or (highest % stride).any()
+            or (places < lowest).any()
+            or (places > highest).any()
+        ):
+            raise UsageError(
+                "sparse: min_coords and max_coords must be multiples of the tensor stride, "
+                "and enclose every coordinate"
+            )
+        unit = stride if contract_coords else 1
+        grid = ((highest - lowest) // unit + 1)[0].tolist()
+        indices = torch.cat([batch, (places - lowest) // unit], 1).T
+        shape = len(self.decomposition_permutations), *grid, self._F.shape[1]
+        return (
+            torch.sparse_coo_tensor(indices, self._F, shape, check_invariants=True),
+            lowest // unit,
+            stride.cpu(),
+        )
 
     def dense(
         self,
@@ -251,14 +261,14 @@ class TensorField(FeatureRows):
         quantization_mode: SparseTensorQuantizationMode | None = None,
     ) -> SparseTensor:
         """Merge the points of each cell."""
-        if coordinate_map_key is not None:
-            raise NotImplementedError("TensorField.sparse: coordinate_map_key is not supported")
-        manager = self.coordinate_manager
-        stride = positive_per_axis("sparse", "tensor_stride", tensor_stride, self.D)
-        key = manager._insert(_cells("sparse", self._held, stride), stride, "", on_grid=True)
-        first_rows, inverse = manager._merges[key]
-        manager._point_rows[self._key, key] = inverse
-        features = merged(self._F, first_rows, inverse, quantization_mode or self.quantization_mode)
+        manager, key = self.coordinate_manager, coordinate_map_key
+        mode = quantization_mode or self.quantization_mode
+        if key is None:
+            key, merge = manager.field_to_sparse_insert_and_map(self._key, tensor_stride)
+            features = merged(self._F, *merge, mode)
+        else:
+            rows, points = manager.field_to_sparse_map(self._key, key)
+            features = merged_onto(self._F[points], rows, manager.size(key), mode)
         return SparseTensor(features, coordinate_map_key=key, coordinate_manager=manager)
 
     def splat(self) -> SparseTensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
+from gatherops.compat._minkowski.summary import summary
 from gatherops.compat._shared.arrays import as_tensor
 from gatherops.compat._shared.arrays import ravel_hash as ravel_hash_vec
 from gatherops.compat._shared.strided_sites import floored_int32
@@ -21,6 +22,8 @@ __all__ = [
     "ravel_hash_vec",
     "sparse_collate",
     "sparse_quantize",
+    "summary",
+    "unique_coordinate_map",
 ]
 
 
@@ -47,6 +50,11 @@ def fnv_hash_vec(arr: Any) -> Any:
     for column in arr.astype(np.uint64).T:
         hashes = hashes * np.uint64(0x100000001B3) ^ column
     return hashes
+
+
+def unique_coordinate_map(coordinates: Tensor, tensor_stride: Any = 1) -> tuple[Tensor, Tensor]:
+    """The first row of each distinct coordinate, and each row's place among those."""
+    return sparse.unique(coordinates)
 
 
 def sparse_quantize(
@@ -96,7 +104,7 @@ def sparse_quantize(
             features[first_rows.to(features.device) if is_tensor else first_rows.cpu().numpy()]
         )
     if labels is not None:
-        given = as_tensor(labels).to(device, torch.int32)
+        given = as_tensor(labels).to(device, torch.int32).reshape(len(points))
         agreed = given[first_rows]
         agreed[inverse[agreed[inverse] != given]] = ignore_label
         results.append(agreed.cpu().numpy() if as_numpy else agreed)

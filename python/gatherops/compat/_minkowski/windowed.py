@@ -1,6 +1,5 @@
 """MinkowskiEngine's convolutions and local pools."""
 
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,9 +9,10 @@ from torch import Tensor
 from gatherops import sparse
 from gatherops._ops.sparse.conv import reset_uniform
 from gatherops._ops.sparse.kernel_map import PerAxis
-from gatherops.compat._minkowski.kernels import KernelGenerator
+from gatherops.compat._minkowski.kernels import KernelGenerator, PoolingMode
 from gatherops.compat._minkowski.manager import CoordinateMapKey
 from gatherops.compat._minkowski.tensors import SparseTensor
+from gatherops.compat._shared.tap_conv import TapConvolution, convolve
 
 Target = Tensor | CoordinateMapKey | SparseTensor | None
 
@@ -66,32 +66,11 @@ class _Windowed(MinkowskiModuleBase):
         elif coordinates is not None:
             key = manager.insert_and_map(coordinates.to(input.device))[0]
         else:
-            key = self._output_key(input)
+            key = manager._output_key(input._key, self.kernel_generator, self.is_transpose)
         kmap = manager._map(
             input._key, key, self.kernel_generator, self.is_transpose, self._pooling
         )
         return input._on(key, self._compute(input.F, kmap))
-
-    def _output_key(self, input: SparseTensor) -> CoordinateMapKey:
-        manager, generator = input.coordinate_manager, self.kernel_generator
-        fine = input._key._stride
-        axes = list(zip(fine, generator.kernel_stride, strict=True))
-        if self.is_transpose:
-            if any(t % s for t, s in axes):
-                raise ValueError(
-                    f"{type(self).__name__}: stride must divide the tensor stride, "
-                    f"{input.tensor_stride}, got {generator.kernel_stride}"
-                )
-            stride = fine = tuple(t // s for t, s in axes)
-            if not generator.expand_coordinates and CoordinateMapKey(stride) in manager._sites:
-                return CoordinateMapKey(stride)
-        elif generator.expand_coordinates:
-            stride = tuple(map(math.prod, axes))
-        else:
-            return manager.stride(input._key, generator.kernel_stride)
-        return manager._add(
-            manager._get(input._key).reached(generator._window(fine), stride), stride
-        )
 
     def extra_repr(self) -> str:
         window = self.kernel_generator
@@ -101,10 +80,8 @@ class _Windowed(MinkowskiModuleBase):
         )
 
 
-class _Weighted(_Windowed):
+class _Weighted(TapConvolution, _Windowed):
     in_channels: int
-    out_channels: int
-    bias: Tensor | None
 
     def _add_parameters(self, shape: tuple[int, ...], bias: bool) -> None:
         self.kernel = torch.nn.Parameter(torch.empty(shape))
@@ -119,11 +96,11 @@ class _Weighted(_Windowed):
         reset_uniform(channels * self.kernel_generator.kernel_volume, self.kernel, self.bias)
 
     def _compute(self, features: Tensor, kmap: sparse.KernelMap) -> Tensor:
-        weight = self.kernel.reshape(*kmap.kernel_size, -1, self.out_channels)
-        bias = None if self.bias is None else self.bias.view(-1)
-        return sparse.conv(
-            features, weight, kmap, bias, groups=self.in_channels // weight.shape[-2]
-        )
+        groups = self.in_channels // (self.kernel.shape[1] if self.kernel.dim() == 3 else 1)
+        return convolve(features, self.kernel, kmap, self.bias, self._activation, groups=groups)
+
+    def _scale_and_shift(self, scale: Tensor, shift: Tensor) -> None:
+        super()._scale_and_shift(scale, shift[None])
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"
@@ -161,8 +138,9 @@ class MinkowskiConvolutionBase(_Weighted):
         if not self.use_mm:
             return super().forward(input, coordinates)
         require_sparse(self, input)
-        bias = None if self.bias is None else self.bias.view(-1)
-        return input._on(input._key, torch.nn.functional.linear(input.F, self.kernel.T, bias))
+        return input._on(
+            input._key, convolve(input.F, self.kernel, None, self.bias, self._activation)
+        )
 
 
 class MinkowskiConvolution(MinkowskiConvolutionBase):
@@ -216,6 +194,7 @@ class MinkowskiChannelwiseConvolution(_Weighted):
 
 class _Pool(_Windowed):
     _pooling = True
+    pooling_mode: ClassVar[PoolingMode]
     _function: ClassVar[Callable[[Tensor, sparse.KernelMap], Tensor]]
 
     def __init__(
@@ -235,26 +214,26 @@ class _Pool(_Windowed):
 class MinkowskiMaxPooling(_Pool):
     """The largest of the inputs present in each window."""
 
-    _function = sparse.max_pool
+    _function, pooling_mode = sparse.max_pool, PoolingMode["LOCAL_MAX_POOLING"]
 
 
 class MinkowskiAvgPooling(_Pool):
     """The mean of the inputs present in each window."""
 
-    _function = sparse.avg_pool
+    _function, pooling_mode = sparse.avg_pool, PoolingMode["LOCAL_AVG_POOLING"]
 
 
 class MinkowskiSumPooling(_Pool):
     """The sum of the inputs present in each window."""
 
-    _function = sparse.sum_pool
+    _function, pooling_mode = sparse.sum_pool, PoolingMode["LOCAL_SUM_POOLING"]
 
 
 class MinkowskiPoolingTranspose(_Pool):
     """Gives each finer site the sum of the inputs whose windows hold it."""
 
     is_transpose = True
-    _function = sparse.sum_pool
+    _function, pooling_mode = sparse.sum_pool, PoolingMode["LOCAL_AVG_POOLING"]
 
     def __init__(
         self,

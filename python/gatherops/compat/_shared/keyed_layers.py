@@ -35,11 +35,6 @@ class SparseModule(torch.nn.Module):
         self.name = name
 
 
-def is_spconv_module(module: Any) -> bool:
-    """Whether a module takes a `SparseConvTensor`."""
-    return isinstance(module, SparseModule)
-
-
 class SparseSequential(SparseModule, Chain):
     """Runs modules in turn. One that is not a `SparseModule` gets the features."""
 
@@ -66,7 +61,7 @@ class SparseSequential(SparseModule, Chain):
         """Apply each module."""
         for module in self._modules.values():
             assert module is not None
-            if isinstance(input, SparseConvTensor) and not is_spconv_module(module):
+            if isinstance(input, SparseConvTensor) and not isinstance(module, SparseModule):
                 input = input.replace_feature(apply_to_rows(module, input.features))
             else:
                 input = module(input)

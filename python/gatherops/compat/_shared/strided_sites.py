@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gatherops import sparse
 from gatherops._ops.sparse.kernel_map import can_be_cached
+from gatherops._ops.sparse.same_indices import has_memory
 from gatherops._torch import versions
 from gatherops._torch.containers import register_node
 
@@ -69,7 +70,10 @@ class StridedSites:
         """From `[N, 1 + D]`, batch first. `on_grid` vouches that they are multiples of `stride`."""
         unit = tuple(max(size, 1) for size in stride)
         sites = StridedSites(_reversed(coords, torch.floor_divide, unit[::-1]), unit)
-        if not (on_grid or max(unit) == 1 or torch.equal(sites.coords, coords)):
+        # A graph cannot tell, and a unit of 1 is always right.
+        if not (
+            on_grid or max(unit) == 1 or (has_memory(coords) and torch.equal(sites.coords, coords))
+        ):
             return StridedSites.of(coords, (1,) * len(unit))
         sites.coords = coords
         return sites
@@ -79,7 +83,9 @@ class StridedSites:
         """`[N, 1 + D]`, batch first."""
         return _reversed(self._cells, torch.mul, self._unit)
 
-    def __len__(self) -> int:
+    @property
+    def count(self) -> int:
+        """The number of sites, which a tracer may not know."""
         return self._cells.shape[0]
 
     def rows(self, picks: Tensor) -> "StridedSites":
@@ -156,7 +162,11 @@ def floored_int32(name: str, coords: Tensor) -> Tensor:
     if coords.dtype == torch.int32:
         return coords
     whole = coords.detach().floor() if coords.is_floating_point() else coords.long()
-    if whole.is_cpu and not (fits := whole.abs() < 2**31).all():
+    if (
+        whole.is_cpu
+        and has_memory(whole)
+        and not (fits := (whole >= -(2**31)) & (whole < 2**31)).all()
+    ):
         raise ValueError(
             f"{name}: coordinates must be finite and fit int32, got {coords[~fits][0]}"
         )

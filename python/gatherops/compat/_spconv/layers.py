@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gatherops import sparse
+from gatherops._ops.sparse import same_indices
 from gatherops._ops.sparse.kernel_map import PerAxis
 from gatherops.compat._shared.keyed_layers import KeyedConvolution, KeyedLayer
 from gatherops.compat._shared.keyed_tensor import SparseConvTensor
@@ -85,8 +86,20 @@ class SparseConvolution(KeyedConvolution):
             return weight.reshape(self.in_channels, self.out_channels)
         return weight.movedim(0, -1)
 
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        """Apply the layer."""
+    def forward(
+        self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
+    ) -> SparseConvTensor:
+        """Apply the layer, and add the features of `add_input`, which has the output's rows."""
+        output = self._convolved(input)
+        if add_input is None:
+            return output
+        message = f"{type(self).__name__}: add_input must have the output's indices"
+        added = same_indices.if_equal(
+            add_input.features, add_input.indices, output.indices, message
+        )
+        return output.replace_feature(output.features + added)
+
+    def _convolved(self, input: SparseConvTensor) -> SparseConvTensor:
         if not (self.conv1x1 and isinstance(input, SparseConvTensor)):
             return super().forward(input)
         if self.groups == 1:

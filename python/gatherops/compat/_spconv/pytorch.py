@@ -9,10 +9,11 @@ from typing_extensions import Self
 from gatherops import sparse
 from gatherops._ops.sparse import same_indices
 from gatherops._ops.sparse.kernel_map import PerAxis, per_axis
-from gatherops.compat._shared.keyed_layers import SparseModule, SparseSequential, is_spconv_module
+from gatherops.compat._shared.keyed_layers import SparseModule, SparseSequential
 from gatherops.compat._shared.keyed_tensor import SparseConvTensor
 from gatherops.compat._spconv import ConvAlgo, functional
 from gatherops.compat._spconv.layers import LAYERS, SparseConvolution
+from gatherops.sparse._foldable import RowWise
 
 globals().update(LAYERS)
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "ConvAlgo",
     "Identity",
     "JoinTable",
+    "RemoveGrid",
     "SparseBatchNorm",
     "SparseConvTensor",
     "SparseConvolution",
@@ -66,7 +68,7 @@ class SparseIdentity(torch.nn.Identity):
     """Returns its input."""
 
 
-class _OnFeatures(torch.nn.Module):
+class _OnFeatures(torch.nn.Module, RowWise):
     def forward(self, input: Any) -> Any:
         if isinstance(input, SparseConvTensor):
             return input.replace_feature(super().forward(input.features))
@@ -83,6 +85,20 @@ class SparseSyncBatchNorm(_OnFeatures, torch.nn.SyncBatchNorm):
 
 class SparseReLU(_OnFeatures, torch.nn.ReLU):
     """`ReLU` that also takes a `SparseConvTensor`."""
+
+
+def is_spconv_module(module: Any) -> bool:
+    """Whether a module takes a `SparseConvTensor`."""
+    return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU))
+
+
+class RemoveGrid(SparseModule):
+    """Drops a tensor's `grid`, which spconv 1 used to build maps."""
+
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        """Return the same tensor."""
+        x.grid = None
+        return x
 
 
 class ToDense(SparseModule):

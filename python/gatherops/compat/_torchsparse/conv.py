@@ -4,12 +4,13 @@ import math
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gatherops import sparse
 from gatherops._ops.sparse import same_indices
 from gatherops.compat._shared.strided_sites import Ints, StridedSites, Window
+from gatherops.compat._shared.tap_conv import convolve
 from gatherops.compat._torchsparse.tensor import SparseTensor, make_ntuple, require_coords
 
 
@@ -74,10 +75,12 @@ def _level_of(input: SparseTensor) -> _Level:
 def downsampled(sites: StridedSites, stride: Ints, size: Ints, tensor_stride: Ints) -> StridedSites:
     """The sites after a stride."""
     coarse = tuple(map(math.prod, zip(tensor_stride, stride, strict=True)))
-    if all(s in (1, k) for s, k in zip(stride, size, strict=True)) or not len(sites):
+    if all(s in (1, k) for s, k in zip(stride, size, strict=True)):
         return sites.floored(coarse)
+    # The extra row lets there be no sites.
+    lowest = pad(sites.coords[:, 1:], (0, 0, 0, 1), value=2**31 - 1).amin(0)
     reached = sites.reached(window_of(size, tensor_stride), coarse)
-    return reached.rows((reached.coords[:, 1:] >= sites.coords[:, 1:].amin(0)).all(1))
+    return reached.rows((reached.coords[:, 1:] >= lowest).all(1))
 
 
 def _step_down(input: SparseTensor, size: Ints, stride: Ints, dilation: Ints) -> _Step:
@@ -117,6 +120,8 @@ def conv3d(
     stride: Any = 1,
     dilation: Any = 1,
     transposed: bool = False,
+    *,
+    _activation: str | None = None,
 ) -> SparseTensor:
     """Convolve with `weight [K, Cin, Cout]`, or `[Cin, Cout]` for one tap."""
     size, stride, dilation = (make_ntuple(x, 3) for x in (kernel_size, stride, dilation))
@@ -126,7 +131,7 @@ def conv3d(
             f"got {size}, {stride} and {dilation}"
         )
     if max(*size, *stride) == 1:
-        output = input._like(torch.nn.functional.linear(input.feats, weight.T, bias))
+        output = input._like(convolve(input.feats, weight, None, bias, _activation))
         output.cmaps.setdefault(output.stride, output.coords)
         return output
 
@@ -140,13 +145,9 @@ def conv3d(
         out_stride = tuple(map(math.prod, axes))
         step = _step_down(input, size, stride, dilation)
         level, kmap = step.coarse, step.kmap
-    weight = weight.reshape(
-        *(size if _is_stored_mirrored(size) else size[::-1]), *weight.shape[-2:]
-    )
     # Only a step in a pickle of format version 2 can differ from its weight.
-    if _is_stored_mirrored(size) and not step.is_mirrored:
-        weight = weight.permute(2, 1, 0, 3, 4)
-    feats = sparse.conv(input.feats, weight, kmap, bias)
+    is_reversed = _is_stored_mirrored(size) and not step.is_mirrored
+    feats = convolve(input.feats, weight, kmap, bias, _activation, is_reversed=is_reversed)
     coords = input.coords if step.fine is step.coarse else level.coords
     output = SparseTensor(feats, coords, out_stride, cmaps=input.cmaps, kmaps=input.kmaps)
     # Last, as the compilers of torch 2.6 to 2.9 drop the older items of an edited dict passed on.

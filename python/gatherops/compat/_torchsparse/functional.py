@@ -11,7 +11,12 @@ from gatherops._torch import checks
 from gatherops._torch.tensors import widened
 from gatherops.compat._shared.strided_sites import StridedSites
 from gatherops.compat._torchsparse.conv import conv3d, downsampled
-from gatherops.compat._torchsparse.tensor import SparseTensor, make_ntuple, require_coords
+from gatherops.compat._torchsparse.tensor import (
+    SparseTensor,
+    StridedTensor,
+    make_ntuple,
+    require_coords,
+)
 
 __all__ = [
     "calc_ti_weights",
@@ -35,18 +40,25 @@ _FNV_PRIME = 0x100000001B3
 
 def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:
     """60-bit hashes of `[N, 4]`, as `[N]`; or of each row plus each of `[K, 3]`, as `[K, N]`."""
+    hashes = fnv_hashes(coords, offsets, first_axis=0)
+    return ((hashes >> 60) & 0xF) ^ (hashes & (2**60 - 1))
+
+
+def fnv_hashes(coords: Tensor, offsets: Tensor | None, first_axis: int) -> Tensor:
+    """The same with all 64 bits. x is in the column `first_axis`."""
     require_coords("sphash", coords)
     columns = list(coords.long().unbind(1))
     if offsets is not None:
         checks.require_indices("sphash", offsets=offsets)
         if offsets.shape[1:] != (3,):
             raise ValueError(f"sphash: offsets must have shape [K, 3], got {list(offsets.shape)}")
-        columns[:3] = (columns[axis] + offsets[:, axis, None] for axis in range(3))
+        for axis in range(3):
+            columns[first_axis + axis] = columns[first_axis + axis] + offsets[:, axis, None]
     # FNV-1a, with each column as one 32-bit word. The products wrap around.
     hashes = columns[0].new_full((), _FNV_BASIS)
     for column in columns:
         hashes = (hashes ^ (column & 0xFFFFFFFF)).mul_(_FNV_PRIME)
-    return ((hashes >> 60) & 0xF) ^ (hashes & (2**60 - 1))
+    return hashes
 
 
 def sphashquery(queries: Tensor, references: Tensor) -> Tensor:
@@ -108,7 +120,7 @@ def spdownsample(
     return downsampled(mirrored, stride[::-1], size[::-1], unit[::-1]).coords.flip(1)
 
 
-def spcrop(input: SparseTensor, coords_min: Any = None, coords_max: Any = None) -> SparseTensor:
+def spcrop(input: StridedTensor, coords_min: Any = None, coords_max: Any = None) -> Any:
     """The rows from `coords_min` up to, but not including, `coords_max`."""
     places = input.coords[:, :3]
     inside = torch.ones_like(places, dtype=torch.bool)
@@ -116,13 +128,12 @@ def spcrop(input: SparseTensor, coords_min: Any = None, coords_max: Any = None) 
         inside &= places >= places.new_tensor(coords_min)
     if coords_max is not None:
         inside &= places < places.new_tensor(coords_max)
-    rows = inside.all(1).nonzero()[:, 0]
-    return SparseTensor(input.feats[rows], input.coords[rows], input.stride)
+    return input._rows(inside.all(1).nonzero()[:, 0])
 
 
 def samples_of(input: SparseTensor) -> tuple[Tensor, int]:
     """Each row's batch index, and the number of samples."""
-    samples = input.coords[:, -1]
+    samples = input.coords[:, input._batch_column]
     return samples, int(samples.max()) + 1 if len(samples) else 0
 
 

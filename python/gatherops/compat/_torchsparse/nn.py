@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from gatherops._ops.sparse.conv import reset_uniform
 from gatherops._ops.sparse.kernel_map import kernel_sizes
 from gatherops.compat._shared.sample_norm import normalised
+from gatherops.compat._shared.tap_conv import TapConvolution
 from gatherops.compat._torchsparse import functional
 from gatherops.compat._torchsparse.tensor import NOT_2_1, SparseTensor, make_ntuple
+from gatherops.sparse._foldable import RowWise
 
 __all__ = [
     "BatchNorm",
@@ -24,10 +26,8 @@ __all__ = [
 ]
 
 
-class Conv3d(nn.Module):
+class Conv3d(TapConvolution):
     """Its kernel is `[K, Cin, Cout]`, or `[Cin, Cout]` for one tap."""
-
-    bias: Tensor | None
 
     def __init__(
         self,
@@ -65,7 +65,9 @@ class Conv3d(nn.Module):
     def forward(self, input: SparseTensor) -> SparseTensor:
         """Apply the layer."""
         window = self.stride, self.dilation, self.transposed
-        return functional.conv3d(input, self.kernel, self.kernel_size, self.bias, *window)
+        return functional.conv3d(
+            input, self.kernel, self.kernel_size, self.bias, *window, _activation=self._activation
+        )
 
     def extra_repr(self) -> str:
         """The layer's settings."""
@@ -75,7 +77,7 @@ class Conv3d(nn.Module):
         )
 
 
-class _OnFeatures(nn.Module):
+class _OnFeatures(nn.Module, RowWise):
     def forward(self, input: Any) -> Any:
         return input._like(super().forward(input.feats))
 

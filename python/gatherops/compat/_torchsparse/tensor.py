@@ -1,7 +1,7 @@
 """gatherops in place of `torchsparse.tensor` and `torchsparse.operators`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from gatherops.compat._shared.strided_sites import Ints, register_features
 
 __all__ = ["PointTensor", "SparseTensor", "cat"]
 
-NOT_2_1 = "this stands in for TorchSparse 1.4, and would misread code for 2.1"
+NOT_2_1 = "this stands in for TorchSparse 1.4, and code for 2.1 must name that version"
 
 
 def make_ntuple(x: Any, ndim: int) -> Ints:
@@ -58,8 +58,40 @@ class _Movable:
         return self
 
 
-class SparseTensor(_Movable):
+class StridedTensor(_Movable):
+    """What the sparse tensors of both versions share."""
+
+    _batch_column: ClassVar[int]
+    feats: Any
+    coords: Any
+    stride: Ints
+    F, C = _alias("feats"), _alias("coords")
+
+    @property
+    def s(self) -> Ints:
+        """The spacing of the sites on each axis."""
+        return self.stride
+
+    @s.setter
+    def s(self, stride: Any) -> None:
+        self.stride = make_ntuple(stride, 3)
+
+    def _like(self, feats: Tensor) -> Any:
+        """Other features on the same rows."""
+        raise NotImplementedError
+
+    def _rows(self, rows: Tensor) -> Any:
+        """Some of the rows, with caches of their own."""
+        raise NotImplementedError
+
+    def __add__(self, other: "StridedTensor") -> Any:
+        return self._like(self.feats + _feats_beside("SparseTensor", other, self))
+
+
+class SparseTensor(StridedTensor):
     """Features `[N, C]` at coordinates `[N, 4]` of (x, y, z, batch); until collated, arrays."""
+
+    _batch_column = -1
 
     def __init__(
         self,
@@ -77,17 +109,6 @@ class SparseTensor(_Movable):
         self.cmaps = {} if cmaps is None else cmaps
         self.kmaps = {} if kmaps is None else kmaps
 
-    F, C = _alias("feats"), _alias("coords")
-
-    @property
-    def s(self) -> Ints:
-        """The spacing of the sites on each axis."""
-        return self.stride
-
-    @s.setter
-    def s(self, stride: Any) -> None:
-        self.stride = make_ntuple(stride, 3)
-
     def __getattr__(self, name: str) -> Any:
         advice = f"; {NOT_2_1}" if name in ("_caches", "spatial_range", "dense") else ""
         raise AttributeError(f"SparseTensor has no attribute {name!r}{advice}")
@@ -95,8 +116,8 @@ class SparseTensor(_Movable):
     def _like(self, feats: Tensor) -> "SparseTensor":
         return SparseTensor(feats, self.coords, self.stride, cmaps=self.cmaps, kmaps=self.kmaps)
 
-    def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        return self._like(self.feats + _feats_beside("SparseTensor", other, self))
+    def _rows(self, rows: Tensor) -> "SparseTensor":
+        return SparseTensor(self.feats[rows], self.coords[rows], self.stride)
 
 
 class PointTensor(_Movable):
@@ -125,12 +146,12 @@ class PointTensor(_Movable):
         )
 
 
-def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
+def cat(inputs: Sequence[StridedTensor]) -> Any:
     """Join the channels of tensors on the same rows."""
     return inputs[0]._like(torch.cat([_feats_beside("cat", x, inputs[0]) for x in inputs], 1))
 
 
-def _feats_beside(name: str, tensor: SparseTensor, first: SparseTensor) -> Any:
+def _feats_beside(name: str, tensor: StridedTensor, first: StridedTensor) -> Any:
     if tensor.coords is first.coords:
         return tensor.feats
     message = f"{name}: the tensors must have the same coordinates, in the same order"

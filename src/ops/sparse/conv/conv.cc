@@ -10,6 +10,14 @@
 namespace gatherops::sparse {
 namespace {
 
+/// A tensor has room for only six of them, so with seven the first two are one.
+Dims leading_axes(const Dims& kernel_size) {
+  if (kernel_size.size() + 2 <= Dims::kMaxRank) return kernel_size;
+  Dims merged(std::span(kernel_size.begin() + 1, kernel_size.end()));
+  merged[0] *= kernel_size[0];
+  return merged;
+}
+
 /// Returns Cout.
 Index check_inputs(Checker& check, const TensorView& features, const TensorView& weight,
                    const MapData& map, Index groups) {
@@ -19,15 +27,15 @@ Index check_inputs(Checker& check, const TensorView& features, const TensorView&
   check.input({"weight", weight});
   check_rows_of(check, {"features", features}, map, map.inputs);
   check.same_dtype({"weight", weight}, {"features", features});
-  check.rank({"weight", weight}, map.kernel_size.size() + 2, axes);
+  const Dims taps = leading_axes(map.kernel_size);
+  check.rank({"weight", weight}, taps.size() + 2, axes);
   const Index channels = weight.shape()[weight.rank() - 1];
   const Index depth = features.shape()[1];
   if (groups < 1 || depth % groups != 0 || channels % groups != 0) {
     check.fail("groups must be positive and divide Cin and Cout, ", depth, " and ", channels,
                ", got ", groups);
   }
-  check.shape({"weight", weight}, with_last(with_last(map.kernel_size, depth / groups), channels),
-              axes);
+  check.shape({"weight", weight}, with_last(with_last(taps, depth / groups), channels), axes);
   if (check.on_gpu() && std::max(channels, features.shape()[1]) > kMaxCudaChannels) {
     check.fail("a GPU call must have at most 2^24 channels, got weight ", weight.shape());
   }

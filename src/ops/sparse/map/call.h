@@ -103,7 +103,8 @@ struct MapProblem {
 };
 
 /// A map whose coordinates have not been read. Its kernel copies them to `problem.coords`, and
-/// passes their box to `check_box`, which throws if it is unusable.
+/// passes their box to `check_box`, which throws if it is unusable. If it is only too large for a
+/// key, the kernel's result is not used.
 struct MapCall {
   const MapProblem& problem;
   TensorView coords;

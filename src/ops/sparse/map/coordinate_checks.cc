@@ -74,15 +74,6 @@ void check_outputs_fit(const Checker& check, const MapProblem& problem, const Ax
   }
 }
 
-KeyLayout check_bits(const Checker& check, const KeyLayout& layout, int columns, const Box& box) {
-  if (layout.bits() <= kMaxKeyBits) return layout;
-  Dims spans = Dims(std::vector<Index>(columns));
-  for (int column = 0; column < columns; ++column)
-    spans[column] = box[column].high - box[column].low + 1;
-  check.fail("coords must span a box whose sides, with the window, take at most ", kMaxKeyBits,
-             " bits together, got ", layout.bits(), " bits for sides ", spans);
-}
-
 }  // namespace
 
 Box copy_and_measure(const Context& context, const TensorView& from, const Tensor& to) {
@@ -100,8 +91,7 @@ KeyLayout checked_layout(const Checker& check, const Context& context, const Map
     check_outputs_fit(check, problem, axis, box[column]);
     fine[column] = axis.fine_extent(box[column], problem.submanifold, problem.transposed);
   }
-  return check_bits(check, KeyLayout({fine.begin(), fine.begin() + problem.columns}),
-                    problem.columns, box);
+  return KeyLayout({fine.begin(), fine.begin() + problem.columns});
 }
 
 KeyLayout checked_layout(const Checker& check, const Context& context, const OntoProblem& problem,
@@ -115,10 +105,7 @@ KeyLayout checked_layout(const Checker& check, const Context& context, const Ont
                  low < -kMaxSetting ? low : high);
     }
   }
-  Box both = boxes[0];
-  for (int column = 0; column < problem.columns; ++column) both[column].include(boxes[1][column]);
-  return check_bits(check, joint_layout(problem.axes, problem.columns, problem.transposed, boxes),
-                    problem.columns, both);
+  return joint_layout(problem.axes, problem.columns, problem.transposed, boxes);
 }
 
 }  // namespace gatherops::sparse

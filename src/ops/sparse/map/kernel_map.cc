@@ -6,6 +6,7 @@
 
 #include "core/new_tensor.h"
 #include "core/views.h"
+#include "cuda/runtime.h"
 #include "frontend/dispatcher.h"
 #include "ops/sparse/map/coordinate_checks.h"
 #include "ops/sparse/map/cpu/choose.h"
@@ -146,14 +147,35 @@ Tensor room_for(const Checker& check, const Context& context, Dispatcher& dispat
                         : new_tensor(context, view.dtype(), view.shape());
 }
 
+/// The pairs that the host has found for a GPU. Waits for the stream.
+FoundPairs on_device(cuda::Queue& queue, FoundPairs found) {
+  const auto upload = [&](Tensor& tensor) {
+    const Tensor copy = queue.result(tensor.dtype(), tensor.shape());
+    cuda::copy_and_wait(copy.data(), tensor.data(),
+                        element_count(tensor.shape()) * size_of(tensor.dtype()),
+                        queue.context().stream);
+    tensor = copy;
+  };
+  for (Tensor* tensor :
+       {&found.tap_starts, &found.in_order, &found.in_positions, &found.out_positions})
+    upload(*tensor);
+  if (found.out_coords) upload(*found.out_coords);
+  if (found.out_order) upload(*found.out_order);
+  return found;
+}
+
 FoundPairs find_reached(const Checker& check, const Context& context, Dispatcher& dispatcher,
                         MapProblem problem, const TensorView& coords, bool is_sorted) {
   const auto check_box = [&](const Box& box) {
     problem.layout = checked_layout(check, context, problem, box);
   };
-  if (check.on_gpu())
-    return dispatcher.run(kCudaMap,
-                          {problem, coords, check_box, is_sorted && !check.reads_indices(context)});
+  if (check.on_gpu()) {
+    FoundPairs found = dispatcher.run(
+        kCudaMap, {problem, coords, check_box, is_sorted && !check.reads_indices(context)});
+    if (problem.layout.fits()) return found;
+    problem.coords = cuda::on_host(context, problem.coords);
+    return on_device(dispatcher.queue(), map_wide(context, problem, {}));
+  }
   if (problem.rows() > 0) check_box(copy_and_measure(context, coords, problem.coords));
   return dispatcher.run(kCpuMap, problem);
 }
@@ -169,8 +191,15 @@ FoundPairs find_onto(const Checker& check, const Context& context, Dispatcher& d
   const auto check_boxes = [&](const OntoBoxes& boxes) {
     problem.layout = checked_layout(check, context, problem, boxes);
   };
-  if (check.on_gpu())
-    return dispatcher.run(kCudaMapOnto, {problem, {coords, out_coords, offsets}, check_boxes});
+  if (check.on_gpu()) {
+    FoundPairs found =
+        dispatcher.run(kCudaMapOnto, {problem, {coords, out_coords, offsets}, check_boxes});
+    if (problem.layout.fits()) return found;
+    problem.coords = cuda::on_host(context, problem.coords);
+    problem.out_coords = cuda::on_host(context, problem.out_coords);
+    if (problem.offsets) problem.offsets = cuda::on_host(context, *problem.offsets);
+    return on_device(dispatcher.queue(), map_onto_wide(context, problem, {}));
+  }
   OntoBoxes boxes{copy_and_measure(context, coords, problem.coords)};
   boxes[1] = is_same ? boxes[0] : copy_and_measure(context, out_coords, problem.out_coords);
   if (offsets && problem.offsets) boxes[2] = copy_and_measure(context, *offsets, *problem.offsets);

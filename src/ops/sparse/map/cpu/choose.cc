@@ -9,7 +9,14 @@ namespace {
 
 using simd::Capabilities;
 
-bool has_rows(const MapProblem& problem, const Capabilities& /*cpu*/) { return problem.rows() > 0; }
+template <class Problem>
+bool has_keys(const Problem& problem, const Capabilities& /*cpu*/) {
+  return problem.layout.fits();
+}
+
+bool has_rows(const MapProblem& problem, const Capabilities& cpu) {
+  return problem.rows() > 0 && has_keys(problem, cpu);
+}
 
 bool supports_list(const MapProblem& problem, const Capabilities& cpu) {
   return has_rows(problem, cpu) && !problem.submanifold && !problem.transposed &&
@@ -27,11 +34,14 @@ constinit const simd::Chooser<MapProblem, FoundPairs> kCpuMap{
     {GATHEROPS_KERNEL(kCpuMap, map_list), .runs_on = simd::has_vectors, .supports = supports_list,
      .by_default = has_few_pairs_for_its_taps},
     {GATHEROPS_KERNEL(kCpuMap, map_merge), .runs_on = simd::has_vectors, .supports = has_rows},
+    {GATHEROPS_KERNEL(kCpuMap, map_wide), .runs_on = simd::has_vectors},
     {GATHEROPS_KERNEL(kCpuMap, map_reference)},
 };
 
 constinit const simd::Chooser<OntoProblem, FoundPairs> kCpuMapOnto{
-    {GATHEROPS_KERNEL(kCpuMapOnto, map_onto_merge), .runs_on = simd::has_vectors},
+    {GATHEROPS_KERNEL(kCpuMapOnto, map_onto_merge), .runs_on = simd::has_vectors,
+     .supports = has_keys<OntoProblem>},
+    {GATHEROPS_KERNEL(kCpuMapOnto, map_onto_wide), .runs_on = simd::has_vectors},
     {GATHEROPS_KERNEL(kCpuMapOnto, map_onto_reference)},
 };
 

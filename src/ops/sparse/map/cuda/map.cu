@@ -90,7 +90,7 @@ void sort_inputs(Queue& queue, Builder& builder) {
         box[column] = b.axes[column].fine_extent(extent, b.submanifold, b.transposed);
     }
     if (survey.usable) survey.layout = KeyLayout({box.data(), static_cast<std::size_t>(b.columns)});
-    survey.usable = survey.usable && survey.layout.bits() <= kMaxKeyBits;
+    survey.usable = survey.usable && survey.layout.fits();
   });
   const Keyed items{queue.scratch<Index>(b.rows), queue.scratch<Index>(b.rows)};
   for_each(queue, b.rows, [=] __device__(Index row) {

@@ -76,7 +76,7 @@ void lay_out_keys(const Queue& queue, const Lookup& l) {
                       boxes[2][column].low >= -kMaxSetting && boxes[2][column].high <= kMaxSetting;
     }
     if (survey.usable) survey.layout = joint_layout(l.axes, l.columns, l.transposed, boxes);
-    survey.usable = survey.usable && survey.layout.bits() <= kMaxKeyBits;
+    survey.usable = survey.usable && survey.layout.fits();
   });
 }
 
