@@ -12,11 +12,13 @@ from gatherops import sparse
 from gatherops._cli.bench import lidar
 from gatherops._cli.bench.case import Call, Contender, Work
 from gatherops.compat import _torchsparse as torchsparse
+from gatherops.compat import _torchsparse2 as torchsparse2
 from gatherops.compat._minkowski import tensors as minkowski
 from gatherops.compat._minkowski.windowed import MinkowskiConvolution, MinkowskiConvolutionTranspose
 from gatherops.compat._spconv import layers as spconv
 from gatherops.compat._spconv.pytorch import SparseConvTensor
 from gatherops.compat._torchsparse.nn import Conv3d
+from gatherops.compat._torchsparse2 import conv as torchsparse2_conv
 
 # Even sides, so that halving loses no site.
 _GRID = (48, *lidar.GRID[1:])
@@ -84,6 +86,15 @@ _DROP_INS = {
         lambda rows, coords: torchsparse.SparseTensor(rows, coords.roll(-1, 1)),
         lambda x: x.F,
         torchsparse.SparseTensor._like,
+    ),
+    "torchsparse 2.1 drop-in": _Library(
+        lambda inputs, outputs, size, _, step: torchsparse2_conv.Conv3d(
+            inputs, outputs, size, abs(step), transposed=step < 0
+        ),
+        lambda weight: _first_axis_fastest(weight) if len(weight) % 2 else weight.flatten(0, 2),
+        lambda rows, coords: torchsparse2.SparseTensor(rows, coords, spatial_range=(1, *_GRID)),
+        lambda x: x.F,
+        torchsparse2.SparseTensor._like,
     ),
 }
 

@@ -116,7 +116,7 @@ class _VersionAsker:
             raise _VersionUnknownError(
                 "torchsparse is not installed, and its versions 1.4 and 2.1 read the same "
                 "coordinates differently, so name the one that the program is written for: "
-                "python -m gatherops run --torchsparse 1.4"
+                "python -m gatherops run --torchsparse 1.4, or 2.1"
             )
 
 

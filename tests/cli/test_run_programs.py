@@ -38,15 +38,16 @@ def test_a_launcher_that_replaces_pythonpath_trains_on_the_cpu(tmp_path):
 
         gpu = torch.device("cuda", torch.cuda.current_device())
         with torch.cuda.device(gpu), torch.cuda.stream(stream := torch.cuda.Stream()):
-            made = [ones.cuda(), ones.to(gpu), ones.to(0), ones.to(device="cuda"), ones.pin_memory()]
-            made += [ones.new_ones(2, device=gpu), torch.cuda.FloatTensor(2).fill_(1)]
+            made = [ones.cuda(), ones.to(gpu), ones.to(0), ones.to(device="cuda")]
+            made += [ones.pin_memory(), ones.new_ones(2, device=gpu)]
+            made += [torch.cuda.FloatTensor(2).fill_(1)]
             made += [ones.int().type(torch.cuda.FloatTensor), torch.tensor([1.0, 1], device=gpu)]
         with gpu:
             made.append(torch.ones(2))
         torch.save(ones, file := io.BytesIO())
         made.append(torch.load(io.BytesIO(file.getvalue()), map_location="cuda"))
         assert all(x.is_cpu and x.dtype == ones.dtype and x.equal(ones) for x in made)
-        assert torch.nn.Linear(2, 1).cuda().to("cuda", torch.float64)(ones.double()).is_cpu
+        assert torch.nn.Linear(2, 1).cuda().to(0, torch.float64)(ones.double()).is_cpu
         assert not torch.cuda.is_available() and not isinstance(ones, torch.cuda.FloatTensor)
         assert ones.to("meta").is_meta and torch.zeros is torch._C._VariableFunctions.zeros
         assert torch.histc(torch.tensor([0, 2, 2]), 3, 0, 2).tolist() == [1, 0, 2]

@@ -147,7 +147,7 @@ def test_an_unknown_name_lists_the_known_ones():
     ("name", "version", "message"),
     [
         ("torchsparse", None, 'name the one .*version="1.4"'),
-        ("torchsparse", "2.1", "must be one of"),
+        ("torchsparse", "2.0", "must be one of"),
         ("spconv", "2.3", "only torchsparse"),
     ],
 )

@@ -75,7 +75,8 @@ def test_overlaps_in_each_layout():
         1: shares,
         2: areas,
     }.items():
-        assert (found := rotate_iou_gpu_eval(*arrays, criterion)).dtype == np.float32
+        found = rotate_iou_gpu_eval(*arrays, criterion)
+        assert found.dtype == np.float32
         close(found, exact)
 
 

@@ -259,3 +259,12 @@ def test_mx_driving_applies_a_dilation_to_the_grid_alone(kind):
     dilated.load_state_dict(plain.state_dict())
     side = 8 if plain.subm else 3
     assert_close(dilated(x).dense(), plain(x).dense()[..., :side, :side, :side])
+
+
+def test_a_layer_adds_a_second_input_on_its_own_rows():
+    x = spconv.SparseConvTensor(torch.randn(30, 2), random_coords(30, (5, 5, 5)), (5, 5, 5), 2)
+    layer = spconv.SubMConv3d(2, 2, 3)
+    assert layer(spconv.RemoveGrid()(x), x).features.equal(layer(x).features + x.features)
+    with pytest.raises(ValueError, match="add_input must have the output's indices"):
+        spconv.SparseConv3d(2, 2, 2, 2)(x, add_input=x)
+    assert spconv.is_spconv_module(spconv.SparseReLU())

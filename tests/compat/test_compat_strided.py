@@ -250,7 +250,7 @@ def test_torchsparse_loaders_put_the_batch_last():
     ],
 )
 def test_code_for_torchsparse_2_1_is_refused(for_2_1):
-    with pytest.raises((TypeError, ValueError, AttributeError), match=r"misread code for 2\.1"):
+    with pytest.raises((TypeError, ValueError, AttributeError), match=r"code for 2\.1"):
         for_2_1()
 
 
@@ -311,11 +311,11 @@ def test_minkowski_detaches_in_place_and_keeps_the_zeros_of_a_dense_tensor():
 
 @pytest.mark.parametrize(
     "unsupported",
-    [{"axis_types": [ME.RegionType.HYPER_CROSS] * 3}, {"region_offsets": torch.ones(2, 3).int()}],
+    [{"axis_types": [ME.RegionType.HYPER_CROSS] * 2}, {"region_offsets": torch.ones(2, 3).int()}],
     ids=str,
 )
-def test_minkowski_refuses_kernel_shapes_that_it_lacks(unsupported):
-    with pytest.raises(NotImplementedError, match=next(iter(unsupported))):
+def test_minkowski_refuses_kernel_shapes_that_do_not_fit(unsupported):
+    with pytest.raises(ValueError, match=next(iter(unsupported))):
         ME.KernelGenerator(3, dimension=3, **unsupported)
 
 

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from torch.testing import assert_close
 
 import gatherops
+import strided_networks
 import tiny_detectors
 from deform_attn_oracle import make_problem
 from gatherops import boxes, points, sparse
@@ -208,6 +209,16 @@ def test_a_sparse_unet_shares_its_maps_and_runs_on_any_cloud(build):
         run(features, coords.index_fill(1, torch.tensor([2]), 99))
     with pytest.raises(Exception, match=r"sparse.conv: features must have shape"):
         run(features[:5], coords)
+
+
+@pytest.mark.parametrize("library", strided_networks.LIBRARIES)
+def test_the_strided_drop_ins_run_on_any_cloud(library):
+    network = strided_networks.Network(library).eval()
+    run = session_of(export(network, strided_networks.cloud(50), [(0,), (0,)], network))
+    for rows in (300, 1):
+        other = strided_networks.cloud(rows)
+        with torch.no_grad():
+            assert_close(run(*other), [network(*other)], atol=1e-4, rtol=1e-4)
 
 
 def test_voxels_and_every_other_kind_of_map():

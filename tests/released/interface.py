@@ -1,6 +1,7 @@
 """Describes the public interface as plain data, and says what a later one has broken."""
 
 import enum
+import functools
 import inspect
 import re
 import subprocess
@@ -11,7 +12,7 @@ import cxxheaderparser.simple
 import torch
 
 import gatherops
-from gatherops.compat import _install
+from gatherops.compat import _install, _tables
 from helpers import ROOT
 
 MODULES = [
@@ -31,8 +32,8 @@ INHERITED = "as in torch, whichever version that is"
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 
 
-def describe():
-    return {"python": _python(), "ops": _ops(), "c++": _cpp(), "c": _c(), "flags": _flags()}
+def describe(repeats=False):
+    return {"python": _python(repeats), "ops": _ops(), "c++": _cpp(), "c": _c(), "flags": _flags()}
 
 
 def breaks(released, current):
@@ -55,26 +56,31 @@ def breaks(released, current):
 def public_modules():
     modules = {f"gatherops{name}": import_module(f"gatherops{name}") for name in MODULES}
     # The drop-ins' own modules, so that the real packages stay importable in this process.
-    for table in (*_install._DROP_INS.values(), _install._CUMM):
+    parts = [("", part) for parts in _tables.DROP_INS.values() for part in parts]
+    parts += [("", _tables.TORCHSPARSE["1.4"]), ("2.1:", _tables.TORCHSPARSE["2.1"])]
+    for version, part in parts:
         modules |= {
-            name: import_module(f"gatherops.compat.{source}")
-            for name, source in table.items()
+            version + name: import_module(f"gatherops.compat.{source}")
+            for name, source in part.sources.items()
             if source
         }
     return modules
 
 
-def _python():
+def _python(repeats):
+    """A class's members are listed under its first name, or with `repeats` under each."""
     found, listed = {}, set()
     for prefix, module in public_modules().items():
         found[prefix] = None
+        if getattr(module, "SERVES_ANY_NAME", False):
+            found[f"{prefix}.__getattr__"] = _parameters(lambda name: None)
         for name in module.__all__:
             member = getattr(module, name)
             found[f"{prefix}.{name}"] = _parameters(member)
-            if inspect.isclass(member) and member not in listed:
+            if inspect.isclass(member) and (repeats or member not in listed):
                 listed.add(member)
                 found |= {f"{prefix}.{name}.{key}": x for key, x in _members(member).items()}
-    found |= {f"compat.install({name!r})": None for name in _install._DROP_INS}
+    found |= {f"compat.install({name!r})": None for name in _install.NAMES}
     return found | {f"gatherops.Patch.{name}": None for name in _public(vars(gatherops.Patch()))}
 
 
@@ -82,6 +88,7 @@ def _public(names):
     return [name for name in names if not name.startswith("_") or name in OPERATORS]
 
 
+@functools.cache
 def _members(kind):
     if issubclass(kind, enum.Enum):
         return dict.fromkeys(kind.__members__)

@@ -44,7 +44,7 @@ def assert_runs_as_recorded(model, call):
 
 @pytest.fixture(scope="module")
 def current():
-    return interface.describe()
+    return interface.describe(repeats=True)
 
 
 @each("interface.json")
@@ -122,6 +122,8 @@ def test_pickled_models_and_tensors_run(path):
 def test_pickled_functions_and_classes_are_todays(path):
     current = stored.public_objects()
     for name, text in json.loads(path.read_text()).items():
+        if name.endswith(".__getattr__"):  # A module's hook, which no program holds.
+            continue
         loaded = pickle.loads(text.encode())
         assert loaded is current[name] if name in current else loaded in current.values(), name
 

@@ -114,8 +114,8 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> NoRetu
         folder=tempfile.mkdtemp(prefix="gatherops-run-"),
     )
     hooks = importlib.util.find_spec("_gatherops_run")
-    assert hooks is not None and hooks.origin is not None
-    paths = [str(Path(hooks.origin).with_name("site")), os.environ.get("PYTHONPATH")]
+    assert hooks is not None
+    paths = [str(Path(str(hooks.origin)).with_name("site")), os.environ.get("PYTHONPATH")]
     variables = {
         session.VARIABLE: json.dumps(settings),
         _install.TORCHSPARSE_SETTING: torchsparse or "",

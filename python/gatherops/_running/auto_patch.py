@@ -54,7 +54,7 @@ def _then_patch_model(make: Callable[..., Any]) -> Callable[..., Any]:
 def _on_new_class(kind: Any, wrap: Callable[[Any], None]) -> None:
     inherited = vars(kind).get("__init_subclass__")
 
-    def __init_subclass__(cls: Any, **keywords: Any) -> None:
+    def __init_subclass__(cls: Any, /, **keywords: Any) -> None:
         if inherited is None:
             super(kind, cls).__init_subclass__(**keywords)
         else:

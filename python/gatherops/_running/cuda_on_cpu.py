@@ -174,7 +174,8 @@ def start() -> None:
     functions = [getattr(torch, name) for name in _FACTORIES.split()]
     for function in functions + [getattr(Tensor, name) for name in _METHODS.split()]:
         _C.translate_devices(function, _on_cpu, _CPU, False)
-    _C.translate_devices(Tensor.to, _on_cpu, _CPU, True)
+    for function in (Tensor.to, private.parse_to):
+        _C.translate_devices(function, _on_cpu, _CPU, True)
     Tensor.cuda, Tensor.pin_memory = _cuda, _pin_memory  # type: ignore[method-assign,assignment]
     torch.serialization.register_package(
         0,

@@ -36,7 +36,7 @@ class DropIn(MetaPathFinder, Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname not in self.sources:
+        if fullname not in self.sources or self._has_a_stranger_as_parent(fullname):
             return None
         theirs = self._installed(fullname, path)
         if self.yields and theirs is not None and theirs.origin is not None:
@@ -68,6 +68,11 @@ class DropIn(MetaPathFinder, Loader):
                 setattr(module, name, getattr(source, name))
         vars(module)["__getattr__"] = others
         self.report(True)
+
+    def _has_a_stranger_as_parent(self, name: str) -> bool:
+        parent = name.rpartition(".")[0]
+        loader = getattr(sys.modules.get(parent), "__loader__", self)
+        return parent in self.sources and not self.yields and not isinstance(loader, DropIn)
 
     def _children(self, parent: str) -> list[str]:
         return [name for name in self.sources if name.rpartition(".")[0] == parent]

@@ -109,7 +109,7 @@ def install(name: str, *, version: str | None = None) -> None:
         name: "MinkowskiEngine", "MultiScaleDeformableAttention", "flash_attn",
             "groundingdino._C", "mmcv._ext", "mx_driving", "pointops", "spconv", "torch_cluster",
             "torch_scatter" or "torchsparse". "mmdet3d" and "pcdet" mean the extensions inside them.
-        version: For "torchsparse" alone: "1.4" or "2.1". By default it is that of an installed copy.
+        version: For "torchsparse" alone: "1.4" or "2.1". By default, that of an installed copy.
 
     Raises:
         ValueError: If there is no drop-in of that name and version, or the version is unknown.
@@ -144,7 +144,7 @@ def _is_served(part: Part) -> bool:
 
 
 def _is_replaced(part: Part) -> bool:
-    return _is_served(part) and not part.yields
+    return _is_served(part) and not (part.yields or part.comes_last)
 
 
 def _is_installed(name: str) -> bool:
@@ -160,6 +160,7 @@ def _drop_ins(name: str, parts: list[Part]) -> list[DropIn]:
     yielding = [DropIn(part.sources, yields=True) for part in parts if part.yields]
     for drop_in in _INSTALLED[name] + yielding:
         sys.meta_path.insert(0, drop_in)
+    sys.meta_path.extend(DropIn(part.sources) for part in parts if part.comes_last)
     if name == "flash_attn":
         wrapt.register_post_import_hook(_claim_flash_attn, "transformers.utils.import_utils")
         # Each release of xformers refuses to import beside a flash_attn that is newer than itself.

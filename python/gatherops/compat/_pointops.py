@@ -81,7 +81,7 @@ def farthest_point_sampling(xyz: Tensor, offset: Tensor, new_offset: Tensor) -> 
 
 def grouping2(input: Tensor, idx: Tensor) -> Tensor:
     """`[M, nsample, C]`. A spare slot is zeros."""
-    return sparse.gather(input, idx.flatten()).unflatten(0, idx.shape)
+    return sparse.gather(input, idx.flatten()).view(*idx.shape, input.shape[1])
 
 
 def grouping(
@@ -119,7 +119,7 @@ def aggregation(input: Tensor, position: Tensor, weight: Tensor, idx: Tensor) ->
 
 
 def _rows_of(groups: Tensor, rows: Tensor) -> Tensor:
-    return sparse.gather(groups.flatten(1), rows).unflatten(1, groups.shape[1:])
+    return sparse.gather(groups.flatten(1), rows).view(len(rows), *groups.shape[1:])
 
 
 def attention_relation_step(

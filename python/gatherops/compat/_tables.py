@@ -10,11 +10,13 @@ class Part(NamedTuple):
         sources: For each, whose `__all__` it has. None is an empty package.
         yields: Whether an installed copy that imports always comes first.
         without_gpu: Whether it is served only where there is no GPU.
+        comes_last: Whether any other module of the same name comes first, even a broken one.
     """
 
     sources: dict[str, str | None]
     yields: bool = False
     without_gpu: bool = False
+    comes_last: bool = False
 
 
 def _each(prefix: str, names: str, source: str) -> dict[str, str | None]:
@@ -42,6 +44,7 @@ _MX_DRIVING_OPS = """
     npu_points_in_box_all roiaware_pool3d roipoint_pool3d scatter_add scatter_max scatter_mean
     sigmoid_focal_loss three_interpolate three_nn voxelization
 """
+_BACKBONES = "backbones backbones.modules backbones.modules.blocks backbones.resnet backbones.unet"
 _OPENPCDET = {
     "bev_pool.bev_pool_ext": "_shared.bev_pool",
     "ingroup_inds.ingroup_inds_cuda": "_openpcdet.ingroup_inds",
@@ -81,7 +84,7 @@ DROP_INS: dict[str, list[Part]] = {
                     "_minkowski",
                 ),
                 "MinkowskiEngineBackend": None,
-                "MinkowskiEngineBackend._C": "_minkowski",
+                "MinkowskiEngineBackend._C": "_minkowski.backend",
                 "MinkowskiEngine.modules": None,
                 "MinkowskiEngine.modules.senet_block": "_minkowski.senet_block",
                 **_each("MinkowskiEngine.utils.", "gradcheck summary", "_minkowski.summary"),
@@ -91,7 +94,10 @@ DROP_INS: dict[str, list[Part]] = {
                     "MinkowskiEngine.utils.", "collation init quantization", "_minkowski.utils"
                 ),
             }
-        )
+        ),
+        Part(
+            {"utils": "_minkowski.utils", "utils.gradcheck": "_minkowski.summary"}, comes_last=True
+        ),
     ],
     "MultiScaleDeformableAttention": [
         Part({"MultiScaleDeformableAttention": "_mmcv.ms_deform_attn"})
@@ -189,7 +195,7 @@ TORCHSPARSE = {
             "torchsparse": "_torchsparse2",
             **_each(
                 "torchsparse.",
-                "backbones backbones.modules backbones.modules.blocks backbones.resnet backbones.unet",
+                _BACKBONES,
                 "_torchsparse2.backbones",
             ),
             "torchsparse.backend": "_torchsparse2.backend",

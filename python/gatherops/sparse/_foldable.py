@@ -20,7 +20,7 @@ class RowWise:
     def _plain_layer(self) -> tuple[Any, Callable[..., Any]]:
         """That layer, and its `forward`. By default it is the next of this one's base classes."""
         owner = next(kind for kind in type(self).__mro__ if RowWise in kind.__bases__)
-        return self, super(owner, self).forward.__func__  # type: ignore[arg-type,misc]
+        return self, super(owner, self).forward.__func__  # type: ignore[arg-type]
 
 
 class Foldable(torch.nn.Module):

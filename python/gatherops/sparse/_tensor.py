@@ -159,11 +159,16 @@ declare_fields(SparseTensor, "features", "coords", "spatial_shape", "_sites")
 
 def apply_to_rows(module: torch.nn.Module, features: Tensor) -> Any:
     """Run a plain module on features."""
+    return module(rows_for(module, features))
+
+
+def rows_for(module: torch.nn.Module, features: Tensor) -> Tensor:
+    """The features, of which a graph now knows what the module asks."""
     is_norm = isinstance(module, private.BatchNorm)
     # BatchNorm branches on having fewer than two rows, which a whole graph cannot know.
     if is_norm and torch.compiler.is_compiling() and versions.may_hold(features.shape[0] > 1):
         private.check(features.shape[0] > 1)
-    return module(features)
+    return features
 
 
 def to_dense(

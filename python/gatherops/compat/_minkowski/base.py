@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partialmethod
 from typing import Any
 
-import torch
 from torch import Tensor
 from typing_extensions import Self
 
@@ -219,13 +218,17 @@ class FeatureRows:
         each = self.decomposition_permutations
         return [self.C[rows, 1:] for rows in each], [self._F[rows] for rows in each]
 
+    def _rows_of_sample(self, batch_index: int) -> Tensor:
+        each = self.decomposition_permutations
+        return each[batch_index] if batch_index < len(each) else self._held[:0, 0].long()
+
     def coordinates_at(self, batch_index: int) -> Tensor:
         """One sample's coordinates, without the batch index."""
-        return self.C[self.decomposition_permutations[batch_index], 1:]
+        return self.C[self._rows_of_sample(batch_index), 1:]
 
     def features_at(self, batch_index: int) -> Tensor:
         """One sample's features."""
-        return self._F[self.decomposition_permutations[batch_index]]
+        return self._F[self._rows_of_sample(batch_index)]
 
     def coordinates_and_features_at(self, batch_index: int) -> tuple[Tensor, Tensor]:
         """Both of one sample."""

@@ -16,7 +16,7 @@ from gatherops.compat._minkowski.kernels import BroadcastMode, KernelGenerator, 
 from gatherops.compat._minkowski.manager import CoordinateManager, CoordinateMapKey
 from gatherops.compat._minkowski.ops import MinkowskiInterpolation, MinkowskiPruning
 from gatherops.compat._minkowski.samples import MinkowskiBroadcast, MinkowskiGlobalPooling
-from gatherops.compat._minkowski.tensors import SparseTensor
+from gatherops.compat._minkowski.tensors import SparseTensor, TensorField
 from gatherops.compat._shared.sample_norm import normalised
 from gatherops.compat._shared.tap_conv import convolve
 
@@ -77,7 +77,10 @@ def _local_pooling(transposed: bool) -> Callable[..., Tensor]:
 def _global_pooling(
     features: Tensor, mode: PoolingMode, key: Key, out_key: Key | None, manager: CoordinateManager
 ) -> Tensor:
-    return _features_under(out_key, MinkowskiGlobalPooling(mode)(_tensor(features, key, manager)))
+    # A field and its sites may have equal keys, so only the object tells them apart.
+    is_field = key not in manager._sites or any(key is own for own in manager._fields)
+    rows = (TensorField if is_field else SparseTensor)(features, None, 1, key, manager)
+    return _features_under(out_key, MinkowskiGlobalPooling(mode)(rows))
 
 
 def _direct_max_pooling(
@@ -129,7 +132,7 @@ def _terms(name: str, cols: Tensor, size: Sequence[int], mat: Tensor) -> Tensor:
     checks.require_tensors(name, mat=mat)
     if mat.dim() != 2 or mat.shape[0] != size[1]:
         raise ValueError(f"{name}: mat must have shape [{size[1]}, C], got {list(mat.shape)}")
-    return sparse.gather(mat, cols)
+    return sparse.gather(mat, cols.long())
 
 
 def spmm(
@@ -142,7 +145,9 @@ def spmm(
     cuda_spmm_alg: int = 1,
 ) -> Tensor:
     """A sparse matrix of that size, with `vals` at (rows, cols), times `mat`."""
-    return sparse.scatter(_terms("spmm", cols, size, mat), rows, vals.flatten(), num_rows=size[0])
+    return sparse.scatter(
+        _terms("spmm", cols, size, mat), rows.long(), vals.flatten(), num_rows=size[0]
+    )
 
 
 def _spmm(rows: Tensor, cols: Tensor, vals: Tensor, size: Any, mat: Tensor, *_: int) -> Tensor:
@@ -150,13 +155,17 @@ def _spmm(rows: Tensor, cols: Tensor, vals: Tensor, size: Any, mat: Tensor, *_: 
 
 
 def _spmm_average(rows: Tensor, cols: Tensor, size: Any, mat: Tensor, *_: int) -> Tensor:
-    return sparse.scatter(_terms("spmm", cols, size, mat), rows, num_rows=size[0], reduce="mean")
+    return sparse.scatter(
+        _terms("spmm", cols, size, mat), rows.long(), num_rows=size[0], reduce="mean"
+    )
+
+
+def _as_function(name: str, apply: Any) -> type:
+    return type(name, (), {"apply": staticmethod(apply), "__module__": __name__})
 
 
 FUNCTIONS = {
-    f"Minkowski{name}Function": type(
-        f"Minkowski{name}Function", (), {"apply": staticmethod(apply), "__module__": __name__}
-    )
+    f"Minkowski{name}Function": _as_function(f"Minkowski{name}Function", apply)
     for name, apply in {
         "Broadcast": _broadcast,
         "Convolution": _convolution(transposed=False),

@@ -132,7 +132,7 @@ class KernelGenerator:
             raise ValueError(f"{name}: dimension must be from 1 to {MAX_AXES}, got {dimension}")
         if not isinstance(region_type, RegionType):
             raise TypeError(f"{name}: region_type must be a RegionType, got {region_type!r}")
-        is_custom = region_type is RegionType.CUSTOM
+        is_custom = region_type is RegionType.CUSTOM and axis_types is None
         if is_custom != (region_offsets is not None and len(region_offsets) > 0):
             raise ValueError(f"{name}: region_offsets must be given just for RegionType.CUSTOM")
         if region_offsets is not None and is_custom:
@@ -141,7 +141,7 @@ class KernelGenerator:
             kernel_size = 1 if isinstance(kernel_size, int) and kernel_size == -1 else kernel_size
         shapes = {RegionType.HYPER_CUBE, RegionType.HYPER_CROSS}
         if axis_types is not None and (
-            is_custom or len(axis_types) != dimension or not shapes.issuperset(axis_types)
+            len(axis_types) != dimension or not shapes.issuperset(axis_types)
         ):
             raise ValueError(
                 f"{name}: axis_types must name a cube or a cross for each axis, got {axis_types}"

@@ -166,7 +166,9 @@ class MinkowskiUnion(nn.Module):
             require_sparse(self, tensor)
         key, rows = union_of(type(self).__name__, inputs)
         count = inputs[0].coordinate_manager.size(key)
-        sums = sparse.scatter(torch.cat([x.F for x in inputs]), torch.cat(rows), num_rows=count)
+        sums = sparse.scatter(
+            torch.cat([x.F for x in inputs]), torch.cat(list(rows)), num_rows=count
+        )
         return inputs[0]._on(key, sums)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from gatherops.compat._minkowski.base import FeatureRows
 from gatherops.compat._minkowski.windowed import MinkowskiModuleBase
 from gatherops.sparse._foldable import RowWise
+from gatherops.sparse._tensor import apply_to_rows
 
 
 class MinkowskiNonlinearityBase(MinkowskiModuleBase, RowWise):
@@ -90,7 +91,7 @@ class MinkowskiBatchNorm(nn.Module, RowWise):
 
     def forward(self, input: FeatureRows) -> FeatureRows:
         """Apply it to the features."""
-        return input._like(self.bn(input.F))
+        return input._like(apply_to_rows(self.bn, input.F))
 
     def _plain_layer(self) -> tuple[Any, Callable[..., Any]]:
         return self.bn, type(self.bn).forward

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gatherops import sparse
 from gatherops.compat._minkowski.base import FeatureRows
+from gatherops.compat._minkowski.kernels import BroadcastMode, PoolingMode
 from gatherops.compat._minkowski.tensors import SparseTensor
 from gatherops.compat._minkowski.windowed import MinkowskiModuleBase, require_sparse
 from gatherops.compat._shared.sample_norm import normalised
@@ -19,7 +20,7 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
 
     def __init__(self, mode: Any = None) -> None:
         super().__init__()
-        self.pooling_mode = mode
+        self.pooling_mode = mode or PoolingMode[f"GLOBAL_{self._reduction.upper()}_POOLING_DEFAULT"]
 
     def forward(self, input: FeatureRows) -> SparseTensor:
         """Reduce the rows of a sparse tensor or a field."""
@@ -73,12 +74,16 @@ class MinkowskiBroadcast(torch.nn.Module):
 class MinkowskiBroadcastAddition(MinkowskiBroadcast):
     """Adds that row."""
 
+    operation_type = BroadcastMode.ELEMENTWISE_ADDITON
+
     def _combine(self, own: Tensor, shared: Tensor) -> Tensor:
         return own + shared
 
 
 class MinkowskiBroadcastMultiplication(MinkowskiBroadcast):
     """Multiplies by that row."""
+
+    operation_type = BroadcastMode.ELEMENTWISE_MULTIPLICATION
 
     def _combine(self, own: Tensor, shared: Tensor) -> Tensor:
         return own * shared

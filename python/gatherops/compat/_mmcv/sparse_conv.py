@@ -96,7 +96,7 @@ def _map_of(
 def _weight_for(kmap: sparse.KernelMap, filters: Tensor) -> Tensor:
     """Layers of different shapes may share a map, as in Cylinder3D. They use their first taps."""
     taps = torch.Size(kmap.kernel_size)
-    return filters.flatten(0, -3)[: taps.numel()].unflatten(0, taps)
+    return filters.flatten(0, -3)[: taps.numel()].view(*taps, *filters.shape[-2:])
 
 
 @torch.no_grad()
@@ -135,7 +135,8 @@ def indice_conv_backward(
     # The forward pass may have been under autocast, which is off by now.
     operands = features.to(grad.dtype), _weight_for(kmap, filters).to(grad.dtype)
     of_features, of_weight, _ = conv_gradients(grad, (True, True, False), *operands, kmap)
-    assert of_features is not None and of_weight is not None
+    assert of_features is not None
+    assert of_weight is not None
     of_filters = filters.new_zeros(filters.shape)
     _weight_for(kmap, of_filters).copy_(of_weight)
     return [of_features.to(features.dtype), of_filters]

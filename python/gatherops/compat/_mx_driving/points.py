@@ -23,7 +23,7 @@ def knn(k: int, xyz: Tensor, center_xyz: Tensor | None = None, transposed: bool 
         x.mT if transposed else x for x in (xyz, xyz if center_xyz is None else center_xyz)
     )
     rows, _ = clouds.nearest_in_sample(dense(points), dense(queries), k)
-    return rows.unflatten(0, queries.shape[:2]).mT.int().contiguous()
+    return rows.view(*queries.shape[:2], k).mT.int().contiguous()
 
 
 def three_nn(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:

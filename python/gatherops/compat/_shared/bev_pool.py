@@ -27,7 +27,7 @@ def _cells_by_run(geometry: Tensor, lengths: Tensor, starts: Tensor, shape: torc
 
 
 def _sum_into(features: Tensor, cells: Tensor, shape: torch.Size) -> Tensor:
-    return sparse.scatter(features, cells, num_rows=shape.numel()).unflatten(0, shape)
+    return sparse.scatter(features, cells, num_rows=shape.numel()).view(*shape, features.shape[1])
 
 
 def pool(features: Tensor, geometry: Tensor, *sizes: int) -> Tensor:

@@ -32,14 +32,14 @@ def interpolate(features: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
     """`[B, C, N]` at `[B, M, K]`, weighted and summed, gives `[B, C, M]`."""
     rows = _through_batch(indices, features.shape[2])
     mixed = sparse.gather(features.mT.flatten(0, 1), rows, weights.flatten(0, 1))
-    return mixed.unflatten(0, indices.shape[:2]).mT
+    return mixed.view(*indices.shape[:2], features.shape[1]).mT
 
 
 def interpolate_gradient(grad: Tensor, indices: Tensor, weights: Tensor, num_points: int) -> Tensor:
     """That of `interpolate`'s features."""
     rows, total = _through_batch(indices, num_points), len(grad) * num_points
     sums = sparse.scatter(grad.mT.flatten(0, 1), rows, weights.flatten(0, 1), num_rows=total)
-    return sums.unflatten(0, (len(grad), num_points)).mT
+    return sums.view(len(grad), num_points, grad.shape[1]).mT
 
 
 def _stacked_rows(features: Tensor, counts: Tensor, indices: Tensor, ball_counts: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _stacked_rows(features: Tensor, counts: Tensor, indices: Tensor, ball_counts
 def group_stacked(features: Tensor, counts: Tensor, indices: Tensor, ball_counts: Tensor) -> Tensor:
     """`[N, C]` at `[M, K]`, counted from each sample's first row, gives `[M, C, K]`."""
     rows = _stacked_rows(features, counts, indices, ball_counts)
-    return sparse.gather(features.detach(), rows).unflatten(0, indices.shape).mT
+    return sparse.gather(features.detach(), rows).view(*indices.shape, features.shape[1]).mT
 
 
 def group_stacked_gradient(

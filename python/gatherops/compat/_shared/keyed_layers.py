@@ -35,6 +35,11 @@ class SparseModule(torch.nn.Module):
         self.name = name
 
 
+def is_spconv_module(module: Any) -> bool:
+    """Whether spconv counts a module among those that take a `SparseConvTensor`."""
+    return isinstance(module, SparseModule) or hasattr(module, "_counts_as_sparse")
+
+
 class SparseSequential(SparseModule, Chain):
     """Runs modules in turn. One that is not a `SparseModule` gets the features."""
 

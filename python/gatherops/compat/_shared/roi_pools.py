@@ -87,7 +87,7 @@ def pool_cells(
     shape = torch.Size([len(boxes), *grid])
     terms = sparse.gather(features, rows)
     pooled = sparse.scatter(terms, cells, num_rows=shape.numel(), reduce=_reduction(method))
-    return pooled.unflatten(0, shape)
+    return pooled.view(*shape, features.shape[1])
 
 
 @torch.no_grad()

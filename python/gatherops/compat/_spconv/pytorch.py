@@ -9,11 +9,12 @@ from typing_extensions import Self
 from gatherops import sparse
 from gatherops._ops.sparse import same_indices
 from gatherops._ops.sparse.kernel_map import PerAxis, per_axis
-from gatherops.compat._shared.keyed_layers import SparseModule, SparseSequential
+from gatherops.compat._shared.keyed_layers import SparseModule, SparseSequential, is_spconv_module
 from gatherops.compat._shared.keyed_tensor import SparseConvTensor
 from gatherops.compat._spconv import ConvAlgo, functional
 from gatherops.compat._spconv.layers import LAYERS, SparseConvolution
 from gatherops.sparse._foldable import RowWise
+from gatherops.sparse._tensor import rows_for
 
 globals().update(LAYERS)
 __all__ = [
@@ -71,12 +72,14 @@ class SparseIdentity(torch.nn.Identity):
 class _OnFeatures(torch.nn.Module, RowWise):
     def forward(self, input: Any) -> Any:
         if isinstance(input, SparseConvTensor):
-            return input.replace_feature(super().forward(input.features))
+            return input.replace_feature(super().forward(rows_for(self, input.features)))
         return super().forward(input)
 
 
 class SparseBatchNorm(_OnFeatures, torch.nn.BatchNorm1d):
     """`BatchNorm1d` that also takes a `SparseConvTensor`."""
+
+    _counts_as_sparse = True
 
 
 class SparseSyncBatchNorm(_OnFeatures, torch.nn.SyncBatchNorm):
@@ -86,10 +89,7 @@ class SparseSyncBatchNorm(_OnFeatures, torch.nn.SyncBatchNorm):
 class SparseReLU(_OnFeatures, torch.nn.ReLU):
     """`ReLU` that also takes a `SparseConvTensor`."""
 
-
-def is_spconv_module(module: Any) -> bool:
-    """Whether a module takes a `SparseConvTensor`."""
-    return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU))
+    _counts_as_sparse = True
 
 
 class RemoveGrid(SparseModule):
@@ -97,7 +97,7 @@ class RemoveGrid(SparseModule):
 
     def forward(self, x: SparseConvTensor) -> SparseConvTensor:
         """Return the same tensor."""
-        x.grid = None
+        x.grid = None  # type: ignore[assignment]
         return x
 
 

@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -19,7 +20,8 @@ class _Level:
 
     def __init__(self, coords: Tensor, stride: Ints, *, on_grid: bool = False) -> None:
         self._own, self._given = same_indices.copy_of(coords), coords
-        self.sites = StridedSites.of(self._own.roll(1, 1), stride, on_grid=on_grid)
+        batch_first = torch.cat([self._own[:, 3:], self._own[:, :3]], 1)
+        self.sites = StridedSites.of(batch_first, stride, on_grid=on_grid)
 
     @cached_property
     def mirrored(self) -> StridedSites:

@@ -13,6 +13,7 @@ from gatherops.compat._shared.tap_conv import TapConvolution
 from gatherops.compat._torchsparse import functional
 from gatherops.compat._torchsparse.tensor import NOT_2_1, SparseTensor, make_ntuple
 from gatherops.sparse._foldable import RowWise
+from gatherops.sparse._tensor import rows_for
 
 __all__ = [
     "BatchNorm",
@@ -79,7 +80,7 @@ class Conv3d(TapConvolution):
 
 class _OnFeatures(nn.Module, RowWise):
     def forward(self, input: Any) -> Any:
-        return input._like(super().forward(input.feats))
+        return input._like(super().forward(rows_for(self, input.feats)))
 
 
 class BatchNorm(_OnFeatures, nn.BatchNorm1d):
@@ -130,6 +131,6 @@ class SparseCrop(nn.Module):
         super().__init__()
         self.coords_min, self.coords_max = coords_min, coords_max
 
-    def forward(self, input: SparseTensor) -> SparseTensor:
+    def forward(self, input: SparseTensor) -> Any:
         """Crop it."""
         return functional.spcrop(input, self.coords_min, self.coords_max)

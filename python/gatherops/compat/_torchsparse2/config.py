@@ -6,7 +6,6 @@ from typing import Any
 from gatherops._torch import checks
 
 __all__ = [
-    "AttributeDict",
     "ConvMode",
     "Dataflow",
     "clear_global_conv_config",

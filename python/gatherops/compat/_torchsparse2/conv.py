@@ -21,7 +21,9 @@ from gatherops.compat._torchsparse2.tensor import SparseTensor
 class _Step:
     """A map, and the ranges on its two sides. Not a dataclass, which FSDP would take apart."""
 
-    def __init__(self, kmap: sparse.KernelMap, in_range: Ints | None, out_range: Ints | None):
+    def __init__(
+        self, kmap: sparse.KernelMap, in_range: Ints | None, out_range: Ints | None
+    ) -> None:
         self.kmap, self.in_range, self.out_range = kmap, in_range, out_range
 
     def starts_from(self, coords: Tensor) -> bool:

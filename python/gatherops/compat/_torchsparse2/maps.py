@@ -46,6 +46,7 @@ def _is_inside(sites: Tensor, coords: Tensor, window: Window, out_range: Ints | 
     places, given = sites[:, 1:], coords[:, 1:]
     # The extra row lets there be no inputs, and lies beyond no other.
     extremes = torch.iinfo(torch.int32)
+    inside: Tensor
     if out_range is None:
         last = pad(given, (0, 0, 0, 1), value=extremes.min).amax(0).long()
         inside = places <= (last + 2 * padding - size + 1) // stride
@@ -54,7 +55,7 @@ def _is_inside(sites: Tensor, coords: Tensor, window: Window, out_range: Ints | 
     if not get_allow_negative_coordinates():
         return (inside & (places >= 0)).all(1)
     first = pad(given, (0, 0, 0, 1), value=extremes.max).amin(0).long()
-    lowest = (first - 2 * padding + size - 1).div(stride, rounding_mode="trunc")
+    lowest: Tensor = (first - 2 * padding + size - 1).div(stride, rounding_mode="trunc")
     return (inside & (places >= lowest)).all(1)
 
 
