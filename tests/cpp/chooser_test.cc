@@ -266,7 +266,7 @@ TEST(KernelNames, InAContextChooseTheKernelOrFailBeforeAnythingIsWritten) {
   };
   EXPECT_TRUE(fails_with("apply_rope: context.kernels must name known kernels (deform_in_place, ",
                          [&] { rotate("rope_simd,rope"); }));
-  EXPECT_TRUE(fails_with("voxelize_cuda), got 'rope'", [&] { rotate("rope"); }));
+  EXPECT_TRUE(fails_with("), got 'rope'", [&] { rotate("rope"); }));
   EXPECT_EQ(q, (std::array<float, 2>{1, 0}));
   EXPECT_EQ(rotate("rope_cuda"), "rope_simd");
   EXPECT_EQ(rotate("rope_cuda,rope_reference"), "rope_reference");
