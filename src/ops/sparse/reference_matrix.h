@@ -9,10 +9,11 @@
 
 namespace gatherops::sparse {
 
-class Matrix {
+class DoubleMatrix {
  public:
-  Matrix(Index rows, Index columns) : rows_(rows), columns_(columns), values_(rows * columns) {}
-  Matrix(const Rows& from, Index rows) : Matrix(rows, from.columns) {
+  DoubleMatrix(Index rows, Index columns)
+      : rows_(rows), columns_(columns), values_(rows * columns) {}
+  DoubleMatrix(const Rows& from, Index rows) : DoubleMatrix(rows, from.columns) {
     for (Index i = 0; i < std::ssize(values_); ++i)
       values_[i] = get(from, i / columns_, i % columns_);
   }

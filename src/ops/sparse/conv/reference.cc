@@ -14,14 +14,14 @@ void convolve(const ConvProblem& problem, bool depthwise) {
   const auto& [pairs, sources, weight, bias, targets, residual, relu] = problem;
   const Index depth = sources.columns;
   const Index columns = targets.columns;
-  Matrix x(sources, pairs.num_sources);
-  Matrix sums(pairs.num_targets, columns);
+  DoubleMatrix x(sources, pairs.num_sources);
+  DoubleMatrix sums(pairs.num_targets, columns);
   for (Index row = 0; row < pairs.num_targets && bias; ++row) {
     for (Index c = 0; c < columns; ++c) sums(row, c) = get(*bias, 0, c);
   }
   const TokenRows taps(weight);
   for (Index tap = 0; tap < pairs.taps; ++tap) {
-    Matrix w(taps.token(tap), taps.rows());
+    DoubleMatrix w(taps.token(tap), taps.rows());
     for_each_pair(pairs, {tap, tap + 1}, [&](Index source, Index target) {
       for (Index k = 0; k < depth; ++k) {
         const double element = x(source, k);
@@ -43,10 +43,10 @@ void differentiate_weight(const WeightGradientProblem& problem, bool depthwise) 
   const Pairs& pairs = problem.pairs;
   const Index depth = problem.features.columns;
   const Index columns = problem.grad_output.columns;
-  Matrix x(problem.features, pairs.num_sources);
-  Matrix dy(problem.grad_output, pairs.num_targets);
+  DoubleMatrix x(problem.features, pairs.num_sources);
+  DoubleMatrix dy(problem.grad_output, pairs.num_targets);
   for (Index tap = 0; tap < pairs.taps; ++tap) {
-    Matrix sums(depthwise ? 1 : depth, columns);
+    DoubleMatrix sums(depthwise ? 1 : depth, columns);
     for_each_pair(pairs, {tap, tap + 1}, [&](Index in, Index out) {
       for (Index k = 0; k < depth; ++k) {
         const double element = x(in, k);
@@ -82,7 +82,7 @@ void depthwise_gradient_reference(const Context& /*context*/, const WeightGradie
 
 void bias_gradient_reference(const Context& /*context*/, const BiasGradientProblem& problem,
                              const Config& /*config*/) {
-  Matrix sums(1, problem.gradient.columns);
+  DoubleMatrix sums(1, problem.gradient.columns);
   for (Index row = 0; row < problem.rows; ++row) {
     for (Index c = 0; c < problem.gradient.columns; ++c)
       sums(0, c) += get(problem.grad_output, row, c);

@@ -42,7 +42,7 @@ void for_each_share(const Pairs& pairs, const std::optional<Rows>& max_of, Index
 
 void pool_reference(const Context& /*context*/, const PoolProblem& problem,
                     const Config& /*config*/) {
-  Matrix sums(problem.pairs.num_targets, problem.output.columns);
+  DoubleMatrix sums(problem.pairs.num_targets, problem.output.columns);
   for_each_share(problem.pairs,
                  problem.maximum ? std::optional<Rows>(problem.features) : std::nullopt,
                  problem.output.columns, [&](Index in, Index out, Index c, double share) {
@@ -53,7 +53,7 @@ void pool_reference(const Context& /*context*/, const PoolProblem& problem,
 
 void pool_gradient_reference(const Context& /*context*/, const PoolGradientProblem& problem,
                              const Config& /*config*/) {
-  Matrix sums(problem.forward.num_sources, problem.gradient.columns);
+  DoubleMatrix sums(problem.forward.num_sources, problem.gradient.columns);
   for_each_share(problem.forward, problem.max_of, problem.gradient.columns,
                  [&](Index in, Index out, Index c, double share) {
                    sums(in, c) += share * get(problem.grad_output, out, c);
