@@ -16,6 +16,7 @@
 
 #include "bindings.h"
 #include "conformance/harness.h"
+#include "core/simulation.h"
 #include "cuda/faults.h"
 #include "cuda/runtime.h"
 #include "cuda/sm90/probe.h"
@@ -104,6 +105,16 @@ void bind_probes(nb::module_& module) {
   module.def("probe_multiply_add", [](Index rounds) {
     const Context context = torch_context();
     return probes::multiply_add(context, context.executor->num_threads(), rounds).count;
+  });
+  module.def("simulate", [](const nb::callable& call, int threads) {
+    const SimulatedThreads simulation(threads);
+    const nb::object results = call();
+    nb::list regions;
+    for (const auto& region : simulation.regions()) {
+      regions.append(nb::make_tuple(region.where.file_name(), region.where.line(), region.tasks,
+                                    region.before, region.work, region.makespan));
+    }
+    return std::tuple(results, regions, simulation.serial_seconds(), simulation.peak_scratch());
   });
   module.def("probe_read", [](nb::handle tensor) {
     const TensorView data = Borrower("probe_read")("data", tensor);

@@ -8,10 +8,11 @@
 namespace gatherops {
 
 /// A small pool for programs that have none. Threads start at first use, and again after `fork`.
-/// A call that finds the pool busy runs on its own thread.
+/// After a loop they spin for 0.2 ms, and then sleep. A call that finds the pool busy runs on its
+/// own thread.
 class ThreadPool final : public Executor {
  public:
-  /// One thread for each core that the process may run on.
+  /// One thread for each core that the process may run on, within its container's CPU quota.
   ThreadPool();
   /// `num_threads` counts the caller's thread. Throws Error unless it is at least 1.
   explicit ThreadPool(int num_threads);

@@ -5,6 +5,7 @@
 #include <cfenv>
 #include <vector>
 
+#include "core/simulation.h"
 #include "gatherops/thread_pool.h"
 
 namespace gatherops {
@@ -48,6 +49,8 @@ void work(void* opaque, int worker) noexcept {
   std::fesetenv(&callers_environment);
   for (std::size_t turn = 0; turn < runs.size(); ++turn) {
     TaskRun& run = runs[(worker + turn) % runs.size()];
+    // A read first, as a write would take a finished run's cache line from every other core.
+    if (run.next.load(std::memory_order_relaxed) >= run.end) continue;
     for (Index task = run.next++; task < run.end; task = run.next++) function(state, worker, task);
   }
   std::fesetenv(&own_environment);
@@ -61,6 +64,7 @@ FineSplitting::~FineSplitting() { --fine_splittings; }
 Index task_size(Index usual) { return fine_splittings > 0 ? std::min(usual, kTinyTask) : usual; }
 
 int available_threads(const Context& context) {
+  if (const auto* const simulation = SimulatedThreads::current()) return simulation->threads();
   return std::max(executor_of(context).num_threads(), 1);
 }
 
@@ -69,18 +73,25 @@ int useful_threads(int available, double work) {
   return static_cast<int>(std::clamp<double>(work / least, 1, available));
 }
 
-void detail::run_tasks(const Context& context, int workers, Index tasks, TaskFunction function,
+Range detail::first_tasks(int worker, int workers, Index tasks) {
+  const auto start = [&](Index n) { return n * (tasks / workers) + std::min(n, tasks % workers); };
+  return {.begin = start(worker), .end = start(worker + 1)};
+}
+
+void detail::run_tasks(const Context& context, Team team, Index tasks, TaskFunction function,
                        const void* state) {
-  if (workers <= 1 || tasks <= 1) {
+  const auto workers = team.size = static_cast<int>(std::min<Index>(team.size, tasks));
+  if (workers <= 1) {
     for (Index task = 0; task < tasks; ++task) function(state, 0, task);
     return;
   }
+  if (auto* const simulation = SimulatedThreads::current())
+    return simulation->replay(team, tasks, function, state);
   Schedule schedule{.runs = std::vector<TaskRun>(workers), .function = function, .state = state};
-  Index begin = 0;
   for (int worker = 0; worker < workers; ++worker) {
-    schedule.runs[worker].next = begin;
-    begin += ceil_div(tasks - begin, workers - worker);
-    schedule.runs[worker].end = begin;
+    const Range own = first_tasks(worker, workers, tasks);
+    schedule.runs[worker].next.store(own.begin, std::memory_order_relaxed);
+    schedule.runs[worker].end = own.end;
   }
   executor_of(context).run(workers, work, &schedule);
 }

@@ -1,14 +1,31 @@
 #include "core/scratch.h"
 
+#include <sys/mman.h>
+
+#include <memory>
 #include <new>
 
-namespace gatherops::detail {
+#include "core/simulation.h"
+
+namespace gatherops {
 namespace {
+
+/// malloc returns large blocks to the system, so each call faults them in and frees them anew. In
+/// small pages that takes milliseconds, most of them on one thread.
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, data, bytes) != nullptr)
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 class HeapAllocator final : public Allocator {
  public:
   void* allocate(std::size_t bytes) override {
-    return ::operator new(bytes, std::align_val_t{kAlignment});
+    void* const data = ::operator new(bytes, std::align_val_t{kAlignment});
+    advise_huge_pages(data, bytes);
+    return data;
   }
 
   void deallocate(void* data, std::size_t /*bytes*/) noexcept override {
@@ -18,9 +35,20 @@ class HeapAllocator final : public Allocator {
 
 }  // namespace
 
-ScratchBytes allocate_scratch(const Context& context, Index count, Index element_size) {
+Allocator& heap_allocator() {
   static auto* const heap = new HeapAllocator();  // Outlives static destructors that call in.
-  Allocator* const allocator = context.allocator != nullptr ? context.allocator : heap;
+  return *heap;
+}
+
+Allocator& allocator_of(const Context& context) {
+  if (context.allocator != nullptr) return *context.allocator;
+  SimulatedThreads* const simulation = SimulatedThreads::current();
+  return simulation != nullptr ? *simulation : heap_allocator();
+}
+
+detail::ScratchBytes detail::allocate_scratch(const Context& context, Index count,
+                                              Index element_size) {
+  Allocator* const allocator = &allocator_of(context);
   if (count == 0) return {nullptr, {.allocator = allocator, .bytes = 0}};
 
   const auto padded = checked_mul_add(count, element_size, Allocator::kAlignment - 1);
@@ -31,4 +59,4 @@ ScratchBytes allocate_scratch(const Context& context, Index count, Index element
   return {data, {.allocator = allocator, .bytes = bytes}};
 }
 
-}  // namespace gatherops::detail
+}  // namespace gatherops

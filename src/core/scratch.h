@@ -10,6 +10,10 @@
 
 namespace gatherops {
 
+/// operator new.
+Allocator& heap_allocator();
+Allocator& allocator_of(const Context& context);
+
 namespace detail {
 
 struct ScratchDeleter {

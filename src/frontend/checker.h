@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/arithmetic.h"
+#include "core/simulation.h"
 #include "core/text.h"
 #include "gatherops/context.h"
 #include "gatherops/error.h"
@@ -93,6 +94,7 @@ class Checker {
   void admit(const Argument& argument, bool is_output);
   void sound_view(const Argument& argument) const;
 
+  SimulatedThreads::InLibrary in_library_;  // Every call has a Checker from start to end.
   std::string_view op_;
   std::array<std::optional<Seen>, 20> seen_;  // Off the heap, which a one-token call would notice.
   std::size_t count_ = 0;

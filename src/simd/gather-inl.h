@@ -63,6 +63,11 @@ class RowPointers {
   /// If not, pointers hold only until the next call of point_at.
   [[nodiscard]] bool in_place() const { return in_place_; }
 
+  /// Later rows are only these columns of `all`, which are the rows that it was built for.
+  void select_columns(const Rows& all, Range columns) {
+    rows_ = all.column_range(columns.begin, columns.size());
+  }
+
   void point_at(const std::int32_t* picks, Index count, const float** pointers) const {
     if (in_place_) {
       const Rows rows = rows_;

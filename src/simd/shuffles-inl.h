@@ -37,25 +37,43 @@ HWY_INLINE hn::Vec<FourTag> sum_each(Floats a, Floats b, Floats c, Floats d) {
   return add_blocks(kFloats, fold_together(fold_together(a, c), fold_together(b, d)));
 }
 
-/// Transposes a square of kLanes rows. Each round of interleaving rotates the bits of an element's
-/// number by one.
-HWY_INLINE void transpose_square(const float* from, Index from_stride, float* to, Index to_stride) {
-  std::array<Floats, kLanes> rows;
-  HWY_UNROLL(16)
-  for (Index i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
-  HWY_UNROLL(4)
-  for (Index width = 1; width < kLanes; width *= 2) {
-    std::array<Floats, kLanes> mixed;
-    HWY_UNROLL(8)
-    for (Index i = 0; i < kLanes / 2; ++i) {
-      mixed[2 * i] = hn::InterleaveWholeLower(kFloats, rows[i], rows[i + kLanes / 2]);
-      mixed[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, rows[i], rows[i + kLanes / 2]);
-    }
-    HWY_UNROLL(16)
-    for (Index i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+/// Block b of the result is the four floats at `row(first + 4 * b)`.
+template <class Tag, class Row>
+HWY_INLINE hn::Vec<Tag> load_blocks(Tag tag, const Row& row, Index first) {
+  if constexpr (hn::MaxLanes(tag) == 4) {
+    return hn::LoadU(tag, row(first));
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, load_blocks(half, row, first + hn::MaxLanes(half)),
+                       load_blocks(half, row, first));
   }
-  HWY_UNROLL(16)
-  for (Index i = 0; i < kLanes; ++i) store(rows[i], to + i * to_stride);
+}
+
+/// The four columns that start at `row(i)`, for kLanes rows. Loads cross the blocks of a vector, so
+/// that no shuffle has to.
+template <class Row>
+HWY_INLINE std::array<Floats, 4> load_columns(const Row& row) {
+  std::array<Floats, 4> rows;
+  HWY_UNROLL(4)
+  for (Index i = 0; i < 4; ++i) rows[i] = load_blocks(kFloats, row, i);
+  HWY_UNROLL(2)
+  for (int round = 0; round < 2; ++round) {
+    rows = {hn::InterleaveLower(kFloats, rows[0], rows[2]),
+            hn::InterleaveUpper(kFloats, rows[0], rows[2]),
+            hn::InterleaveLower(kFloats, rows[1], rows[3]),
+            hn::InterleaveUpper(kFloats, rows[1], rows[3])};
+  }
+  return rows;
+}
+
+/// Transposes a square of kLanes rows, to a place of its own.
+HWY_INLINE void transpose_square(const float* from, Index from_stride, float* to, Index to_stride) {
+  HWY_UNROLL(4)
+  for (Index first = 0; first < kLanes; first += 4) {
+    const auto columns = load_columns([&](Index row) { return from + row * from_stride + first; });
+    HWY_UNROLL(4)
+    for (Index i = 0; i < 4; ++i) store(columns[i], to + (first + i) * to_stride);
+  }
 }
 
 }  // namespace gatherops::simd::HWY_NAMESPACE

@@ -92,14 +92,14 @@ TEST(CpuAttentionChooser, TakesBFloat16DotProductsUnaskedOnlyWhereTheyAreFast) {
         .kernel->name;
   };
   constexpr DType kData = DType::kBFloat16;
-  EXPECT_EQ(name(kData, 17, Precision::kStrict, BFloat16::kFast), "attention_bf16");
-  EXPECT_EQ(name(kData, 17, Precision::kFast, BFloat16::kFast), "attention_bf16_fast");
+  EXPECT_EQ(name(kData, 25, Precision::kStrict, BFloat16::kFast), "attention_bf16");
+  EXPECT_EQ(name(kData, 25, Precision::kFast, BFloat16::kFast), "attention_bf16_fast");
   EXPECT_EQ(name(kData, 16, Precision::kFast, BFloat16::kFast), "attention_decode");
-  EXPECT_EQ(name(DType::kFloat16, 17, Precision::kFast, BFloat16::kFast), "attention_prefill");
-  EXPECT_EQ(name(kData, 17, Precision::kFast, BFloat16::kSlow), "attention_prefill");
+  EXPECT_EQ(name(DType::kFloat16, 25, Precision::kFast, BFloat16::kFast), "attention_prefill");
+  EXPECT_EQ(name(kData, 25, Precision::kFast, BFloat16::kSlow), "attention_prefill");
   const std::vector<std::string_view> both{"attention_bf16_fast", "attention_bf16"};
-  EXPECT_EQ(name(kData, 17, Precision::kStrict, BFloat16::kSlow, both), "attention_bf16");
-  EXPECT_EQ(name(kData, 17, Precision::kFast, BFloat16::kAbsent, both), "attention_prefill");
+  EXPECT_EQ(name(kData, 25, Precision::kStrict, BFloat16::kSlow, both), "attention_bf16");
+  EXPECT_EQ(name(kData, 25, Precision::kFast, BFloat16::kAbsent, both), "attention_prefill");
 }
 
 TEST(CudaAttentionChooser, ShapesTheFlashKernelForTheCall) {
@@ -239,7 +239,7 @@ TEST(DeformChoosers, AnEncoderPacksItsHeadsAndADecoderDoesNot) {
     const deform::Problem problem{1, 20'000, 8, 32, queries, 16, {}, {}, rows, rows, rows};
     return chosen(deform::kCpuForward, {problem, output}, cpu);
   };
-  EXPECT_EQ(choice(20'000, {CpuBackend::kAvx512, 64}), "deform_packed threads=64 parts=8");
+  EXPECT_EQ(choice(20'000, {CpuBackend::kAvx512, 64}), "deform_packed threads=64 parts=32");
   EXPECT_EQ(choice(300, {CpuBackend::kBaseline, 1}), "deform_in_place threads=1 parts=1");
   EXPECT_EQ(choice(300, {CpuBackend::kReference, 1}), "deform_reference ");
 }
@@ -264,7 +264,7 @@ TEST(KernelNames, InAContextChooseTheKernelOrFailBeforeAnythingIsWritten) {
                {&quarter_turn[1], {1}});
     return *log.chosen.begin();
   };
-  EXPECT_TRUE(fails_with("apply_rope: context.kernels must name known kernels (deform_in_place, ",
+  EXPECT_TRUE(fails_with("apply_rope: context.kernels must name known kernels (deform_",
                          [&] { rotate("rope_simd,rope"); }));
   EXPECT_TRUE(fails_with("), got 'rope'", [&] { rotate("rope"); }));
   EXPECT_EQ(q, (std::array<float, 2>{1, 0}));

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <latch>
 #include <thread>
 #include <vector>
@@ -45,6 +46,15 @@ TEST(ThreadPool, RunsEachTaskOnce) {
     for (const Index tasks : {0, 1, 2, 7, 1000}) {
       EXPECT_TRUE(runs_each_task_once(&pool, workers, tasks));
     }
+  }
+}
+
+TEST(ThreadPool, WakesThreadsThatHaveStoppedSpinning) {
+  ThreadPool pool(2);
+  for (int pause = 0; pause < 600; pause += 20) {
+    meet(pool, 2);
+    std::this_thread::sleep_for(std::chrono::microseconds(pause));
+    EXPECT_TRUE(runs_each_task_once(&pool, 2, 9));
   }
 }
 

@@ -63,14 +63,15 @@ TEST_F(DeformAttn, OneHeadOfOneLevelUsesEveryThreadInEveryPass) {
   meter.threads = 16;
   forward(output);
   backward({.value = grad_value, .attention_weights = grad_weights});
-  EXPECT_EQ(meter.job_counts, (std::vector{16, 16, 16}));
+  // Each gather starts by copying the head.
+  EXPECT_EQ(meter.job_counts, (std::vector{16, 16, 16, 16, 16}));
 }
 
-TEST_F(DeformAttn, ScratchIsAboutOneHeadOfValue) {
+TEST_F(DeformAttn, ScratchIsAboutOneHeadOfValueAndItsSums) {
   forward(output);
   backward({.value = grad_value, .attention_weights = grad_weights});
   EXPECT_GT(meter.peak, 0);
-  EXPECT_LT(meter.peak, sizeof(float) * kPixels * kChannels + 32'000);
+  EXPECT_LT(meter.peak, 2 * sizeof(float) * kPixels * kChannels + 100'000);
 }
 
 TEST_F(DeformAttn, RunningOutOfScratchThrowsAndFreesTheRest) {

@@ -13,6 +13,7 @@ import tempfile
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 import transformers
@@ -21,6 +22,7 @@ from transformers.models.auto import modeling_auto
 
 import gatherops
 from gatherops import _C
+from gatherops._ops.attention import functions
 from gatherops._patching import attention_speed
 
 LEAST_SWITCHED = 0.6
@@ -173,11 +175,15 @@ def scenarios(model):
 def counted_kernel_calls():
     """Without a profiler, which would take calls off the path that users' calls take."""
     calls, kernel = [], _C.attention
-    _C.attention = lambda *arguments: calls.append(kernel(*arguments))
-    try:
+
+    def counted(*arguments):
+        calls.append(kernel(*arguments))
+
+    with (
+        mock.patch.object(_C, "attention", counted),
+        mock.patch.object(functions, "stock_layout_kernel", counted),
+    ):
         yield calls
-    finally:
-        _C.attention = kernel
 
 
 def brief(error):

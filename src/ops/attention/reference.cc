@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/config.h"
-#include "core/parallel.h"
+#include "core/workers.h"
 #include "ops/attention/merge_rows.h"
 #include "ops/attention/reference_row.h"
 #include "ops/attention/written_rows.h"
@@ -51,7 +51,7 @@ class Reference {
 
 void attention_reference(const Context& context, const Problem& problem, const Config& /*config*/) {
   run_workers<Reference>(context, useful_threads(context, ReferenceRow::work(problem)),
-                         std::ssize(problem.sequences) * problem.heads, context, problem);
+                         std::ssize(problem.sequences) * problem.heads, problem);
 }
 
 void write_kv_cache_reference(const Context& context, const CacheWriteProblem& problem,

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "core/config.h"
-#include "core/parallel.h"
+#include "core/workers.h"
 #include "ops/attention/merge_rows.h"
 #include "ops/attention/reference_row.h"
 #include "ops/attention/sink_gradient.h"
@@ -118,8 +118,8 @@ void attention_backward_reference(const Context& context, const BackwardProblem&
   for (const Sequence& sequence : problem.sequences) most_keys = std::max(most_keys, sequence.keys);
   const SinkGradient sinks(context, problem);
   run_workers<BackwardReference>(context, useful_threads(context, ReferenceRow::work(problem)),
-                                 std::ssize(problem.sequences) * problem.kv_heads, context, problem,
-                                 sinks, most_keys);
+                                 std::ssize(problem.sequences) * problem.kv_heads, problem, sinks,
+                                 most_keys);
   sinks.write();
 }
 

@@ -54,6 +54,16 @@ struct Problem {
   /// B * M: each is independent of the others.
   [[nodiscard]] Index all_heads() const { return batch * heads; }
 
+  /// Whether the levels follow each other and fill S. Given starts may leave gaps, or overlap.
+  [[nodiscard]] bool levels_fill_pixels() const {
+    Index end = 0;
+    for (const Level& level : levels) {
+      if (level.first_pixel != end) return false;
+      end += level.area();
+    }
+    return end == pixels;
+  }
+
   [[nodiscard]] double multiply_adds() const {
     return 4.0 * static_cast<double>(all_heads() * queries * points) *
            static_cast<double>(channels);
@@ -66,6 +76,8 @@ struct Gradients {
   std::optional<MutableHeadRows> locations;
   std::optional<MutableHeadRows> weights;
   std::optional<MutableHeadRows> references{};
+
+  [[nodiscard]] bool of_points() const { return locations || weights || references; }
 };
 
 struct ForwardProblem : Problem {

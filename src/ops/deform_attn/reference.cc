@@ -7,8 +7,8 @@
 
 #include "core/config.h"
 #include "core/element.h"
-#include "core/parallel.h"
 #include "core/scratch.h"
+#include "core/workers.h"
 #include "ops/deform_attn/problem.h"
 #include "ops/deform_attn/reference_sums.h"
 
@@ -238,7 +238,7 @@ class Backward {
 void deform_reference(const Context& context, const ForwardProblem& problem,
                       const Config& /*config*/) {
   run_workers<Forward>(context, useful_threads(context, problem.multiply_adds()),
-                       problem.all_heads(), context, problem, problem.output);
+                       problem.all_heads(), problem, problem.output);
 }
 
 void deform_backward_reference(const Context& context, const BackwardProblem& problem,
@@ -246,7 +246,7 @@ void deform_backward_reference(const Context& context, const BackwardProblem& pr
   const ReferenceSums<double> reference_sums(context, problem);
   const bool has_work = problem.points > 0 || problem.gradients.value;
   run_workers<Backward>(context, useful_threads(context, problem.multiply_adds()),
-                        has_work ? problem.all_heads() : 0, context, problem, reference_sums);
+                        has_work ? problem.all_heads() : 0, problem, reference_sums);
   reference_sums.write(context);
 }
 

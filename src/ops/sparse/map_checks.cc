@@ -47,26 +47,37 @@ MapData on_host(const Context& context, MapData map) {
   return map;
 }
 
+/// For some of a side's positions and pairs.
+bool is_sound(const Side& side, const Side& opposite, std::span<const Index> starts,
+              Range positions, Range pairs) {
+  if (!all_below(data_of<Row>(side.order), positions, side.rows())) return false;
+  const bool shared = side.other.data() == opposite.own.data();
+  if (!shared && !all_below(data_of<Row>(side.other), pairs, opposite.rows())) return false;
+  const Row* const own = data_of<Row>(side.own);
+  for (auto end = std::ranges::upper_bound(starts, pairs.begin);
+       end != starts.end() && end[-1] < pairs.end; ++end) {
+    // From one pair earlier, so that the order across the border between two parts is checked too.
+    const Range range = intersect({end[-1], *end}, {pairs.begin - 1, pairs.end});
+    if (range.empty()) continue;
+    if (own[range.begin] < 0 || own[range.end - 1] >= side.rows() || !ascending(own, range))
+      return false;
+  }
+  return true;
+}
+
 bool is_sound(const Context& context, const MapData& map) {
   const Index count = map.inputs.own.shape()[0];
   const std::span starts(data_of<const Index>(map.tap_starts), map.tap_starts.shape()[0]);
   if (starts.front() != 0 || starts.back() > count || !std::ranges::is_sorted(starts)) return false;
   std::atomic<bool> sound = true;
-  const int threads = useful_threads(context, static_cast<double>(count));
-  parallel_for(context, threads, 2 * std::ssize(starts), [&](int, Index task) {
-    const Side& side = task % 2 == 0 ? map.inputs : map.outputs;
-    const Side& opposite = task % 2 == 0 ? map.outputs : map.inputs;
-    const Index tap = task / 2 - 1;
-    if (tap < 0) {
-      if (!all_below(data_of<Row>(side.order), {0, side.rows()}, side.rows())) sound = false;
-      return;
-    }
-    const Range range{.begin = starts[tap], .end = starts[tap + 1]};
-    if (range.empty()) return;
-    const Row* const own = data_of<Row>(side.own);
-    const bool shared = side.other.data() == opposite.own.data();
-    if (own[range.begin] < 0 || own[range.end - 1] >= side.rows() || !ascending(own, range) ||
-        !(shared || all_below(data_of<Row>(side.other), range, opposite.rows()))) {
+  const int threads = useful_threads(context, 2.0 * static_cast<double>(count));
+  parallel_for(context, threads, threads, [&](int, Index part) {
+    const auto share_of = [&](Index total) {
+      return nth_range(part, ceil_div(total, threads), total);
+    };
+    const Range pairs = share_of(starts.back());
+    if (!is_sound(map.inputs, map.outputs, starts, share_of(map.inputs.rows()), pairs) ||
+        !is_sound(map.outputs, map.inputs, starts, share_of(map.outputs.rows()), pairs)) {
       sound = false;
     }
   });

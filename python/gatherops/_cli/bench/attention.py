@@ -54,6 +54,11 @@ WORKLOADS = (
     Workload("decode-16x4096-d64", ((1, 4096),) * 16, paged=True, channels=64),
     Workload("decode-1x32768", ((1, 32768),), paged=True),
     Workload("decode-1x128", ((1, 128),), paged=True),
+    Workload("decode-1x32768-mqa", ((1, 32768),), True, 8, 1, dtypes=("bfloat16",)),
+    *(
+        Workload(f"draft-{tokens}-4x4096", ((tokens, 4096),) * 4, paged=True, dtypes=("bfloat16",))
+        for tokens in (4, 5, 6, 8)
+    ),
     Workload("mixed", _MIXED, paged=True),
 )
 # For its memory. The peers are left out, as each call takes them minutes.

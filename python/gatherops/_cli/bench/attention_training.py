@@ -14,6 +14,7 @@ from gatherops._cli.bench.sizes import sized
 # Batch, tokens, query heads, KV heads, channels, and whether it is causal.
 _SIZES = {
     "causal-2048": (1, 2048, 32, 8, 128, True),
+    "causal-2048-mqa": (1, 2048, 8, 1, 128, True),
     "causal-8x128": (8, 128, 12, 12, 64, True),
     "points-16x1024": (16, 1024, 8, 8, 16, False),
 }
@@ -62,7 +63,7 @@ def _build(name: str, dtype: str) -> Work:
 
 
 def cases() -> Iterator[Case]:
-    """Two language models' layers and Point Transformer V3's, in each dtype."""
+    """Three language models' layers and Point Transformer V3's, in each dtype."""
     for name in _SIZES:
         for dtype in DTYPES:
             yield Case(f"attention_training/{name}/{dtype}", partial(_build, name, dtype))

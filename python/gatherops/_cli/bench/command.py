@@ -27,6 +27,7 @@ from gatherops._cli.bench import (
     lidar,
     measure,
     report,
+    simulation,
     sizes,
 )
 from gatherops._cli.bench.case import Case
@@ -114,6 +115,14 @@ def configure(parser: argparse.ArgumentParser, offer: Offer | None = None) -> No
     add(
         "--small", action="store_true", help="shrink the cases, to rehearse; the times mean nothing"
     )
+    add(
+        "--simulate",
+        nargs="+",
+        type=_positive,
+        metavar="THREADS",
+        help="in place of timing, predict upper bounds on our speed-up with so many cores",
+    )
+    add("--regions", action="store_true", help="with --simulate, list the last count's loops")
     add("--memory", action="store_true", help="also measure peak extra memory")
     add("--scan", type=Path, metavar="FILE", help="a .bin, .npy, .pcd or .ply (default: simulated)")
     parser.add_argument(
@@ -124,9 +133,22 @@ def configure(parser: argparse.ArgumentParser, offer: Offer | None = None) -> No
     )
     add("--json", type=_writable, metavar="FILE", help="also write the figures to this file")
     add("--chart", type=_chart, metavar="FILE", help="also draw the speed-ups, as an SVG")
-    parser.set_defaults(
-        run=lambda options: _run(options, offer or all_cases, _scan(parser, options))
-    )
+
+    def run(options: argparse.Namespace) -> int:
+        _check_simulation(parser, options)
+        return _run(options, offer or all_cases, _scan(parser, options))
+
+    parser.set_defaults(run=run)
+
+
+def _check_simulation(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if not options.simulate:
+        if options.regions:
+            parser.error("argument --regions: must come with --simulate")
+        return
+    for name in ("device", "peers", "kernels", "threads", "memory", "json", "chart"):
+        if getattr(options, name) != parser.get_default(name):
+            parser.error(f"argument --simulate: must not come with --{name}")
 
 
 def _progress(prefix: str, step: str) -> None:
@@ -159,6 +181,35 @@ def _record(
         _write_whole(path, json.dumps(figures, indent=2) + "\n")
 
 
+def _simulate(cases: list[Case], options: argparse.Namespace) -> int:
+    """Malloc stays as users have it, so page faults count."""
+    torch.set_num_threads(1)
+    predictions = {}
+    for n, case in enumerate(cases, start=1):
+        _progress(f"[{n}/{len(cases)}] ", case.name)
+        call = case.build().ours
+        predictions[case.name] = [
+            simulation.predict(call, threads, options.rounds)
+            for threads in dict.fromkeys([1, *options.simulate])
+        ]
+    _progress("", "")
+    machine = info.describe()
+    print(
+        f"{machine['processor']}, {machine['back end']}, torch {machine['torch']}\n"
+        "Simulated upper bounds: bandwidth, NUMA and all time outside gatherops are left out.\n"
+        "work: the time of all threads, as a multiple of that on one.\n\n"
+        f"{report.scaling(predictions)}"
+    )
+    status = 0
+    for name, each in predictions.items():
+        if options.regions:
+            print(f"\n{report.loops(name, each[-1])}")
+        if len({prediction.checksum for prediction in each}) > 1:
+            print(f"{name} DISAGREES with itself between thread counts")
+            status = 1
+    return status
+
+
 def _run(options: argparse.Namespace, offer: Offer, scan: Tensor | None) -> int:
     patterns = options.patterns or [""]
     on_gpu = options.device == "cuda"
@@ -177,6 +228,8 @@ def _run(options: argparse.Namespace, offer: Offer, scan: Tensor | None) -> int:
     if options.list:
         print("\n".join(case.name for case in cases))
         return 0
+    if options.simulate:
+        return _simulate(cases, options)
 
     if on_gpu:
         if refusal := _C.cuda_refusal():

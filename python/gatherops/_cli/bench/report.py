@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gatherops._cli.bench.harness import OURS, Result
+from gatherops._cli.bench.simulation import Prediction
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
@@ -56,3 +57,34 @@ def remarks(results: Sequence[Result]) -> list[str]:
         f"{name} DISAGREES on {r.name}: {how}" for r in results for name, how in r.disagreed.items()
     )
     return [*dict.fromkeys(skips), *wrong]
+
+
+def scaling(cases: Mapping[str, Sequence[Prediction]]) -> str:
+    """Each case's predictions, against its first, which is for one thread."""
+    rows = [["case", "threads", "ms", "speed-up", "serial ms", "work", "regions", "scratch MB"]]
+    for name, predictions in cases.items():
+        alone = predictions[0].seconds
+        for each in predictions:
+            rows.append(
+                [
+                    name if each is predictions[0] else "",
+                    str(each.threads),
+                    f"{each.seconds * 1e3:.3f}",
+                    f"{alone / each.seconds:.1f}x",
+                    f"{each.serial * 1e3:.3f}",
+                    f"{each.work / alone:.2f}x",
+                    str(each.regions),
+                    f"{each.scratch_bytes / 1e6:.1f}",
+                ]
+            )
+    return _table(rows)
+
+
+def loops(name: str, prediction: Prediction) -> str:
+    """Where a prediction's time goes."""
+    title = f"{name}, {prediction.threads} threads"
+    rows = [[title, "regions", "tasks", "ms before", "makespan", "work"]]
+    for where, loop in prediction.loops.items():
+        figures = (f"{1e3 * seconds:.3f}" for seconds in (loop.before, loop.makespan, loop.work))
+        rows.append([where, str(loop.regions), str(loop.tasks), *figures])
+    return _table(rows)

@@ -170,6 +170,14 @@ def _build_map(scan: Scan) -> Work:
     return Work(call(coords, lidar.GRID), contenders, 0, coords.nbytes + 8 * kmap.num_pairs)
 
 
+def _build_strided_map(scan: Scan) -> Work:
+    _, coords = lidar.voxels_of(scan())
+    build = partial(sparse.kernel_map, coords, lidar.GRID, 3, stride=2, padding=1)
+    return Work(
+        lambda: [torch.tensor([build().num_pairs])], [], 0, coords.nbytes + 8 * build().num_pairs
+    )
+
+
 def cases(points: Tensor | None, dtype_name: str = "float32") -> Iterator[Case]:
     """Submanifold layers, and their map. With no points, the scan is simulated."""
     scan = cache(partial(lidar.load_scan, points))
@@ -183,3 +191,4 @@ def cases(points: Tensor | None, dtype_name: str = "float32") -> Iterator[Case]:
             )
             yield Case(f"sparse_depthwise/subm{size}-{channels}/{direction}", build)
     yield Case("sparse_map/subm3", partial(_build_map, scan))
+    yield Case("sparse_map/strided", partial(_build_strided_map, scan))

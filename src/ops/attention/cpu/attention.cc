@@ -10,7 +10,7 @@
 #include <optional>
 
 #include "core/config.h"
-#include "core/parallel.h"
+#include "core/workers.h"
 #include "ops/attention/cpu/decode-inl.h"
 #include "ops/attention/cpu/prefill-inl.h"
 
@@ -43,8 +43,8 @@ class Worker {
 
 void run(const Context& context, const Problem& problem, const Plan& plan, Packing packing) {
   const Results results(context, problem, plan);
-  run_workers<Worker>(context, plan.threads, std::ssize(plan.tasks), context, problem, plan,
-                      results, packing);
+  run_workers<Worker>(context, plan.threads, std::ssize(plan.tasks), problem, plan, results,
+                      packing);
   parallel_for(context,
                useful_threads(context, static_cast<double>(plan.partials * results.stride())),
                std::ssize(plan.splits) * problem.heads, [&](int /*worker*/, Index task) HWY_ATTR {

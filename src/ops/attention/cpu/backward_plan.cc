@@ -1,6 +1,8 @@
 #include "ops/attention/cpu/backward_plan.h"
 
 #include <algorithm>
+#include <functional>
+#include <queue>
 #include <utility>
 
 #include "core/parallel.h"
@@ -12,16 +14,9 @@ constexpr Index kMostStripRows = 256;
 // Rows times keys from which a strip is made shorter, to save memory.
 constexpr Index kMostStripScores = Index{1} << 21;
 
-// A sequence gets about this many parts over all its KV heads, if it has rows enough.
-constexpr Index kPartsWanted = 64;
-// Shorter parts would not repay the adding of their sums.
-constexpr Index kLeastPartRows = 512;
-
-Index rows_per_part(const Problem& problem, Index rows) {
-  const Index parts =
-      std::clamp<Index>(rows / kLeastPartRows, 1, ceil_div(kPartsWanted, problem.kv_heads));
-  return round_up(ceil_div(std::max<Index>(rows, 1), parts), kMostStripRows);
-}
+// The strips of a round take this much if they can, as larger ones gain little.
+constexpr double kRoundBytes = 32e6;
+constexpr double kRoundBytesPerThread = 3e6;
 
 /// With the clearing and writing of the keys' sums.
 double backward_cost(const Problem& problem, const Sequence& sequence, Range rows) {
@@ -33,22 +28,73 @@ double backward_cost(const Problem& problem, const Sequence& sequence, Range row
   return cost;
 }
 
-void add_head(const Problem& problem, BackwardTask head, double most_cost, BackwardPlan& plan) {
-  const Sequence& sequence = problem.sequences[head.sequence];
-  const bool has_parts = head.rows.size() > head.part_rows;
-  if (head.cost <= most_cost || !has_parts) {
-    plan.tasks.push_back(head);
-    plan.most_keys = std::max(plan.most_keys, sequence.keys);
-    if (has_parts) plan.most_parted_keys = std::max(plan.most_parted_keys, sequence.keys);
-    return;
+/// Whether the threads would end at about the same time, each taking the heaviest head that is
+/// left.
+bool is_balanced(std::vector<BackwardHead> heads, double total, int threads) {
+  std::ranges::sort(heads, std::ranges::greater(), &BackwardHead::cost);
+  std::priority_queue loads{std::greater<>(), std::vector<double>(threads)};
+  for (const BackwardHead& head : heads) {
+    const double load = loads.top() + head.cost;
+    if (load > 1.15 * total / threads) return false;
+    loads.pop();
+    loads.push(load);
   }
-  head.first_waiting = plan.waiting_keys;
-  plan.splits.push_back(head);
-  for (const Range part : Parts(head.rows, head.part_rows)) {
-    plan.tasks.push_back({head.sequence, head.kv_head, part, head.part_rows, plan.waiting_keys,
-                          backward_cost(problem, sequence, part)});
-    plan.waiting_keys += sequence.keys;
+  return true;
+}
+
+void set_strips(const Problem& problem, Index strip_rows, HeadGroup& group) {
+  group.strip_rows = strip_rows;
+  group.most_strip_keys = 0;
+  Index measured = -1;
+  for (const BackwardHead& head : group.heads) {
+    if (std::exchange(measured, head.sequence) == head.sequence) continue;
+    for (const Range strip : Parts({0, head.rows}, strip_rows)) {
+      group.most_strip_keys =
+          std::max(group.most_strip_keys,
+                   keys_of_rows(problem, problem.sequences[head.sequence], strip).size());
+    }
   }
+}
+
+/// Roughly: the weights and their gradients, and five copies of each row.
+double strip_bytes(const Problem& problem, const HeadGroup& group) {
+  const Index row_floats = (problem.softcap ? 3 : 2) * (group.most_strip_keys + 192) +
+                           5 * (std::max(problem.channels, problem.value_channels) + 16);
+  return 4.0 * static_cast<double>(group.strip_rows * row_floats);
+}
+
+/// Twice the call's tensors and 2 MB a thread, less the shared heads' float keys and sums.
+double bytes_for_strips(const Problem& problem, const HeadGroup& shared, int threads) {
+  const Index channels = problem.channels + problem.value_channels;
+  Index elements = 0;
+  for (const Sequence& sequence : problem.sequences)
+    elements += sequence.queries * problem.heads * (problem.channels + channels) +
+                2 * sequence.keys * problem.kv_heads * channels;
+  Index floats = 0;
+  for (const BackwardHead& head : shared.heads)
+    floats += problem.sequences[head.sequence].keys *
+              (channels + 3 * (std::max(problem.channels, problem.value_channels) + 16));
+  return static_cast<double>(2 * elements * size_of(problem.q.dtype()) - 4 * floats) +
+         2e6 * threads;
+}
+
+void plan_rounds(const Problem& problem, int threads, Index strip_rows, BackwardPlan& plan) {
+  HeadGroup& shared = plan.shared;
+  const double allowed = bytes_for_strips(problem, shared, threads);
+  const double wanted = std::min(allowed, std::max(kRoundBytes, kRoundBytesPerThread * threads));
+  const auto count_strips = [&] {
+    Index strips = 0;
+    for (const BackwardHead& head : shared.heads) strips += ceil_div(head.rows, shared.strip_rows);
+    return strips;
+  };
+  // Two strips a thread even out the load.
+  const auto fits = [&] { return 2 * threads * strip_bytes(problem, shared) <= wanted; };
+  set_strips(problem, strip_rows, shared);
+  while (shared.strip_rows > kBlockRows && (!fits() || count_strips() < Index{8} * threads))
+    set_strips(problem, shared.strip_rows - kBlockRows, shared);
+  const auto most =
+      static_cast<Index>(std::clamp<double>(allowed / strip_bytes(problem, shared), 2, threads));
+  plan.round_strips = std::min(fits() ? Index{2} * threads : most, count_strips());
 }
 
 }  // namespace
@@ -75,35 +121,25 @@ Index strip_rows(const Problem& problem) {
 }
 
 BackwardPlan plan_backward(const Problem& problem, int threads, Index strip_rows) {
-  BackwardPlan plan{.strip_rows = strip_rows};
-  std::vector<BackwardTask> sequences;
+  std::vector<BackwardHead> heads;
   double total = 0;
   for (Index b = 0; b < std::ssize(problem.sequences); ++b) {
-    const Sequence& sequence = problem.sequences[b];
-    const Range rows{0, sequence.queries * problem.group()};
-    const BackwardTask head{b,    0,
-                            rows, rows_per_part(problem, rows.size()),
-                            -1,   backward_cost(problem, sequence, rows)};
-    sequences.push_back(head);
-    total += head.cost * static_cast<double>(problem.kv_heads);
-    for (const Range part : Parts(rows, head.part_rows)) {
-      for (const Range strip : Parts(part, strip_rows)) {
-        plan.most_strip_keys =
-            std::max(plan.most_strip_keys, keys_of_rows(problem, sequence, strip).size());
-      }
-    }
+    const Index rows = problem.sequences[b].queries * problem.group();
+    const double cost = backward_cost(problem, problem.sequences[b], {0, rows});
+    for (Index kv_head = 0; kv_head < problem.kv_heads; ++kv_head)
+      heads.push_back({b, kv_head, rows, cost});
+    total += cost * static_cast<double>(problem.kv_heads);
   }
-  // Four tasks a thread even out the load.
-  const double most_cost = threads == 1 ? total : 1.01 * total / (4.0 * threads);
-  for (BackwardTask head : sequences) {
-    for (; head.kv_head < problem.kv_heads; ++head.kv_head)
-      add_head(problem, head, most_cost, plan);
+  BackwardPlan plan;
+  const bool balanced = threads == 1 || is_balanced(heads, total, threads);
+  for (const BackwardHead& head : heads) {
+    const bool is_heavy =
+        !balanced && head.cost > total / (4.0 * threads) && head.rows > task_size(4 * kBlockRows);
+    (is_heavy ? plan.shared : plan.whole).heads.push_back(head);
   }
-  for (const BackwardTask& task : plan.tasks) {
-    const Range keys = keys_of_rows(problem, problem.sequences[task.sequence], task.rows);
-    plan.most_task_keys = std::max(plan.most_task_keys, keys.size());
-  }
-  plan.tasks = deal_heaviest_first(std::move(plan.tasks), threads);
+  set_strips(problem, strip_rows, plan.whole);
+  plan.whole.heads = deal_heaviest_first(std::move(plan.whole.heads), threads);
+  if (!plan.shared.heads.empty()) plan_rounds(problem, threads, strip_rows, plan);
   return plan;
 }
 

@@ -4,36 +4,34 @@
 
 #include "ops/attention/problem.h"
 
-// How the backward kernel splits its work. The gradients of K and V are sums over rows. Each part
-// of a sequence's rows is summed by itself, and the parts are then added in order. Parts depend on
-// the sequence alone; whether they are separate tasks follows the thread count.
+// How the backward kernel splits its work. The gradients of K and V are sums over rows, taken block
+// by block in order, so no choice made here changes a result.
 
 namespace gatherops::attend {
 
 /// Rows are summed this many at a time: a multiple of every target's panel width.
 constexpr Index kBlockRows = 64;
 
-/// One KV head of one sequence, or one part of its rows.
-struct BackwardTask {
+/// One KV head of one sequence.
+struct BackwardHead {
   Index sequence;
   Index kv_head;
-  Range rows;
-  Index part_rows;
-  /// For a part: where its sums wait, counted in keys. For a whole head, -1.
-  Index first_waiting;
+  Index rows;
   double cost;
 };
 
+/// Heads that are handled alike, and what a strip of theirs must hold.
+struct HeadGroup {
+  std::vector<BackwardHead> heads;
+  Index strip_rows = kBlockRows;
+  Index most_strip_keys = 0;  ///< That the rows of one strip see.
+};
+
 struct BackwardPlan {
-  Index strip_rows;
-  std::vector<BackwardTask> tasks{};
-  /// The heads whose parts are separate tasks. The parts' sums wait one after another.
-  std::vector<BackwardTask> splits{};
-  Index waiting_keys = 0;
-  Index most_keys = 0;         ///< Of a whole head's task.
-  Index most_parted_keys = 0;  ///< Likewise, among those with several parts.
-  Index most_task_keys = 0;    ///< That the rows of one task see.
-  Index most_strip_keys = 0;   ///< That the rows of one strip see.
+  HeadGroup whole;  ///< Each is one thread's task.
+  /// Too heavy for that. Threads take these in rounds: first a strip each, and then some keys each.
+  HeadGroup shared;
+  Index round_strips = 0;
 };
 
 /// The keys that a run of one KV head's rows sees.

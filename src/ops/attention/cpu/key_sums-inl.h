@@ -1,4 +1,4 @@
-// The gradients of K and V, summed with channels in lanes.
+// What the backward pass holds for each key: its copy, and its gradients, with channels in lanes.
 
 #if defined(GATHEROPS_ATTENTION_CPU_KEY_SUMS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef GATHEROPS_ATTENTION_CPU_KEY_SUMS_INL_H
@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <utility>
 
 #include "ops/attention/cpu/backward_plan.h"
 #include "ops/attention/cpu/panels-inl.h"
@@ -87,27 +88,70 @@ class KeySums {
     std::fill(v(keys.begin), v(keys.end), 0.0F);
   }
 
-  void add(const KeySums& other, Range keys) const {
-    add_floats(other.k(keys.begin), k(keys.begin), keys.size() * k_stride());
-    add_floats(other.v(keys.begin), v(keys.begin), keys.size() * v_stride());
-  }
-
-  void write(const Sequence& sequence, Index kv_head) const {
+  void write(const Sequence& sequence, Index kv_head, Range keys) const {
     const auto rows = [&](const MutableHeadRows& tensor) {
-      return tensor.from(sequence.sample, sequence.first_key, kv_head);
+      return tensor.from(sequence.sample, sequence.first_key + keys.begin, kv_head);
     };
-    if (problem_.grad_k) narrow_rows(k(0), k_stride(), rows(*problem_.grad_k), keys_, keys_);
-    if (problem_.grad_v) narrow_rows(v(0), v_stride(), rows(*problem_.grad_v), keys_, keys_);
+    if (problem_.grad_k)
+      narrow_rows(k(keys.begin), k_stride(), rows(*problem_.grad_k), keys.size(), keys.size());
+    if (problem_.grad_v)
+      narrow_rows(v(keys.begin), v_stride(), rows(*problem_.grad_v), keys.size(), keys.size());
   }
 
  private:
-  static void add_floats(const float* from, float* to, Index count) {
-    for (Index i = 0; i < count; i += kLanes) store(hn::Add(load(to + i), load(from + i)), to + i);
-  }
-
   const BackwardProblem& problem_;
   Index keys_;
   float* data_;
+};
+
+/// One KV head's keys as dense floats, since every strip reads them again: K's rows, V's, and with
+/// bfloat16 dot products K's again. V's and the last are then packed.
+class KeyCopies {
+ public:
+  KeyCopies() = default;
+  KeyCopies(const BackwardProblem& problem, const BackwardHead& head, bool packed, float* data)
+      : head_(head),
+        keys_(seen_by(problem, head)),
+        stride_(tile_stride_for(problem)),
+        packed_(packed),
+        data_(data) {}
+
+  static Index floats_for(const BackwardProblem& problem, const BackwardHead& head, bool packed) {
+    return (packed ? 3 : 2) * seen_by(problem, head).size() * tile_stride_for(problem);
+  }
+
+  [[nodiscard]] const BackwardHead& head() const { return head_; }
+  [[nodiscard]] float* k(Index key) const { return data_ + (key - keys_.begin) * stride_; }
+  [[nodiscard]] float* v(Index key) const { return k(key + keys_.size()); }
+  [[nodiscard]] float* k_for_scores(Index key) const {
+    return packed_ ? v(key + keys_.size()) : k(key);
+  }
+
+  /// Copies those of `keys` that some row sees.
+  void fill(const BackwardProblem& problem, Range keys) const {
+    keys = intersect(keys, keys_);
+    if (keys.empty()) return;
+    const Sequence& sequence = problem.sequences[head_.sequence];
+    for (const auto& [tensor, to] :
+         {std::pair(&problem.k, k(keys.begin)), std::pair(&problem.v, v(keys.begin))})
+      widen_rows(problem.from_key(*tensor, sequence, keys.begin, head_.kv_head), keys.size(),
+                 keys.size(), to, stride_);
+    for (Index key = keys.begin; packed_ && key < keys.end; ++key) {
+      pack_row(k(key), problem.channels, k_for_scores(key));
+      pack_row(v(key), problem.value_channels, v(key));
+    }
+  }
+
+ private:
+  static Range seen_by(const BackwardProblem& problem, const BackwardHead& head) {
+    return keys_of_rows(problem, problem.sequences[head.sequence], {0, head.rows});
+  }
+
+  BackwardHead head_{};
+  Range keys_{};
+  Index stride_ = 0;
+  bool packed_ = false;
+  float* data_ = nullptr;
 };
 
 }  // namespace gatherops::attend::HWY_NAMESPACE

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "core/dtype.h"
 
@@ -83,6 +84,48 @@ MaskEffect effect_of(const Rows& mask_row, Range keys) {
     changed |= static_cast<int>(bias != 0);
   });
   return {.keeps_some = kept != 0, .changes_some = changed != 0};
+}
+
+MaskSurvey::MaskSurvey(Range keys) : keys_(keys) {
+  std::fill_n(kept_.begin(), keys.size(), 0);
+  std::fill_n(changed_.begin(), keys.size(), 0);
+}
+
+bool MaskSurvey::add(const Rows& mask_row) {
+  const Index count = keys_.size();
+  std::uint8_t* const kept = kept_.data();
+  std::uint8_t* const changed = changed_.data();
+  if (mask_row.dtype == DType::kBool && mask_row.column_bytes == nullptr) {
+    const auto* const keep = reinterpret_cast<const std::uint8_t*>(mask_row.at(0, keys_.begin));
+    for (Index i = 0; i < count; ++i) {
+      const std::uint8_t keeps = keep[i];
+      kept[i] |= keeps;
+      changed[i] |= static_cast<std::uint8_t>(keeps == 0);
+    }
+  } else {
+    for_each_bias(mask_row, keys_, [kept, changed](Index i, float bias) {
+      kept[i] |= static_cast<std::uint8_t>(bias != kMasked);
+      changed[i] |= static_cast<std::uint8_t>(bias != 0);
+    });
+  }
+  // A dense bias shows in its first row. Applying a mask that changes nothing does no harm.
+  const bool is_dense = std::exchange(is_first_row_, false) &&
+                        std::memchr(kept, 0, count) == nullptr &&
+                        std::memchr(changed, 1, count) != nullptr;
+  if (is_dense) std::fill_n(changed, count, 1);
+  return !is_dense;
+}
+
+MaskSurvey::Finding MaskSurvey::within(Range keys) const {
+  const auto has_any = [&](const std::array<std::uint8_t, kMostKeys>& flags) {
+    std::uint8_t any = 0;
+    for (Index key = keys.begin; key < keys.end; ++key) any |= flags[key - keys_.begin];
+    return any != 0;
+  };
+  if (!has_any(kept_)) return {.kept = {0, 0}, .changes_some = false};
+  while (kept_[keys.begin - keys_.begin] == 0) ++keys.begin;
+  while (kept_[keys.end - 1 - keys_.begin] == 0) --keys.end;
+  return {.kept = keys, .changes_some = has_any(changed_)};
 }
 
 void read_bias(const Rows& mask_row, Range keys, float* bias) {

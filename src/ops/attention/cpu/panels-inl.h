@@ -124,11 +124,60 @@ class PanelRules {
     const bool all_seen =
         seen_by(rows.front()).end >= keys.end && seen_by(rows.back()).begin <= keys.begin;
     if (!masked && all_seen && !rules_.change_every_score()) return;
-    for (Index i = 0; i < std::ssize(rows); i += kLanes)
-      apply_to_vector(b, rows.data() + i, keys, masked, scores + i);
+    for (Index i = 0; i < std::ssize(rows); i += kLanes) {
+      if (all_seen && !rules_.change_every_score()) {
+        add_bias(b, rows.data() + i, keys, scores + i);
+      } else {
+        apply_to_vector(b, rows.data() + i, keys, masked, scores + i);
+      }
+    }
+  }
+
+  /// A mask's rows lie too far apart for the hardware prefetcher.
+  HWY_NOINLINE void prefetch_mask(Index b, std::span<const Row> rows, Range keys) const {
+    for (const Row row : rows) {
+      const Rows bias = mask_row(b, row);
+      if (bias.column_bytes == nullptr)
+        prefetch_bytes<Cache::kL2>(bias.at(0, keys.begin), keys.size() * size_of(bias.dtype));
+    }
   }
 
  private:
+  [[nodiscard]] Rows mask_row(Index b, Row row) const {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only masked scores come here.
+    return at_query(*problem_.mask, problem_.sequences[b], row.query, row.head);
+  }
+
+  /// ScoreRules::apply, where the mask is the only rule. Float rows are read where they lie.
+  HWY_NOINLINE void add_bias(Index b, const Row* rows, Range keys, float* scores) const {
+    const Index count = keys.size();
+    std::array<const float*, kLanes> from;
+    for (Index i = 0; i < kLanes; ++i) {
+      const Rows bias = mask_row(b, rows[i]);
+      const bool in_place =
+          bias.dtype == DType::kFloat32 && bias.column_bytes == nullptr && count >= 4;
+      if (!in_place) read_bias(bias, keys, &staging_[i * kTileKeys]);
+      from[i] = in_place ? reinterpret_cast<const float*>(bias.at(0, keys.begin))
+                         : &staging_[i * kTileKeys];
+    }
+    const Floats masked = hn::Set(kFloats, kMasked);
+    const auto add_columns = [&](Index first, Range wanted) HWY_ATTR {
+      const auto biases = load_columns([&](Index row) { return from[row] + first; });
+      HWY_UNROLL(4)
+      for (Index i = 0; i < 4; ++i) {
+        if (i < wanted.begin || i >= wanted.end) continue;
+        float* const score = scores + (first + i) * kPanelWidth;
+        store(hn::IfThenElse(hn::Eq(biases[i], masked), masked, hn::Add(load(score), biases[i])),
+              score);
+      }
+    };
+    Index key = 0;
+    for (; key + 4 <= count; key += 4) add_columns(key, {0, 4});
+    // The last four keys overlap those before them, so that nothing past the row is read.
+    const Index last = std::max<Index>(count - 4, 0);
+    if (key < count) add_columns(last, {key - last, count - last});
+  }
+
   HWY_NOINLINE void apply_to_vector(Index b, const Row* rows, Range keys, bool masked,
                                     float* scores) const {
     RowInTile<std::array<float, kLanes>> lanes;
@@ -138,10 +187,7 @@ class PanelRules {
       lanes.end_seen[i] = placed.end_seen;
       lanes.position[i] = placed.position;
       lanes.slope[i] = placed.slope;
-      if (masked && problem_.mask) {
-        read_bias(at_query(*problem_.mask, problem_.sequences[b], rows[i].query, rows[i].head),
-                  keys, &staging_[i * kTileKeys]);
-      }
+      if (masked) read_bias(mask_row(b, rows[i]), keys, &staging_[i * kTileKeys]);
     }
     for (Index key = 0; masked && key < keys.size(); key += kLanes) {
       transpose_square(&staging_[key], kTileKeys, &bias_[key * kLanes], kLanes);

@@ -13,7 +13,7 @@ namespace gatherops::attend {
 
 /// A row is one query of one head. The rows that share a KV head are numbered query * group + head.
 /// The decode kernel takes a sequence of up to this many.
-constexpr Index kMostDecodeRows = 16;
+constexpr Index kMostDecodeRows = 24;
 
 /// Which products take bfloat16 dot products, and not float32 multiply-adds.
 enum class Packing : std::uint8_t {

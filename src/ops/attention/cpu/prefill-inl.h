@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <utility>
 
 #include "ops/attention/cpu/panels-inl.h"
 #include "ops/attention/cpu/results-inl.h"
@@ -41,6 +42,7 @@ class PrefillKernel {
         v_tile_(context, kTileKeys * tile_stride_),
         scores_(context, kTileKeys * kPanelWidth),
         staging_(context, kLanes * tile_stride_, 0.0F),
+        findings_(context, problem.mask ? capacity_ / kPanelWidth * kSpanTiles : 0),
         seeds_(context, problem, capacity_) {}
 
   void run(const Task& task) {
@@ -50,27 +52,53 @@ class PrefillKernel {
     start();
     // Tiles are counted from the part's start, so a row's sums do not depend on which task has it.
     const Range seen = intersect(task.keys, keys_seen(all_rows));
-    for (Index first = seen.begin - (seen.begin - task.keys.begin) % kTileKeys; first < seen.end;
-         first += kTileKeys) {
-      const Range tile = intersect(seen, {.begin = first, .end = first + kTileKeys});
-      bool loaded = false;
-      for (const Range panel : Parts(all_rows, kPanelWidth)) {
-        const Range keys = intersect(tile, keys_seen(panel));
-        if (keys.empty()) continue;
-        const MaskEffect mask =
-            mask_effect(problem_, *sequence_, &rows_[panel.begin], panel.size(), keys);
-        if (!mask.keeps_some) continue;
-        if (!loaded) {
-          load_tiles(tile);
-          loaded = true;
-        }
-        attend(panel, keys, keys.begin - tile.begin, mask.changes_some);
-      }
+    const Index first = seen.begin - (seen.begin - task.keys.begin) % kTileKeys;
+    for (const Range span : Parts({first, seen.end}, MaskSurvey::kMostKeys)) {
+      if (problem_.mask) survey_mask(span);
+      for (const Range tile : Parts(span, kTileKeys))
+        attend_to_tile(intersect(seen, tile), (tile.begin - span.begin) / kTileKeys);
     }
     finish();
   }
 
  private:
+  static constexpr Index kSpanTiles = MaskSurvey::kMostKeys / kTileKeys;
+  static_assert(MaskSurvey::kMostKeys % kTileKeys == 0);
+
+  HWY_NOINLINE void survey_mask(Range span) {
+    MaskSurvey::Finding* findings = findings_.data();
+    for (const Range panel : Parts({0, task_->rows.size()}, kPanelWidth)) {
+      const Range keys = intersect(intersect(span, task_->keys), keys_seen(panel));
+      MaskSurvey survey(keys);
+      const std::byte* previous = nullptr;
+      for (Index i = panel.begin; i < panel.end && !keys.empty(); ++i) {
+        const Rows row = at_query(*problem_.mask, *sequence_, rows_[i].query, rows_[i].head);
+        if (std::exchange(previous, row.data) != row.data && !survey.add(row)) break;
+      }
+      Index number = 0;
+      for (const Range tile : Parts(span, kTileKeys))
+        findings[number++] = survey.within(intersect(tile, keys));
+      findings += kSpanTiles;
+    }
+  }
+
+  /// `number` counts the tiles of a span.
+  void attend_to_tile(Range tile, Index number) {
+    bool loaded = false;
+    for (const Range panel : Parts({0, task_->rows.size()}, kPanelWidth)) {
+      auto [keys, masked] = problem_.mask
+                                ? findings_[panel.begin / kPanelWidth * kSpanTiles + number]
+                                : MaskSurvey::Finding{intersect(tile, keys_seen(panel)), false};
+      if (keys.empty()) continue;
+      if (packs_weights_ && (keys.begin - task_->keys.begin) % 2 != 0) {
+        --keys.begin;  // The mask hides the first of a pair.
+        masked = true;
+      }
+      if (!std::exchange(loaded, true)) load_tiles(tile);
+      attend(panel, keys, keys.begin - tile.begin, masked);
+    }
+  }
+
   [[nodiscard]] Range keys_seen(Range rows) const {
     Range keys = problem_.keys_seen(
         *sequence_, {.begin = rows_[rows.begin].query, .end = rows_[rows.end - 1].query + 1});
@@ -133,6 +161,8 @@ class PrefillKernel {
   /// `first` is the place of `keys` in the loaded tiles.
   void attend(Range panel, Range keys, Index first, bool masked) {
     const Index vectors = ceil_div(panel.size(), kLanes);
+    const std::span<const Row> rows(&rows_[panel.begin], panel.size());
+    if (masked) rules_.prefetch_mask(task_->sequence, rows, keys);
     multiply({.a = &k_tile_[first * tile_stride_],
               .a_row_stride = tile_stride_,
               .a_depth_stride = 1,
@@ -144,7 +174,6 @@ class PrefillKernel {
               .scale = score_scale(problem_, rows_[0].head)},
              vectors);
 
-    const std::span<const Row> rows(&rows_[panel.begin], panel.size());
     rules_.apply(task_->sequence, rows, keys, masked, scores_.data());
 
     std::array<float, kPanelWidth> rescale;
@@ -202,10 +231,11 @@ class PrefillKernel {
   Scratch<float> sums_;     // [panels, padded Dv, kPanelWidth]
   Scratch<float> row_max_;
   Scratch<float> row_sum_;
-  Scratch<float> k_tile_;   // [kTileKeys, tile_stride_]
-  Scratch<float> v_tile_;   // Likewise.
-  Scratch<float> scores_;   // [kTileKeys, kPanelWidth]
-  Scratch<float> staging_;  // kLanes rows on their way to or from a transpose.
+  Scratch<float> k_tile_;                  // [kTileKeys, tile_stride_]
+  Scratch<float> v_tile_;                  // Likewise.
+  Scratch<float> scores_;                  // [kTileKeys, kPanelWidth]
+  Scratch<float> staging_;                 // kLanes rows on their way to or from a transpose.
+  Scratch<MaskSurvey::Finding> findings_;  // [panels, kSpanTiles]
   DropoutLanes seeds_;
 };
 

@@ -13,7 +13,6 @@
 #include <array>
 #include <cmath>
 #include <span>
-#include <utility>
 
 #include "ops/attention/cpu/key_sums-inl.h"
 #include "ops/attention/sink_gradient.h"
@@ -50,62 +49,62 @@ HWY_NOINLINE void score_gradients(const float* powers, const float* grad_weights
 
 class Strip {
  public:
-  Strip(const Context& context, const BackwardProblem& problem, const BackwardPlan& plan,
+  Strip(const Context& context, const BackwardProblem& problem, const HeadGroup& group,
         const SinkGradient& sinks, Packing packing)
       : problem_(problem),
         sinks_(sinks),
         packed_(packing != Packing::kNone),
         rules_(context, problem),
-        dropout_(context, problem, plan.strip_rows),
+        dropout_(context, problem, group.strip_rows),
         depth_(round_up(std::max(problem.channels, problem.value_channels), kLanes)),
         stride_(tile_stride_for(problem)),
-        most_slots_((plan.most_strip_keys / kTileKeys + 2) * (plan.strip_rows / kBlockRows)),
+        most_slots_((group.most_strip_keys / kTileKeys + 2) * (group.strip_rows / kBlockRows)),
         slot_floats_((problem.softcap ? 3 : 2) * kSlotFloats),
-        rows_(context, plan.strip_rows),
-        q_rows_(context, plan.strip_rows * stride_, 0.0F),
-        incoming_rows_(context, plan.strip_rows * stride_, 0.0F),
-        q_lanes_(context, plan.strip_rows * depth_),
-        incoming_lanes_(context, plan.strip_rows * depth_),
-        grad_q_(context, plan.strip_rows * depth_),
-        row_max_(context, plan.strip_rows),
-        row_sum_(context, plan.strip_rows),
-        deltas_(context, plan.strip_rows),
-        grad_lses_(context, plan.strip_rows, 0.0F),
-        k_(context, plan.most_task_keys * stride_),
-        v_(context, plan.most_task_keys * stride_),
-        packed_k_(context, packed_ ? plan.most_task_keys * stride_ : 0),
-        staging_(context, packed_ ? kLanes * stride_ : 0, 0.0F),
+        rows_(context, group.strip_rows),
+        q_rows_(context, group.strip_rows * stride_, 0.0F),
+        incoming_rows_(context, group.strip_rows * stride_, 0.0F),
+        q_lanes_(context, group.strip_rows * depth_),
+        incoming_lanes_(context, group.strip_rows * depth_),
+        grad_q_(context, group.strip_rows * depth_),
+        row_max_(context, group.strip_rows),
+        row_sum_(context, group.strip_rows),
+        deltas_(context, group.strip_rows),
+        grad_lses_(context, group.strip_rows, 0.0F),
+        staging_(context, kLanes * stride_, 0.0F),
         weights_(context, kSlotFloats),
         grad_scores_(context, kSlotFloats),
         slots_(context, most_slots_),
         kept_(context, most_slots_ * slot_floats_) {}
 
-  /// Copies the task's keys to dense floats, as every strip reads them again.
-  void open(const BackwardTask& task) {
-    b_ = task.sequence;
+  /// Writes the rows' gradients of q, and adds to those of K and V. Without `sums`, it keeps what
+  /// add_kept needs to do that later.
+  void run(const KeyCopies& keys, Range rows, const KeySums* sums) {
+    keys_ = keys;
+    b_ = keys.head().sequence;
     sequence_ = &problem_.sequences[b_];
-    kv_head_ = task.kv_head;
-    const Range keys = keys_of_rows(problem_, *sequence_, task.rows);
-    first_key_ = keys.begin;
-    for (const auto& [tensor, to] : {std::pair(&problem_.k, &k_), std::pair(&problem_.v, &v_)}) {
-      widen_rows(problem_.from_key(*tensor, *sequence_, first_key_, kv_head_), keys.size(),
-                 keys.size(), to->data(), stride_);
-    }
-    for (Index at = 0; packed_ && at < keys.size() * stride_; at += stride_) {
-      pack_row(&k_[at], problem_.channels, &packed_k_[at]);
-      pack_row(&v_[at], problem_.value_channels, &v_[at]);
-    }
-  }
-
-  /// Writes the rows' gradients of q, and adds to those of K and V.
-  void run(Range rows, const KeySums& sums) {
     count_ = rows.size();
     start(rows);
-    const std::span<const Slot> slots = keep_weights();
+    used_ = keep_weights();
     finish_softmax();
-    for (Index i = 0; i < std::ssize(slots); ++i)
-      add_gradients(slots[i], &kept_[i * slot_floats_], sums);
+    for (Index i = 0; i < std::ssize(used_); ++i) {
+      float* const kept = &kept_[i * slot_floats_];
+      // The two small arrays stay in the cache, and leave the kept ones unwritten.
+      float* const weights = sums != nullptr ? weights_.data() : kept;
+      float* const grad_scores = sums != nullptr ? grad_scores_.data() : kept + kSlotFloats;
+      find_gradients(used_[i], kept, weights, grad_scores);
+      if (sums != nullptr) add_to_sums(used_[i], used_[i].keys, weights, grad_scores, *sums);
+    }
     if (problem_.grad_q) write_grad_q(*problem_.grad_q);
+  }
+
+  /// For `keys` within one tile. Threads may call it at once for different keys.
+  void add_kept(Range keys, const KeySums& sums) const {
+    const auto tile_of = [](const Slot& slot) { return slot.keys.begin / kTileKeys; };
+    for (const Slot& slot : std::ranges::equal_range(used_, keys.begin / kTileKeys, {}, tile_of)) {
+      const Range own = intersect(keys, slot.keys);
+      const float* const kept = &kept_[(&slot - used_.data()) * slot_floats_];
+      if (!own.empty()) add_to_sums(slot, own, kept, kept + kSlotFloats, sums);
+    }
   }
 
  private:
@@ -129,7 +128,7 @@ class Strip {
 
   HWY_NOINLINE void start(Range rows) {
     const Index padded = round_up(count_, kPanelWidth);
-    list_rows(problem_, {kv_head_, kv_head_ + 1}, rows, rows_.data());
+    list_rows(problem_, {keys_.head().kv_head, keys_.head().kv_head + 1}, rows, rows_.data());
     // Spare lanes repeat the last row, and no sum takes them.
     std::fill(&rows_[count_], rows_.data() + padded, rows_[count_ - 1]);
     dropout_.start(b_, rows_.data(), padded);
@@ -189,9 +188,9 @@ class Strip {
   void weigh_panel(const Slot& slot, Range panel, bool masked, float* scores) {
     const Index vectors = ceil_div(panel.size(), kLanes);
     const Range keys = slot.keys;
-    const auto dot_products = [&](const Scratch<float>& tensor, const Scratch<float>& lanes,
-                                  Index depth, float scale, float* to) HWY_ATTR {
-      multiply({.a = &tensor[(keys.begin - first_key_) * stride_],
+    const auto dot_products = [&](const float* first_key, const Scratch<float>& lanes, Index depth,
+                                  float scale, float* to) HWY_ATTR {
+      multiply({.a = first_key,
                 .a_row_stride = stride_,
                 .a_depth_stride = 1,
                 .b = &lanes[lane_of(panel.begin, depth_)],
@@ -203,9 +202,9 @@ class Strip {
                vectors);
     };
     float* const grad_weights = scores + kSlotFloats;
-    dot_products(v_, incoming_lanes_, problem_.value_channels, 1, grad_weights);
+    dot_products(keys_.v(keys.begin), incoming_lanes_, problem_.value_channels, 1, grad_weights);
     drop(panel, keys, grad_weights);
-    dot_products(packed_ ? packed_k_ : k_, q_lanes_, problem_.channels,
+    dot_products(keys_.k_for_scores(keys.begin), q_lanes_, problem_.channels,
                  score_scale(problem_, rows_[0].head), scores);
     if (problem_.softcap) {
       const Floats inverse = hn::Set(kFloats, static_cast<float>(1 / *problem_.softcap));
@@ -260,7 +259,8 @@ class Strip {
   }
 
   /// The second sweep, for one slot.
-  void add_gradients(const Slot& slot, const float* kept, const KeySums& sums) {
+  void find_gradients(const Slot& slot, const float* kept, float* all_weights,
+                      float* all_grad_scores) {
     const Range keys = slot.keys;
     for (const Range panel : Parts(slot.block, kPanelWidth)) {
       const Index vectors = ceil_div(panel.size(), kLanes);
@@ -272,8 +272,8 @@ class Strip {
         store(hn::Mul(rescale, load(&row_sum_[panel.begin + i])), &factors[i]);
       }
       const float* const powers = kept + lane * kTileKeys;
-      float* const weights = &weights_[lane * kTileKeys];
-      float* const grad_scores = &grad_scores_[lane * kTileKeys];
+      float* const weights = all_weights + lane * kTileKeys;
+      float* const grad_scores = all_grad_scores + lane * kTileKeys;
       with_constant<kPanelVectors>(vectors, [&](auto count) HWY_ATTR {
         score_gradients<count()>(powers, powers + kSlotFloats, keys.size(), factors.data(),
                                  &deltas_[panel.begin], &grad_lses_[panel.begin], weights,
@@ -288,7 +288,7 @@ class Strip {
       }
       if (!problem_.grad_q) continue;
       factors.fill(1);
-      multiply({.a = &k_[(keys.begin - first_key_) * stride_],
+      multiply({.a = keys_.k(keys.begin),
                 .a_row_stride = 1,
                 .a_depth_stride = stride_,
                 .b = grad_scores,
@@ -298,13 +298,18 @@ class Strip {
                 .rescale = factors.data()},
                vectors);
     }
+  }
+
+  void add_to_sums(const Slot& slot, Range keys, const float* weights, const float* grad_scores,
+                   const KeySums& sums) const {
+    const Index skipped = (keys.begin - slot.keys.begin) * kPanelWidth;
     const Index first = slot.block.begin * stride_;
     if (problem_.grad_k) {
-      add_to_keys({grad_scores_.data(), &q_rows_[first], stride_, sums.k(keys.begin),
+      add_to_keys({grad_scores + skipped, &q_rows_[first], stride_, sums.k(keys.begin),
                    sums.k_stride(), keys.size(), slot.block.size()});
     }
     if (problem_.grad_v) {
-      add_to_keys({weights_.data(), &incoming_rows_[first], stride_, sums.v(keys.begin),
+      add_to_keys({weights + skipped, &incoming_rows_[first], stride_, sums.v(keys.begin),
                    sums.v_stride(), keys.size(), slot.block.size()});
     }
   }
@@ -314,7 +319,7 @@ class Strip {
     const auto target = [&](Index row) {
       return at_query(grad_q, *sequence_, rows_[row].query, rows_[row].head);
     };
-    float* const staging = q_rows_.data();  // Its work is done.
+    float* const staging = staging_.data();
     for (const auto [first, end] : Parts({0, count_}, kLanes)) {
       for (Index row = first; row < end; ++row) prefetch_row(target(row));
       for (Index c = 0; c < problem_.channels; c += kLanes) {
@@ -341,8 +346,8 @@ class Strip {
   Index slot_floats_;
   Index b_ = 0;
   const Sequence* sequence_ = nullptr;
-  Index kv_head_ = 0;
-  Index first_key_ = 0;
+  KeyCopies keys_;
+  std::span<const Slot> used_;
   Index count_ = 0;
   Scratch<Row> rows_;
   Scratch<float> q_rows_;  // [rows, stride_], scaled.
@@ -354,10 +359,7 @@ class Strip {
   Scratch<float> row_sum_;
   Scratch<float> deltas_;
   Scratch<float> grad_lses_;
-  Scratch<float> k_;  // [the task's keys, stride_]
-  Scratch<float> v_;
-  Scratch<float> packed_k_;
-  Scratch<float> staging_;  // kLanes packed rows.
+  Scratch<float> staging_;  // kLanes rows on their way to or from a transpose.
   Scratch<float> weights_;  // [a block's panels, kTileKeys, kPanelWidth]
   Scratch<float> grad_scores_;
   Scratch<Slot> slots_;

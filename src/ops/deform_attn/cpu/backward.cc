@@ -5,8 +5,7 @@ namespace {
 
 void run_passes(const Context& context, const BackwardProblem& problem, const GatherPlan& plan) {
   const Gradients& wanted = problem.gradients;
-  if (wanted.locations || wanted.weights || wanted.references)
-    point_gradients(context, problem, plan);
+  if (wanted.of_points()) point_gradients(context, problem, plan);
   if (wanted.value) value_gradient(context, problem, problem.grad_output, *wanted.value);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/parallel.h"
+#include "ops/deform_attn/cpu/head_layout.h"
 #include "ops/deform_attn/cpu/plan.h"
 
 namespace gatherops::deform {
@@ -39,21 +40,45 @@ bool supports_in_place(const Pass& problem, const Capabilities& cpu) {
 template <class Pass>
 Config gather_config(const Pass& problem, const Capabilities& cpu) {
   const int threads = useful_threads(cpu.threads, problem.multiply_adds());
-  return {{"threads", threads},
-          {"parts", std::min(parts_per_head(problem.all_heads(), threads), problem.queries)}};
+  const Index heads = problem.all_heads();
+  Index parts = parts_per_head(heads, threads);
+  // With shared copies, a thread can take several parts at no cost.
+  if (shares_heads(heads, threads)) {
+    const Index tasks = std::max(Index{4} * threads, std::min(Index{8} * threads, Index{64}));
+    parts = std::max(ceil_div(threads, heads),
+                     std::min(tasks / heads, problem.queries / task_size(128)));
+  }
+  return {{"threads", threads}, {"parts", std::min(parts, problem.queries)}};
 }
 
 template <class Pass>
-bool samples_sparsely(const Pass& problem, const Capabilities& cpu) {
-  const Config config = gather_config(problem, cpu);
-  // A thread's tasks are neighbours, so it packs a head once however many of its parts it takes.
-  const Index copies = std::min(config["parts"], ceil_div(config["threads"], problem.all_heads()));
-  return points_per_pixel(problem) < kPackFrom * static_cast<double>(copies);
+bool samples_sparsely(const Pass& problem, const Capabilities& /*cpu*/) {
+  return points_per_pixel(problem) < kPackFrom;
+}
+
+template <class Pass>
+bool supports_bordered(const Pass& problem, const Capabilities& cpu) {
+  // With their borders, pixels must be counted exactly in float32, and their bytes in int32.
+  constexpr Index kMostPixels = Index{1} << 20;
+  return supports_packed(problem, cpu) && problem.mode == SamplingMode::kBilinear &&
+         problem.channels == kBorderedChannels && problem.points <= kBorderedPoints &&
+         problem.pixels <= kMostPixels && problem.levels_fill_pixels() &&
+         std::ranges::all_of(problem.levels, [](const Level& level) {
+           return level.area() > 0 && level.points > 0 && level.points % kBorderedGroup == 0;
+         });
+}
+
+/// Its sums have another order, so only a sample's own shape may decide.
+template <class Pass>
+bool samples_densely(const Pass& problem, const Capabilities& cpu) {
+  return !samples_sparsely(problem, cpu);
 }
 
 }  // namespace
 
 constinit const simd::Chooser<ForwardProblem> kCpuForward{
+    {GATHEROPS_KERNEL(kCpuForward, deform_bordered), .runs_on = simd::has_vectors,
+     .supports = supports_bordered, .by_default = samples_densely, .configure = gather_config},
     {GATHEROPS_KERNEL(kCpuForward, deform_in_place), .runs_on = simd::has_vectors,
      .supports = supports_in_place, .by_default = samples_sparsely, .configure = gather_config},
     {GATHEROPS_KERNEL(kCpuForward, deform_packed), .runs_on = simd::has_vectors,
@@ -62,6 +87,8 @@ constinit const simd::Chooser<ForwardProblem> kCpuForward{
 };
 
 constinit const simd::Chooser<BackwardProblem> kCpuBackward{
+    {GATHEROPS_KERNEL(kCpuBackward, deform_backward_bordered), .runs_on = simd::has_vectors,
+     .supports = supports_bordered, .by_default = samples_densely, .configure = gather_config},
     {GATHEROPS_KERNEL(kCpuBackward, deform_backward_in_place), .runs_on = simd::has_vectors,
      .supports = supports_in_place, .by_default = samples_sparsely, .configure = gather_config},
     {GATHEROPS_KERNEL(kCpuBackward, deform_backward_packed), .runs_on = simd::has_vectors,

@@ -8,7 +8,7 @@
 
 #include <array>
 
-#include "core/parallel.h"
+#include "core/workers.h"
 #include "ops/deform_attn/cpu/value-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -57,12 +57,12 @@ HWY_NOINLINE void sum_pixels(const Tile& tile, const Pixels pixels, const Block 
 class ForwardWorker {
  public:
   ForwardWorker(const Context& context, const Problem& problem, const GatherPlan& plan,
-                const MutableHeadRows& output)
+                const MutableHeadRows& output, const HeadCopies& copies)
       : plan_(plan),
         output_(output),
         tile_(context, problem),
-        value_(context, problem, plan.packed),
-        sums_(context, Tile::kMaxQueries * value_.stride()) {}
+        value_(context, problem, copies, plan.packed),
+        sums_(context, tile_.most_queries() * value_.stride()) {}
 
   void run(Index task) {
     const Index head = plan_.head_of(task);
@@ -88,8 +88,10 @@ class ForwardWorker {
 };
 
 void forward(const Context& context, const ForwardProblem& problem, const GatherPlan& plan) {
-  run_workers<ForwardWorker>(context, plan.threads, problem.all_heads() * plan.parts, context,
-                             problem, plan, problem.output);
+  const HeadLayout layout = HeadLayout::plain(problem);
+  const HeadCopies copies(context, problem, plan, layout);
+  run_workers<ForwardWorker>(context, plan.threads, problem.all_heads() * plan.parts, problem, plan,
+                             problem.output, copies);
 }
 
 }  // namespace

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <span>
 
 #include "core/dtype.h"
 #include "core/rows.h"
@@ -14,11 +17,24 @@ class Lookahead {
  public:
   static constexpr Index kQueriesAhead = 16;
 
-  /// `rows` starts at query 0.
+  /// One cache line of each query's row in some tensor. A prefetch may lie past the tensor's end.
+  struct Line {
+    std::uintptr_t first;
+    Index row_bytes;
+
+    [[gnu::always_inline]] void prefetch(Index query) const {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const void*>(first + query * row_bytes), 0, 2);
+    }
+  };
+
+  /// `rows` starts at query 0. The hardware follows a long row by itself.
   template <class Byte>
   void add(const BasicRows<Byte>& rows) {
-    if (rows.column_bytes != nullptr || rows.columns == 0) return;
-    streams_[count_++] = {rows.data, rows.row_bytes, rows.columns * size_of(rows.dtype)};
+    if (rows.column_bytes != nullptr) return;
+    const Index bytes = std::min(rows.columns * size_of(rows.dtype), kMostRowLines * kLine);
+    for (Index at = 0; at < bytes; at += kLine)
+      lines_[count_++] = {reinterpret_cast<std::uintptr_t>(rows.data) + at, rows.row_bytes};
   }
 
   void aim_at(Range queries) { queries_ = queries; }
@@ -27,28 +43,35 @@ class Lookahead {
   [[gnu::always_inline]] void step() {
     if (queries_.empty()) return;
     const Index query = queries_.begin++;
-    for (std::size_t i = 0; i < count_; ++i) {
-      const Stream& stream = streams_[i];
-      const std::byte* const row = stream.first + query * stream.row_bytes;
-      for (Index at = 0; at < stream.bytes; at += kLine) __builtin_prefetch(row + at, 0, 2);
-    }
+    for (const Line& line : std::span(lines_.data(), count_)) line.prefetch(query);
   }
 
   void finish() {
     while (!queries_.empty()) step();
   }
 
- private:
-  static constexpr Index kLine = 64;
-
-  struct Stream {
-    const std::byte* first;
-    Index row_bytes;
-    Index bytes;
+  /// For loops that each visit all the queries aimed at, and share the lines out among them.
+  struct Share {
+    std::span<const Line> lines;
+    Index first_query;
   };
 
-  std::array<Stream, 6> streams_{};
-  std::size_t count_ = 0;
+  /// Taking the last share stands for all the steps.
+  Share share(Index part, Index parts) {
+    const Index begin = part * count_ / parts;
+    const Share own{std::span(lines_).subspan(begin, (part + 1) * count_ / parts - begin),
+                    queries_.begin};
+    if (part + 1 == parts) queries_.begin = queries_.end;
+    return own;
+  }
+
+ private:
+  static constexpr Index kLine = 64;
+  static constexpr Index kMostRowLines = 8;
+  static constexpr Index kMostTensors = 6;
+
+  std::array<Line, kMostTensors * kMostRowLines> lines_;
+  Index count_ = 0;
   Range queries_{.begin = 0, .end = 0};
 };
 

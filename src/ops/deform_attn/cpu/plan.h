@@ -14,18 +14,24 @@ namespace gatherops::deform {
 /// Into how many parts to cut each head so that every thread gets a like share.
 Index parts_per_head(Index heads, int threads);
 
+/// Whether threads would so often copy the same head that they had better share all the copies.
+constexpr bool shares_heads(Index heads, int threads) { return threads > heads; }
+
 double points_per_pixel(const Problem& problem);
 
 /// For the passes that read `value`. A task is a run of one head's queries.
 struct GatherPlan {
   int threads;
   Index parts;  ///< Tasks for each head.
-  /// Whether a thread first copies its head to dense float rows. In place, a head's pixels lie M *
-  /// D elements apart and use only a few of the cache's sets.
-  bool packed;
+  bool packed;  ///< Whether heads are first copied to dense float rows.
+  bool shares_heads;
+  Index heads;
   Index queries;
 
-  [[nodiscard]] Index head_of(Index task) const { return task / parts; }
+  /// With shared copies, a thread takes the same queries through several heads: their rows adjoin.
+  [[nodiscard]] Index head_of(Index task) const {
+    return shares_heads ? task % heads : task / parts;
+  }
   [[nodiscard]] Range queries_of(Index task) const;
 };
 
@@ -45,5 +51,15 @@ struct ScatterPlan {
 };
 
 ScatterPlan plan_scatter(const Context& context, const Problem& problem);
+
+/// As a Band, for the bordered kernel: whole rows of one level of one head.
+struct LevelRows {
+  Index head;
+  Index level;
+  Range rows;
+  double cost;
+};
+
+std::vector<LevelRows> cut_levels(const Problem& problem, int threads);
 
 }  // namespace gatherops::deform

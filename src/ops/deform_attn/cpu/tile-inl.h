@@ -15,6 +15,7 @@
 
 #include "core/scratch.h"
 #include "ops/deform_attn/cpu/fused-inl.h"
+#include "ops/deform_attn/cpu/head_layout.h"
 #include "ops/deform_attn/cpu/lookahead.h"
 #include "ops/deform_attn/cpu/plan.h"
 #include "ops/deform_attn/problem.h"
@@ -86,6 +87,17 @@ HWY_INLINE Position position_of(Floats reference, Floats shift, Floats size) {
           .fraction = hn::IfThenElseZero(near, hn::Add(rest, borrow))};
 }
 
+/// A weight times each corner's bilinear one.
+HWY_INLINE std::array<Floats, kCorners> shares_of(Floats weight, Floats fraction_x,
+                                                  Floats fraction_y) {
+  const Floats one = hn::Set(kFloats, 1.0F);
+  const Floats top = hn::Mul(weight, hn::Sub(one, fraction_y));
+  const Floats bottom = hn::Mul(weight, fraction_y);
+  const Floats left = hn::Sub(one, fraction_x);
+  return {hn::Mul(top, left), hn::Mul(top, fraction_x), hn::Mul(bottom, left),
+          hn::Mul(bottom, fraction_x)};
+}
+
 /// One vector of points, placed on their maps.
 struct Cells {
   Floats fraction_x;
@@ -98,10 +110,15 @@ struct Cells {
 /// The points of a few consecutive queries of one head, flattened to [query, point].
 class Tile {
  public:
-  Tile(const Context& context, const Problem& problem)
+  static constexpr Index kBorderedCapacity = kBorderedPoints + kLanes;
+
+  /// With a bordered layout, a tile holds many more points, and place_bordered places them.
+  Tile(const Context& context, const Problem& problem, const HeadLayout* bordered = nullptr)
       : problem_(problem),
+        bordered_(bordered),
+        most_points_(bordered != nullptr ? kBorderedPoints : kPoints),
         // The row helpers overrun by up to a vector.
-        capacity_(round_up(std::max(kPoints, problem.points), kLanes) + kLanes),
+        capacity_(round_up(std::max(most_points_, problem.points), kLanes) + kLanes),
         floats_(context, kFloatArrays * capacity_, 0.0F),
         ints_(context, kIntArrays * capacity_, 0) {
     select_points({.begin = 0, .end = problem.points});
@@ -117,16 +134,18 @@ class Tile {
     points_ = points;
     if (fused_) fused_->select_points(points);
     const Index read = problem_.references ? problem_.points : points.size();  // For the softmax.
-    max_queries_ = std::clamp<Index>(kPoints / read, 1, kMaxQueries);
+    max_queries_ = std::clamp<Index>(most_points_ / read, 1, most_queries());
     Index lane = 0;
     for (Index query = 0; query < max_queries_; ++query) {
-      for (const Level& level : problem_.levels) {
+      for (std::size_t l = 0; l < problem_.levels.size(); ++l) {
+        const Level& level = problem_.levels[l];
+        const Index start = bordered_ != nullptr ? bordered_->maps()[l].start : level.first_pixel;
         const Index end = std::min(level.first_point + level.points, points.end);
         for (Index point = std::max(level.first_point, points.begin); point < end; ++point) {
           array(kWidth)[lane] = static_cast<float>(level.width);
           array(kHeight)[lane] = static_cast<float>(level.height);
           query_numbers()[lane] = static_cast<std::int32_t>(query);
-          first_pixels()[lane++] = static_cast<std::int32_t>(level.first_pixel);
+          first_pixels()[lane++] = static_cast<std::int32_t>(start);
         }
       }
     }
@@ -140,6 +159,11 @@ class Tile {
     const Rows locations =
         problem_.locations.head(head).column_range(2 * points_.begin, 2 * points);
     const Rows weights = problem_.weights.head(head).column_range(points_.begin, points);
+    const auto is_plain = [](const Rows& rows) {
+      return rows.dtype == DType::kFloat32 && rows.column_bytes == nullptr;
+    };
+    const bool in_place = bordered_ != nullptr && !fused_ && points % kLanes == 0 &&
+                          is_plain(locations) && is_plain(weights);
     lookahead.add(locations);
     lookahead.add(fused_ ? problem_.weights.head(head) : weights);
     const Index distance = std::max(Lookahead::kQueriesAhead, max_queries_);
@@ -148,7 +172,15 @@ class Tile {
       lookahead.finish();
       lookahead.aim_at(intersect(queries, {first + distance, end + distance}));
       queries_ = end - first;
-      if (fused_) {
+      source_ = {1, size(), array(kLocations), 0, array(kAttention), 0};
+      if (in_place) {
+        source_ = {queries_,
+                   points,
+                   reinterpret_cast<const float*>(locations.at(first, 0)),
+                   locations.row_bytes / Index{sizeof(float)},
+                   reinterpret_cast<const float*>(weights.at(first, 0)),
+                   weights.row_bytes / Index{sizeof(float)}};
+      } else if (fused_) {
         fused_->load_tile(head, first, queries_, points_, array(kLocations), array(kAttention));
       } else {
         widen_rows(locations.from_row(first), queries_, 0, array(kLocations), 2 * points);
@@ -170,13 +202,8 @@ class Tile {
   HWY_NOINLINE void place_weighted_corners() {
     for_each_cells([&](Index lane, const Cells& cells) HWY_ATTR {
       store_pixels(lane, cells);
-      const Floats one = hn::Set(kFloats, 1.0F);
-      const Floats weight = hn::Load(kFloats, attention() + lane);
-      const Floats top = hn::Mul(weight, hn::Sub(one, cells.fraction_y));
-      const Floats bottom = hn::Mul(weight, cells.fraction_y);
-      const Floats left = hn::Sub(one, cells.fraction_x);
-      const std::array shares{hn::Mul(top, left), hn::Mul(top, cells.fraction_x),
-                              hn::Mul(bottom, left), hn::Mul(bottom, cells.fraction_x)};
+      const auto shares =
+          shares_of(hn::Load(kFloats, attention() + lane), cells.fraction_x, cells.fraction_y);
       HWY_UNROLL(4)
       for (int corner = 0; corner < kCorners; ++corner) {
         hn::Store(hn::IfThenElseZero(cells.inside[corner], shares[corner]), kFloats,
@@ -194,8 +221,57 @@ class Tile {
     });
   }
 
-  static constexpr Index kMaxQueries = 32;
+  /// Fills pixels(0) with the byte offset of each point's top left corner, less `shift` pixels. It
+  /// is 0 for a point with no corner in its level's `rows`. Returns whether any point has one.
+  template <bool kWithShares, bool kWithFractions>
+  HWY_NOINLINE bool place_bordered(Range rows = {0, kMaxRows}, Index shift = 0) {
+    const Floats one = hn::Set(kFloats, 1.0F);
+    const Floats minus_one = hn::Set(kFloats, -1.0F);
+    const Floats first_row = hn::Set(kFloats, static_cast<float>(rows.begin - 1));
+    const Floats end_row = hn::Set(kFloats, static_cast<float>(rows.end));
+    const Ints shifts = hn::Set(kInts, static_cast<std::int32_t>(shift));
+    // Copies, as each store below might otherwise have changed the members.
+    float* const floats = floats_.data();
+    std::int32_t* const offsets = pixels(0);
+    Ints any = hn::Zero(kInts);
+    for_each_position([&](Index lane, const Points& points) HWY_ATTR {
+      const auto& [column, row, width, height, start, weight] = points;
+      const auto reads = hn::And(
+          hn::And(hn::Ge(column.pixel, minus_one), hn::Lt(column.pixel, width)),
+          hn::And(hn::Ge(row.pixel, first_row), hn::Lt(row.pixel, hn::Min(height, end_row))));
+      const Floats in_level = hn::MulAdd(row.pixel, hn::Add(width, one), column.pixel);
+      const Ints pixel = hn::Add(hn::ConvertInRangeTo(kInts, hn::IfThenElseZero(reads, in_level)),
+                                 hn::Sub(start, shifts));
+      const Ints offset =
+          hn::IfThenElseZero(hn::RebindMask(kInts, reads), hn::ShiftLeft<kBorderedShift>(pixel));
+      hn::Store(offset, kInts, offsets + lane);
+      any = hn::Or(any, offset);
+      if constexpr (kWithShares) {
+        // A point that reads nothing adds nothing, even with a weight that is not finite.
+        const auto shares =
+            shares_of(hn::IfThenElseZero(reads, weight), column.fraction, row.fraction);
+        HWY_UNROLL(4)
+        for (int corner = 0; corner < kCorners; ++corner)
+          hn::Store(shares[corner], kFloats,
+                    floats + (kShares + corner) * kBorderedCapacity + lane);
+      }
+      if constexpr (kWithFractions) {
+        hn::Store(weight, kFloats, floats + kAttention * kBorderedCapacity + lane);
+        hn::Store(column.fraction, kFloats, floats + kFractionX * kBorderedCapacity + lane);
+        hn::Store(row.fraction, kFloats, floats + kFractionY * kBorderedCapacity + lane);
+      }
+    });
+    return !hn::AllTrue(kInts, hn::Eq(any, hn::Zero(kInts)));
+  }
 
+  /// Which of a vector of placed points have a corner on their map.
+  [[nodiscard]] HWY_INLINE hn::Mask<FloatTag> reads(Index lane) const {
+    return hn::RebindMask(kFloats, bordered_ != nullptr
+                                       ? hn::Gt(hn::Load(kInts, pixels(0) + lane), hn::Zero(kInts))
+                                       : any_inside(load_pixels(lane)));
+  }
+
+  [[nodiscard]] Index most_queries() const { return bordered_ != nullptr ? 64 : 32; }
   [[nodiscard]] const std::optional<FusedPoints>& fused() const { return fused_; }
   [[nodiscard]] Index queries() const { return queries_; }
   [[nodiscard]] Index points_per_query() const { return points_.size(); }
@@ -218,6 +294,26 @@ class Tile {
   }
 
  private:
+  /// Where the points are read: each query's in its tensors, or all as one run in the arrays.
+  struct Source {
+    Index runs;
+    Index lanes;  ///< Of a run.
+    const float* locations;
+    Index location_stride;
+    const float* weights;
+    Index weight_stride;
+  };
+
+  /// One vector of bilinear points.
+  struct Points {
+    Position column;
+    Position row;
+    Floats width;
+    Floats height;
+    Ints start;  ///< Of their levels.
+    Floats weight;
+  };
+
   // Enough to spread a tile's fixed costs; more would crowd `value` out of the L1 cache.
   static constexpr Index kPoints = 128;
 
@@ -225,10 +321,10 @@ class Tile {
   static constexpr int kAttention = 2;
   static constexpr int kWidth = 3;
   static constexpr int kHeight = 4;
-  static constexpr int kShares = 5;  // One array a corner; a pass needs these or the fractions.
-  static constexpr int kFractionX = kShares;
-  static constexpr int kFractionY = kShares + 1;
-  static constexpr int kFloatArrays = kShares + kCorners;
+  static constexpr int kShares = 5;  // One array a corner.
+  static constexpr int kFractionX = kShares + kCorners;
+  static constexpr int kFractionY = kFractionX + 1;
+  static constexpr int kFloatArrays = kFractionY + 1;
   static constexpr int kIntArrays = kCorners + 2;
 
   [[nodiscard]] float* array(int which) const { return &floats_[which * capacity_]; }
@@ -236,34 +332,51 @@ class Tile {
 
   template <class Body>
   HWY_INLINE void for_each_cells(const Body& body) const {
-    const Index lanes = size();
-    if (fused_) {
-      for (Index lane = 0; lane < lanes; lane += kLanes) body(lane, fused_cells(*fused_, lane));
-    } else if (problem_.mode == SamplingMode::kBilinear) {
-      for (Index lane = 0; lane < lanes; lane += kLanes) body(lane, bilinear_cells(lane));
-    } else {
-      for (Index lane = 0; lane < lanes; lane += kLanes) body(lane, discrete_cells(lane));
+    if (problem_.mode != SamplingMode::kBilinear) {
+      for (Index lane = 0, lanes = size(); lane < lanes; lane += kLanes)
+        body(lane, discrete_cells(lane));
+      return;
     }
+    for_each_position([&](Index lane, const Points& points) HWY_ATTR {
+      const auto& [column, row, width, height, start, weight] = points;
+      body(lane, cells_at(lane, column, row, width, height));
+    });
   }
 
-  [[nodiscard]] HWY_INLINE Cells bilinear_cells(Index lane) const {
-    const auto [x, y] = load_xy(array(kLocations), lane);
-    // At 2 a point is outside any map. NaN fails the comparison and goes there too.
-    const Floats far = hn::Set(kFloats, 2.0F);
-    const Floats width = hn::Load(kFloats, widths() + lane);
-    const Floats height = hn::Load(kFloats, heights() + lane);
-    const Position column = position_of(hn::IfThenElse(hn::Lt(hn::Abs(x), far), x, far), width);
-    const Position row = position_of(hn::IfThenElse(hn::Lt(hn::Abs(y), far), y, far), height);
-    return cells_at(lane, column, row, width, height);
-  }
-
-  [[nodiscard]] HWY_INLINE Cells fused_cells(const FusedPoints& fused, Index lane) const {
-    const Floats width = hn::Load(kFloats, widths() + lane);
-    const Floats height = hn::Load(kFloats, heights() + lane);
-    const XY reference = load_xy(array(kLocations), lane);
-    const XY shift = fused.shifts(lane, width, height);
-    return cells_at(lane, position_of(reference.x, shift.x, width),
-                    position_of(reference.y, shift.y, height), width, height);
+  /// Calls `body(lane, points)` for each vector of bilinear points.
+  template <class Body>
+  HWY_INLINE void for_each_position(const Body& body) const {
+    const Source source = source_;
+    const float* const all_widths = widths();
+    const float* const all_heights = heights();
+    const std::int32_t* const starts = first_pixels();
+    const auto sweep = [&](const auto& positions_of) HWY_ATTR {
+      for (Index run = 0; run < source.runs; ++run) {
+        const float* const locations = source.locations + run * source.location_stride;
+        const float* const weights = source.weights + run * source.weight_stride;
+        for (Index i = 0; i < source.lanes; i += kLanes) {
+          const Floats width = hn::Load(kFloats, all_widths + i);
+          const Floats height = hn::Load(kFloats, all_heights + i);
+          const auto [column, row] = positions_of(i, load_xy(locations, i), width, height);
+          body(run * source.lanes + i,
+               Points{column, row, width, height, hn::Load(kInts, starts + i), load(weights + i)});
+        }
+      }
+    };
+    if (fused_) {
+      const FusedPoints& fused = *fused_;
+      return sweep([&](Index lane, XY reference, Floats width, Floats height) HWY_ATTR {
+        const XY shift = fused.shifts(lane, width, height);
+        return std::array{position_of(reference.x, shift.x, width),
+                          position_of(reference.y, shift.y, height)};
+      });
+    }
+    sweep([](Index, XY at, Floats width, Floats height) HWY_ATTR {
+      // At 2 a point is outside any map. NaN fails the comparison and goes there too.
+      const Floats far = hn::Set(kFloats, 2.0F);
+      return std::array{position_of(hn::IfThenElse(hn::Lt(hn::Abs(at.x), far), at.x, far), width),
+                        position_of(hn::IfThenElse(hn::Lt(hn::Abs(at.y), far), at.y, far), height)};
+    });
   }
 
   [[nodiscard]] HWY_INLINE Cells cells_at(Index lane, Position column, Position row, Floats width,
@@ -329,11 +442,14 @@ class Tile {
   }
 
   const Problem& problem_;
+  const HeadLayout* bordered_;
+  Index most_points_;
   Index capacity_;
   Scratch<float> floats_;
   Scratch<std::int32_t> ints_;
   std::optional<FusedPoints> fused_;
   Range points_{.begin = 0, .end = 0};
+  Source source_{};
   Index max_queries_ = 0;
   Index queries_ = 0;
 };

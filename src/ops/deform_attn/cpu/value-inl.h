@@ -8,10 +8,10 @@
 #define GATHEROPS_DEFORM_ATTN_CPU_VALUE_INL_H
 #endif
 
-#include <algorithm>
 #include <cstdint>
 
 #include "core/scratch.h"
+#include "ops/deform_attn/cpu/head_copies-inl.h"
 #include "ops/deform_attn/cpu/tile-inl.h"
 #include "simd/blocks-inl.h"
 
@@ -68,22 +68,19 @@ struct PixelsInPlace {
 
 class ValueReader {
  public:
-  ValueReader(const Context& context, const Problem& problem, bool packed)
+  ValueReader(const Context& context, const Problem& problem, const HeadCopies& copies, bool packed)
       : problem_(problem),
         packed_(packed),
         stride_(round_up(problem.channels, kLanes)),
-        rows_(context, (1 + (packed ? problem.pixels : 0)) * stride_) {
-    std::fill_n(rows_.data(), stride_, 0.0F);
-  }
+        own_(context, copies, packed),
+        zeros_(context, packed ? 0 : stride_, 0.0F) {}
 
   /// D, padded to whole vectors.
   [[nodiscard]] Index stride() const { return stride_; }
 
   void open(Index head) {
-    if (head == head_) return;
-    head_ = head;
     in_place_ = problem_.value.head(head);
-    if (packed_) widen_rows(in_place_, problem_.pixels, problem_.pixels, &rows_[stride_], stride_);
+    if (packed_) copy_ = own_.open(head);
   }
 
   /// Calls `body(pixels, block)` for each block of channels, with `pixels` starting at the block.
@@ -95,13 +92,13 @@ class ValueReader {
       });
     };
     if (packed_) {
-      visit(PackedPixels{.first = &rows_[stride_], .stride = stride_});
+      visit(PackedPixels{.first = copy_ + stride_, .stride = stride_});
       return;
     }
     with_element_type(in_place_.dtype, [&]<class T>(T) HWY_ATTR {
       visit(PixelsInPlace<T>{.first = reinterpret_cast<const T*>(in_place_.data),
                              .stride = in_place_.row_bytes / Index{sizeof(T)},
-                             .zeros = reinterpret_cast<const T*>(rows_.data())});
+                             .zeros = reinterpret_cast<const T*>(zeros_.data())});
     });
   }
 
@@ -109,8 +106,9 @@ class ValueReader {
   const Problem& problem_;
   bool packed_;
   Index stride_;
-  Scratch<float> rows_;
-  Index head_ = -1;
+  OwnHead own_;
+  Scratch<float> zeros_;
+  const float* copy_ = nullptr;
   Rows in_place_{};
 };
 

@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <array>
 
-#include "core/parallel.h"
+#include "core/workers.h"
 #include "ops/deform_attn/cpu/backward.h"
 #include "ops/deform_attn/cpu/tile-inl.h"
 #include "simd/blocks-inl.h"
@@ -99,7 +99,7 @@ class ValueGradientWorker {
         grad_value_(grad_value),
         stride_(round_up(problem.channels, kLanes)),
         tile_(context, problem),
-        incoming_(context, Tile::kMaxQueries * stride_),
+        incoming_(context, tile_.most_queries() * stride_),
         live_lanes_(context, tile_.capacity()),
         sums_(context, (kCorners + largest_band(plan)) * stride_) {}
 
@@ -148,8 +148,8 @@ void run(const Context& context, const Problem& problem, const HeadRows& grad_ou
          const MutableHeadRows& grad_value) {
   const ScatterPlan plan = plan_scatter(context, problem);
   run_workers<ValueGradientWorker>(context, plan.threads,
-                                   problem.all_heads() * std::ssize(plan.bands), context, problem,
-                                   plan, grad_output, grad_value);
+                                   problem.all_heads() * std::ssize(plan.bands), problem, plan,
+                                   grad_output, grad_value);
 }
 
 }  // namespace

@@ -11,8 +11,8 @@
 #include <limits>
 
 #include "core/config.h"
-#include "core/parallel.h"
 #include "core/scratch.h"
+#include "core/workers.h"
 #include "ops/rope/problem.h"
 #include "simd/blocks-inl.h"
 #include "simd/pairs-inl.h"
@@ -217,7 +217,7 @@ class Worker {
 void run(const Context& context, const Problem& problem, const Config& config) {
   const Index task_tokens = config["task_tokens"];
   run_workers<Worker>(context, static_cast<int>(config["threads"]),
-                      ceil_div(problem.tokens, task_tokens), context, problem, task_tokens);
+                      ceil_div(problem.tokens, task_tokens), problem, task_tokens);
 }
 
 }  // namespace

@@ -13,20 +13,21 @@ template <class T>
 Box copy_and_measure_as(const Context& context, const TensorView& from, const Tensor& to) {
   const Index rows = from.shape()[0];
   const Index columns = from.shape()[1];
-  const int threads = useful_threads(context, 4.0 * static_cast<double>(rows * columns));
+  const int threads = useful_threads(context, 8.0 * static_cast<double>(rows * columns));
   std::vector<Box> boxes(threads);
-  parallel_ranges(context, threads, rows, task_size(4096), [&](int worker, Range range) {
-    for (int column = 0; column < columns; ++column) {
-      const T* const source = static_cast<const T*>(from.data()) + column * from.strides()[1];
-      T* const target = data_of<T>(to) + column;
-      Extent extent;
-      for (Index row = range.begin; row < range.end; ++row) {
-        const T value = target[row * columns] = source[row * from.strides()[0]];
-        extent.include({.low = value, .high = value});
-      }
-      boxes[worker][column].include(extent);
-    }
-  });
+  parallel_ranges(
+      context, threads, rows, task_size(4096, rows, threads), [&](int worker, Range range) {
+        for (int column = 0; column < columns; ++column) {
+          const T* const source = static_cast<const T*>(from.data()) + column * from.strides()[1];
+          T* const target = data_of<T>(to) + column;
+          Extent extent;
+          for (Index row = range.begin; row < range.end; ++row) {
+            const T value = target[row * columns] = source[row * from.strides()[0]];
+            extent.include({.low = value, .high = value});
+          }
+          boxes[worker][column].include(extent);
+        }
+      });
   for (const Box& box : boxes) {
     for (int column = 0; column < columns; ++column) boxes[0][column].include(box[column]);
   }

@@ -19,19 +19,38 @@ bool supports_bf16_conv(const ConvProblem& problem, const Capabilities& cpu) {
          problem.weight.dtype() == DType::kBFloat16;
 }
 
-/// Larger blocks fetch the weights less often, while the sums stay in the second-level cache.
-Index block_size(const ConvProblem& problem, int threads) {
-  const Index fitting =
-      problem.pairs.block_rows(std::clamp<Index>(32768 / problem.targets.columns, 384, 1024));
-  const Index rows = problem.pairs.num_targets;
-  return ceil_div(rows, round_up(ceil_div(rows, fitting), threads));
-}
+// Floats that stay in the second-level cache beside the rows that pass through it.
+constexpr Index kCachedFloats = 32768;
+// Shorter blocks leave the register tiles half empty, and narrower ones read their rows too often.
+constexpr Index kLeastBlockRows = 96;
+constexpr Index kLeastBlockColumns = 16;
 
 Config conv_config(const ConvProblem& problem, const Capabilities& cpu) {
-  const int threads = useful_threads(
-      cpu.threads, static_cast<double>(problem.pairs.count + problem.pairs.num_targets) *
-                       static_cast<double>(problem.sources.columns * problem.targets.columns));
-  return {{"threads", threads}, {"block_rows", block_size(problem, threads)}};
+  const Index rows = problem.pairs.num_targets;
+  const Index columns = problem.targets.columns;
+  const int threads =
+      useful_threads(cpu.threads, static_cast<double>(problem.pairs.count + rows) *
+                                      static_cast<double>(problem.sources.columns * columns));
+  const auto config = [&](Index blocks, Index strips) -> Config {
+    return {{"threads", threads},
+            {"block_rows", ceil_div(rows, blocks)},
+            {"block_columns", ceil_div(columns, strips)}};
+  };
+  const Index most_strips = std::max<Index>(columns / task_size(kLeastBlockColumns), 1);
+  // Few rows take one block, so that no thread packs a weight that it does not use at once.
+  const Index cached_strips = ceil_div(problem.sources.columns * columns, kCachedFloats);
+  if (rows <= task_size(1024) && 2 * most_strips >= threads)
+    return config(1, std::min(round_up(cached_strips, threads), most_strips));
+
+  // Larger blocks fetch the weights less often. But blocks of equal rows differ twofold in pairs,
+  // so each of many threads needs several.
+  const Index fitting =
+      problem.pairs.block_rows(std::clamp<Index>(kCachedFloats / columns, 384, 1024));
+  const Index tasks = threads > 2 ? Index{5} * threads : threads;
+  const Index blocks =
+      std::max(round_up(ceil_div(rows, fitting), std::min(threads, 2)),
+               std::min(tasks, rows / problem.pairs.block_rows(task_size(kLeastBlockRows))));
+  return config(blocks, std::clamp<Index>((tasks + blocks / 2) / blocks, 1, most_strips));
 }
 
 bool supports_weight_gradient(const WeightGradientProblem& problem, const Capabilities& /*cpu*/) {

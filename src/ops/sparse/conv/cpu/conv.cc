@@ -1,7 +1,7 @@
-// A task owns a block of target positions, and keeps their sums in cache. For each tap, a register
-// tile reads the source rows through pointers and multiplies them by packed weights: there is no
-// gather buffer, no atomic and no work on an absent neighbour. Every element is summed by tap and
-// then by channel, whichever block and tile it falls in.
+// A task owns some columns of a block of target positions, and keeps their sums in cache. For each
+// tap, a register tile reads the source rows through pointers and multiplies them by packed
+// weights: there is no gather buffer, no atomic and no work on an absent neighbour. Every element
+// is summed by tap and then by channel, whichever block and tile it falls in.
 
 #include "simd/dispatch.h"
 
@@ -11,10 +11,11 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "core/config.h"
-#include "core/parallel.h"
 #include "core/scratch.h"
+#include "core/workers.h"
 #include "ops/sparse/conv/cpu/block_sums-inl.h"
 #include "ops/sparse/conv/cpu/weights-inl.h"
 #include "ops/sparse/conv/problem.h"
@@ -89,24 +90,45 @@ HWY_NOINLINE void add_panel(const Batch& batch, const Pass& pass) {
   if (first < batch.count) add_tile<kShortTile, kVectors, kPacked>(batch, pass, first);
 }
 
+struct Plan {
+  Plan(const ConvProblem& problem, const Config& config)
+      : block(config["block_rows"]),
+        blocks(ceil_div(problem.pairs.num_targets, block)),
+        width(std::min(round_up(config["block_columns"], kPanelWidth), problem.targets.columns)),
+        strips(ceil_div(problem.targets.columns, width)) {}
+
+  /// With one block each weight serves one task, which packs it just before, in its cache.
+  [[nodiscard]] bool shares_weights() const { return blocks > 1; }
+
+  Index block;
+  Index blocks;
+  Index width;
+  Index strips;  ///< Of columns.
+};
+
 class Worker {
  public:
-  Worker(const Context& context, const ConvProblem& problem, const PackedWeights& weights,
-         Index block, bool packed)
+  Worker(const Context& context, const ConvProblem& problem, const Plan& plan,
+         const WeightPacker& packer, const SharedWeights& shared, bool packed)
       : problem_(problem),
-        weights_(weights),
+        plan_(plan),
+        packer_(packer),
+        shared_(shared),
         packed_(packed),
-        stride_(round_up(problem.targets.columns, kLanes)),
         sources_(context, problem.sources, problem.pairs.source_rows, kBatchPairs,
                  packed ? RowForm::kPacked : RowForm::kFloat32),
-        sums_(context, problem, block),
+        sums_(context, problem, plan.block, plan.width),
+        own_weights_(context,
+                     plan.shares_weights() ? 0 : (sums_.stride() + kLanes) * packer.depth()),
         // Prefetches read past the queue.
         from_(context, kQueuedPairs + 2 * kBatchPairs, sums_.data()),
         to_(context, kQueuedPairs) {}
 
   void run(Index task) {
     const Pairs& pairs = problem_.pairs;
-    const Range positions = sums_.start(task);
+    columns_ = nth_range(task % plan_.strips, plan_.width, problem_.targets.columns);
+    own_tap_ = -1;
+    const Range positions = sums_.start(task / plan_.strips, columns_);
     for (Index tap = 0; tap < pairs.taps; ++tap) {
       for (const Range batch : Parts(pairs.find(tap, positions), kBatchPairs)) {
         enqueue(tap, batch, positions.begin);
@@ -128,7 +150,7 @@ class Worker {
     sources_.point_at(problem_.pairs.sources + range.begin, count, from);
     const Row* const targets = problem_.pairs.targets + range.begin;
     float* const sums = sums_.data();
-    const Index stride = stride_;
+    const Index stride = sums_.stride();
     for (Index i = 0; i < count; ++i) to[i] = sums + (targets[i] - first_position) * stride;
     std::fill_n(from + count, kShortTile, from[0]);
     std::fill_n(to + count, kShortTile, sums_.spare_row());
@@ -136,17 +158,27 @@ class Worker {
     queued_pairs_ += count + kShortTile;
   }
 
+  const float* weights_of(Index tap) {
+    if (plan_.shares_weights()) return shared_.panel(tap, columns_.begin);
+    if (std::exchange(own_tap_, tap) != tap)
+      packer_.pack(tap, columns_, own_weights_.data(),
+                   &own_weights_[sums_.stride() * packer_.depth()]);
+    return own_weights_.data();
+  }
+
   void flush() {
+    const Index width = round_up(columns_.size(), kLanes);
     const Index depth = ceil_div(problem_.sources.columns, packed_ ? 2 : 1);
-    const Index share = round_up(ceil_div(depth, ceil_div(stride_, kPanelWidth)), kLineFloats);
+    const Index share = round_up(ceil_div(depth, ceil_div(width, kPanelWidth)), kLineFloats);
     for (const Batch& batch : std::span(batches_).first(queued_)) {
-      for (Index column = 0; column < stride_; column += kPanelWidth) {
-        const Pass pass{.weights = weights_.panel(batch.tap, column),
+      const float* const weights = weights_of(batch.tap);
+      for (Index column = 0; column < width; column += kPanelWidth) {
+        const Pass pass{.weights = weights + column * packer_.depth(),
                         .depth = depth,
                         .column = column,
-                        .ahead = batch.from + (stride_ > kPanelWidth ? batch.count : kPairsAhead),
+                        .ahead = batch.from + (width > kPanelWidth ? batch.count : kPairsAhead),
                         .floats_ahead = nth_range(column / kPanelWidth, share, depth)};
-        with_constant<kPanelVectors>((stride_ - column) / kLanes, [&](auto vectors) HWY_ATTR {
+        with_constant<kPanelVectors>((width - column) / kLanes, [&](auto vectors) HWY_ATTR {
           (packed_ ? add_panel<vectors(), true> : add_panel<vectors(), false>)(batch, pass);
         });
       }
@@ -156,11 +188,15 @@ class Worker {
   }
 
   const ConvProblem& problem_;
-  const PackedWeights& weights_;
+  const Plan& plan_;
+  const WeightPacker& packer_;
+  const SharedWeights& shared_;
   bool packed_;  // Whether the products are bfloat16 dot products.
-  Index stride_;
   RowPointers sources_;
   BlockSums sums_;
+  Scratch<float> own_weights_;  // One tap, and the packer's staging.
+  Index own_tap_ = -1;
+  Range columns_{};
   Scratch<const float*> from_;
   Scratch<float*> to_;
   std::array<Batch, 32> batches_{};
@@ -169,11 +205,12 @@ class Worker {
 };
 
 void run(const Context& context, const ConvProblem& problem, const Config& config, bool packed) {
-  const PackedWeights weights(context, problem.weight, packed);
-  const auto threads = static_cast<int>(config["threads"]);
-  const Index block = config["block_rows"];
-  run_workers<Worker>(context, threads, ceil_div(problem.pairs.num_targets, block), context,
-                      problem, weights, block, packed);
+  const Plan plan(problem, config);
+  const WeightPacker packer(problem.weight, packed);
+  const SharedWeights shared(context, packer, plan.shares_weights() ? problem.pairs.taps : 0,
+                             problem.targets.columns);
+  run_workers<Worker>(context, static_cast<int>(config["threads"]), plan.blocks * plan.strips,
+                      problem, plan, packer, shared, packed);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@
 #include <span>
 
 #include "core/config.h"
-#include "core/parallel.h"
+#include "core/workers.h"
 #include "ops/sparse/conv/cpu/block_sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -96,11 +96,12 @@ class DepthwiseWorker {
                   Index block)
       : pairs_(problem.pairs),
         weights_(weights),
-        sums_(context, problem, block),
+        columns_(problem.targets.columns),
+        sums_(context, problem, block, columns_),
         sources_(context, problem.sources, pairs_.source_rows, pairs_.sources) {}
 
   void run(Index task) {
-    const Range positions = sums_.start(task);
+    const Range positions = sums_.start(task, {0, columns_});
     const Index stride = sums_.stride();
     for (Index tap = 0; tap < pairs_.taps; ++tap) {
       for (const Range batch : Parts(pairs_.find(tap, positions), kDepthwiseBatch)) {
@@ -118,6 +119,7 @@ class DepthwiseWorker {
  private:
   const Pairs& pairs_;
   const Scratch<float>& weights_;
+  Index columns_;
   BlockSums sums_;
   BatchRows sources_;
 };
@@ -166,8 +168,7 @@ void depthwise(const Context& context, const ConvProblem& problem, const Config&
     widen_rows(taps.token(tap), 1, 0, &weights[tap * stride], 0);
   const Index block = config["block_rows"];
   run_workers<DepthwiseWorker>(context, static_cast<int>(config["threads"]),
-                               ceil_div(problem.pairs.num_targets, block), context, problem,
-                               weights, block);
+                               ceil_div(problem.pairs.num_targets, block), problem, weights, block);
 }
 
 void depthwise_gradient(const Context& context, const WeightGradientProblem& problem,
@@ -178,7 +179,7 @@ void depthwise_gradient(const Context& context, const WeightGradientProblem& pro
   const Index blocks = ceil_div(problem.pairs.num_targets, block);
   const auto threads = static_cast<int>(config["threads"]);
   const Scratch<float> partials(context, blocks * taps * stride);
-  run_workers<DepthwiseGradientWorker>(context, threads, blocks, context, problem, partials, block);
+  run_workers<DepthwiseGradientWorker>(context, threads, blocks, problem, partials, block);
   parallel_for(context, threads, taps, [&](int, Index tap) HWY_ATTR {
     add_up(&partials[tap * stride], blocks, taps * stride, stride);
     narrow_rows(&partials[tap * stride], 0, problem.gradient.token(tap), 1, 0);

@@ -9,10 +9,11 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "core/config.h"
-#include "core/parallel.h"
 #include "core/scratch.h"
+#include "core/workers.h"
 #include "ops/sparse/conv/problem.h"
 #include "simd/gather-inl.h"
 #include "simd/gemm-inl.h"
@@ -23,14 +24,26 @@ namespace {
 
 using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
-/// One tap's sums over one block, as panels of [Cin, kPanelWidth].
+/// A rectangle of one tap's sums over one block. Cutting it from the whole changes no sum.
+struct Task {
+  Index tap;
+  Index block;
+  Range pairs;
+  Range rows;     ///< Of Cin.
+  Range columns;  ///< Of Cout, from the start of a panel.
+  Index cost;
+};
+
+/// Each tap's sums over each block, as panels of [Cin, kPanelWidth].
 struct Partials {
   Partials(const Context& context, const WeightGradientProblem& problem, Index block_rows)
       : size(problem.features.columns * round_up(problem.grad_output.columns, kPanelWidth)),
         block(block_rows),
         blocks(ceil_div(problem.pairs.num_targets, block)),
-        floats(context, problem.pairs.taps * blocks * size) {}
+        floats(context, wanted() ? problem.pairs.taps * blocks * size : 0) {}
 
+  /// With one block, a task writes its sums straight to the gradient.
+  [[nodiscard]] bool wanted() const { return blocks > 1; }
   [[nodiscard]] float* of(Index tap, Index index) const {
     return &floats[(tap * blocks + index) * size];
   }
@@ -40,6 +53,49 @@ struct Partials {
   Index blocks;
   Scratch<float> floats;
 };
+
+/// A heavy tap is cut into rectangles that are nearly square, as those gather the least.
+std::vector<Task> list_tasks(const WeightGradientProblem& problem, const Partials& partials,
+                             int threads) {
+  const Pairs& pairs = problem.pairs;
+  const Index rows = problem.features.columns;
+  const Index columns = problem.grad_output.columns;
+  // Smaller sums stay in the cache, and smaller tasks would not repay their gathers.
+  constexpr Index kMostSums = 65536;
+  const double all = static_cast<double>(pairs.count) * static_cast<double>(rows * columns);
+  const double most_cost =
+      threads > 2 ? std::max<double>(all / (1.3 * threads), static_cast<double>(task_size(1 << 20)))
+                  : all;
+  const Index least_side = task_size(32);
+  std::vector<Task> tasks;
+  for (Index block = 0; block < partials.blocks; ++block) {
+    for (Index tap = 0; tap < pairs.taps; ++tap) {
+      const Range found = pairs.find(tap, nth_range(block, partials.block, pairs.num_targets));
+      Index height = rows;
+      Index width = columns;
+      while (height * width > kMostSums ||
+             static_cast<double>(found.size()) * static_cast<double>(height * width) > most_cost) {
+        const bool is_wide = width > std::max(least_side, kPanelWidth);
+        if (is_wide && (width >= height || height <= least_side)) {
+          width = round_up(ceil_div(width, 2), kPanelWidth);
+        } else if (height > least_side) {
+          height = round_up(ceil_div(height, 2), 4);
+        } else {
+          break;
+        }
+      }
+      for (const Range own_rows : Parts({0, rows}, height)) {
+        for (const Range own_columns : Parts({0, columns}, width)) {
+          tasks.push_back({tap, block, found, own_rows, own_columns,
+                           (found.size() + 32) * own_rows.size() * own_columns.size()});
+        }
+      }
+    }
+  }
+  // Plenty of tasks even out by themselves, and in this order neighbours share their rows.
+  if (std::ssize(tasks) > Index{16} * threads) return tasks;
+  return deal_heaviest_first(std::move(tasks), threads);
+}
 
 constexpr Index kBatchPairs = 64;
 /// Tiles go down the columns of a batch. Wider rows than this crowd into a few cache sets where
@@ -52,9 +108,14 @@ struct Operand {
           bool copy)
       : source(context, from, order, kBatchPairs,
                copy ? RowForm::kWholeVectors : RowForm::kFloat32),
-        picks(positions),
-        columns(from.columns) {
+        all(from),
+        picks(positions) {
     rows.fill(reinterpret_cast<const float*>(from.data));  // Prefetches read past the last pair.
+  }
+
+  void select(Range wanted) {
+    source.select_columns(all, wanted);
+    columns = wanted.size();
   }
 
   /// Moves on to the batch that begins at `first`, among `pairs`.
@@ -67,8 +128,9 @@ struct Operand {
   }
 
   RowPointers source;
+  const Rows& all;
   const Row* picks;
-  Index columns;
+  Index columns = 0;
   std::array<const float*, 2 * kBatchPairs> rows{};
 };
 
@@ -117,11 +179,23 @@ HWY_NOINLINE void add_panel(Batch& batch, Index column, float* sums) {
   for (; row < rows; ++row) add_tile<1, kVectors>(batch, row, column, sums);
 }
 
+/// Writes panels that lie `panel_floats` apart.
+void write_panels(const float* sums, Index panel_floats, Index rows, const MutableRows& to) {
+  for (const Range panel : Parts({0, to.columns}, kPanelWidth)) {
+    narrow_rows(sums, kPanelWidth, to.column_range(panel.begin, panel.size()), rows, rows);
+    sums += panel_floats;
+  }
+}
+
 class Worker {
  public:
-  Worker(const Context& context, const WeightGradientProblem& problem, const Partials& partials)
-      : pairs_(problem.pairs),
+  Worker(const Context& context, const WeightGradientProblem& problem, const Partials& partials,
+         const std::vector<Task>& tasks, Index most_sums)
+      : problem_(problem),
+        pairs_(problem.pairs),
         partials_(partials),
+        tasks_(tasks),
+        own_sums_(context, partials.wanted() ? 0 : most_sums),
         features_(context, problem.features, pairs_.source_rows, pairs_.sources,
                   problem.features.columns > kWidestInPlace),
         // Tiles read these rows in whole vectors.
@@ -129,12 +203,29 @@ class Worker {
                   problem.features.columns > kWidestInPlace ||
                       problem.grad_output.columns % kLanes != 0) {}
 
-  void run(Index task) {
-    const Index tap = task % pairs_.taps;
-    const Index index = task / pairs_.taps;
-    float* const sums = partials_.of(tap, index);
-    std::fill_n(sums, partials_.size, 0.0F);
-    const Range found = pairs_.find(tap, nth_range(index, partials_.block, pairs_.num_targets));
+  void run(Index index) {
+    const Task& task = tasks_[index];
+    const Index rows = task.rows.size();
+    const Index all_rows = problem_.features.columns;
+    features_.select(task.rows);
+    incoming_.select(task.columns);
+    const Index panel_floats = (partials_.wanted() ? all_rows : rows) * kPanelWidth;
+    float* const sums = partials_.wanted()
+                            ? partials_.of(task.tap, task.block) + task.columns.begin * all_rows +
+                                  task.rows.begin * kPanelWidth
+                            : own_sums_.data();
+    for (Index panel = 0; panel < ceil_div(task.columns.size(), kPanelWidth); ++panel)
+      std::fill_n(sums + panel * panel_floats, rows * kPanelWidth, 0.0F);
+    add_products(task.pairs, sums, panel_floats);
+    if (partials_.wanted()) return;
+    write_panels(sums, panel_floats, rows,
+                 problem_.gradient.token(task.tap)
+                     .from_row(task.rows.begin)
+                     .column_range(task.columns.begin, task.columns.size()));
+  }
+
+ private:
+  void add_products(Range found, float* sums, Index panel_floats) {
     const bool in_place = features_.source.in_place() && incoming_.source.in_place();
     const Index lines = 2 * ceil_div(std::max(features_.columns, incoming_.columns), kLineFloats);
     for (Index first = found.begin; first < found.end; first += kBatchPairs) {
@@ -148,15 +239,17 @@ class Worker {
       for (Index column = 0; column < incoming_.columns; column += kPanelWidth) {
         with_constant<kPanelVectors>(
             ceil_div(incoming_.columns - column, kLanes), [&](auto vectors) HWY_ATTR {
-              add_panel<vectors()>(batch, column, sums + column * features_.columns);
+              add_panel<vectors()>(batch, column, sums + column / kPanelWidth * panel_floats);
             });
       }
     }
   }
 
- private:
+  const WeightGradientProblem& problem_;
   const Pairs& pairs_;
   const Partials& partials_;
+  const std::vector<Task>& tasks_;
+  Scratch<float> own_sums_;
   Operand features_;
   Operand incoming_;
 };
@@ -168,14 +261,22 @@ void weight_gradient(const Context& context, const WeightGradientProblem& proble
   const Index columns = problem.grad_output.columns;
   const Partials partials(context, problem, config["block_rows"]);
   const auto threads = static_cast<int>(config["threads"]);
-  run_workers<Worker>(context, threads, taps * partials.blocks, context, problem, partials);
-  parallel_for(context, threads, taps, [&](int, Index tap) HWY_ATTR {
-    float* const sums = partials.of(tap, 0);
-    add_up(sums, partials.blocks, partials.size, partials.size);
-    for (const auto [column, end] : Parts({0, columns}, kPanelWidth)) {
-      narrow_rows(sums + column * rows, kPanelWidth,
-                  problem.gradient.token(tap).column_range(column, end - column), rows, 0);
-    }
+  const std::vector<Task> tasks = list_tasks(problem, partials, threads);
+  Index most_sums = 0;
+  for (const Task& task : tasks)
+    most_sums = std::max(most_sums, task.rows.size() * round_up(task.columns.size(), kPanelWidth));
+  run_workers<Worker>(context, threads, std::ssize(tasks), problem, partials, tasks, most_sums);
+  if (!partials.wanted()) return;
+
+  const Index panels = ceil_div(columns, kPanelWidth);
+  const int adders =
+      useful_threads(context, 4.0 * static_cast<double>(taps * partials.blocks * partials.size));
+  parallel_for(context, adders, taps * panels, [&](int, Index task) HWY_ATTR {
+    const Range panel = nth_range(task % panels, kPanelWidth, columns);
+    float* const sums = partials.of(task / panels, 0) + panel.begin * rows;
+    add_up(sums, partials.blocks, partials.size, rows * kPanelWidth);
+    write_panels(sums, 0, rows,
+                 problem.gradient.token(task / panels).column_range(panel.begin, panel.size()));
   });
 }
 

@@ -253,8 +253,7 @@ FoundPairs map_merge(const Context& context, const MapProblem& problem, const Co
     return has_kept_repeats ? mirror_later_taps(context, found) : found;
   }
   const Sites outputs = reached_outputs(context, problem, inputs);
-  const Tensor coords = output_coords(context, problem, outputs);
-  const Tensor out_order = rows_in_order(context, outputs.count);
+  const auto [coords, out_order] = output_rows(context, problem, outputs);
   // The side with fewer sites seeks: there may be as many outputs as rows times taps.
   if (has_kept_repeats || inputs.count < outputs.count) {
     const Towards towards = problem.transposed ? Towards::kFine : Towards::kCoarse;

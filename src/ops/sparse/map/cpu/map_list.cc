@@ -98,12 +98,13 @@ FoundPairs map_list(const Context& context, const MapProblem& problem, const Con
   const Index taps = element_count(problem.kernel_size);
   radix_sort(context, pairs, std::bit_width(static_cast<std::uint64_t>(taps)),
              [](const ListedPair& pair) { return Index{pair.tap}; });
+  const auto [coords, out_order] = output_rows(context, problem, outputs);
   const FoundPairs found{new_tensor(context, DType::kInt64, {taps + 1}),
                          order,
                          new_tensor(context, DType::kInt32, {std::ssize(pairs)}),
                          new_tensor(context, DType::kInt32, {std::ssize(pairs)}),
-                         output_coords(context, problem, outputs),
-                         rows_in_order(context, outputs.count)};
+                         coords,
+                         out_order};
   const std::span starts(data_of<Index>(found.tap_starts), taps + 1);
   std::ranges::fill(starts, 0);
   for (Index i = 0; i < std::ssize(pairs); ++i) {

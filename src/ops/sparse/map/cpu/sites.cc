@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "core/parallel.h"
-#include "core/radix_sort.h"
 
 namespace gatherops::sparse {
 namespace {
@@ -61,7 +60,9 @@ Key* unite_taps(Range taps, Key* to, Key* spare, const Make& make) {  // NOLINT(
 Sites spread_along(const Context& context, const MapProblem& problem, int column,
                    std::span<const Key> keys) {
   const Axis& axis = problem.axes[column];
-  const Index task_keys = task_size(kKeysPerTask);
+  const Index room = std::ssize(keys) * axis.kernel;
+  const int threads = threads_for(context, room);
+  const Index task_keys = task_size(kKeysPerTask, std::ssize(keys), threads);
   const Index tasks = ceil_div(std::ssize(keys), task_keys);
   const auto distance = [&](Index tap) {
     return (problem.transposed ? tap : -tap) * axis.dilation;
@@ -73,10 +74,9 @@ Sites spread_along(const Context& context, const MapProblem& problem, int column
     return std::ranges::lower_bound(keys, bound) - keys.begin();
   };
 
-  const Index room = std::ssize(keys) * axis.kernel;
   const Scratch<Key> memory(context, 2 * room);
   std::vector<std::span<const Key>> results(tasks);
-  parallel_for(context, threads_for(context, room), tasks, [&](int, Index task) {
+  parallel_for(context, threads, tasks, [&](int, Index task) {
     Index offset = 0;
     for (Index tap = 0; tap < axis.kernel; ++tap) offset += first_key(task, tap);
     const auto move = [&](Index tap, Key* to) {
@@ -89,12 +89,14 @@ Sites spread_along(const Context& context, const MapProblem& problem, int column
                      unite_taps({.begin = 0, .end = axis.kernel}, united, united + room, move)};
   });
 
-  Index count = 0;
-  for (const auto& result : results) count += std::ssize(result);
-  check_output_count(count);
-  Sites sites(context, count);
-  Key* to = sites.keys.data();
-  for (const auto& result : results) to = std::ranges::copy(result, to).out;
+  std::vector<Index> starts(tasks + 1);
+  for (Index task = 0; task < tasks; ++task)
+    starts[task + 1] = starts[task] + std::ssize(results[task]);
+  check_output_count(starts.back());
+  Sites sites(context, starts.back());
+  parallel_for(context, threads_for(context, sites.count / 2), tasks, [&](int, Index task) {
+    std::ranges::copy(results[task], &sites.keys[starts[task]]);
+  });
   return sites;
 }
 
@@ -105,40 +107,11 @@ Sites::Sites(const Context& context, Index size)
   std::fill_n(&keys[size], kSentinels, std::numeric_limits<Key>::max());
 }
 
-Sites sorted_sites(const Context& context, const MapProblem& problem, const Tensor& coords,
-                   bool coarse, Row* order) {
-  const Index rows = coords.shape()[0];
-  const int threads = threads_for(context, rows);
-  const Scratch<KeyedRow> keyed(context, rows);
-  parallel_ranges(context, threads, rows, task_size(kKeysPerTask), [&](int, Range range) {
-    const KeyLayout layout = problem.layout;
-    for (Index row = range.begin; row < range.end; ++row) {
-      Key key = 0;
-      for (int column = 0; column < problem.columns; ++column) {
-        const Index at = coordinate_at(coords, row, column);
-        key += layout.part(column, coarse ? problem.axes[column].origin(at) : at);
-      }
-      keyed[row] = {.key = key, .row = row};
-    }
-  });
-  radix_sort(context, std::span(keyed.data(), rows), problem.layout.bits(),
-             [](const KeyedRow& item) { return item.key; });
-  Sites sites(context, rows);
-  parallel_ranges(context, threads, rows, task_size(kKeysPerTask), [&](int, Range range) {
-    for (Index position = range.begin; position < range.end; ++position) {
-      sites.keys[position] = keyed[position].key;
-      sites.positions[position] = static_cast<Row>(position);
-      order[position] = static_cast<Row>(keyed[position].row);
-    }
-  });
-  return sites;
-}
-
 std::optional<Sites> without_repeats(const Context& context, const Sites& sites) {
+  if (!sites.has_repeats) return std::nullopt;
   const auto is_first = [&](Index i) { return i == 0 || sites.keys[i] != sites.keys[i - 1]; };
   Index count = 0;
   for (Index i = 0; i < sites.count; ++i) count += static_cast<int>(is_first(i));
-  if (count == sites.count) return std::nullopt;
   Sites unique(context, count);
   for (Index i = 0, kept = 0; i < sites.count; ++i) {
     if (!is_first(i)) continue;
@@ -153,28 +126,32 @@ Sites reached_outputs(const Context& context, const MapProblem& problem, const S
   for (int column = 2; column < problem.columns; ++column) {
     sites = spread_along(context, problem, column, sites.list());
   }
-  std::iota(sites.positions.data(), sites.positions.data() + sites.count, 0);
   return sites;
 }
 
-Tensor output_coords(const Context& context, const MapProblem& problem, const Sites& outputs) {
-  Tensor coords = problem.new_coords(context, outputs.count);
-  const int threads = threads_for(context, outputs.count);
-  parallel_ranges(context, threads, outputs.count, task_size(kKeysPerTask), [&](int, Range range) {
-    for (int column = 0; column < problem.columns; ++column) {
-      const Axis axis = problem.axes[column];
-      const auto stride = static_cast<std::uint64_t>(axis.stride);
-      for (Index row = range.begin; row < range.end; ++row) {
-        Index at = problem.layout.coordinate(outputs.keys[row], column);
-        if (!problem.transposed) {
-          at += axis.padding;
-          at = std::has_single_bit(stride) ? at >> std::countr_zero(stride) : at / axis.stride;
+OutputRows output_rows(const Context& context, const MapProblem& problem, const Sites& outputs) {
+  const Tensor coords = problem.new_coords(context, outputs.count);
+  const Tensor order = new_tensor(context, DType::kInt32, {outputs.count});
+  const int threads = threads_for(context, 3 * outputs.count);
+  parallel_ranges(
+      context, threads, outputs.count, task_size(kKeysPerTask, outputs.count, threads),
+      [&](int, Range range) {
+        for (Row* const rows : {data_of<Row>(order), outputs.positions.data()})
+          std::iota(rows + range.begin, rows + range.end, static_cast<Row>(range.begin));
+        for (int column = 0; column < problem.columns; ++column) {
+          const Axis axis = problem.axes[column];
+          const auto stride = static_cast<std::uint64_t>(axis.stride);
+          for (Index row = range.begin; row < range.end; ++row) {
+            Index at = problem.layout.coordinate(outputs.keys[row], column);
+            if (!problem.transposed) {
+              at += axis.padding;
+              at = std::has_single_bit(stride) ? at >> std::countr_zero(stride) : at / axis.stride;
+            }
+            store_coordinate(coords, row * problem.columns + column, at);
+          }
         }
-        store_coordinate(coords, row * problem.columns + column, at);
-      }
-    }
-  });
-  return coords;
+      });
+  return {coords, order};
 }
 
 }  // namespace gatherops::sparse

@@ -21,6 +21,7 @@ struct Sites {
   }
 
   Index count;
+  bool has_repeats = false;
   Scratch<Key> keys;
   Scratch<Row> positions;  ///< Of each key's row.
 };
@@ -36,6 +37,12 @@ std::optional<Sites> without_repeats(const Context& context, const Sites& sites)
 /// Every output whose window holds one of `inputs`, which has no repeats.
 Sites reached_outputs(const Context& context, const MapProblem& problem, const Sites& inputs);
 
-Tensor output_coords(const Context& context, const MapProblem& problem, const Sites& outputs);
+struct OutputRows {
+  Tensor coords;
+  Tensor order;
+};
+
+/// Each output's row is its position. Also fills in `outputs.positions`.
+OutputRows output_rows(const Context& context, const MapProblem& problem, const Sites& outputs);
 
 }  // namespace gatherops::sparse

@@ -3,7 +3,7 @@
 namespace gatherops::sparse {
 
 constinit const simd::Chooser<VoxelProblem, Voxels> kCpuVoxelize{
-    {GATHEROPS_KERNEL(kCpuVoxelize, voxelize_sort), .runs_on = simd::has_vectors},
+    {GATHEROPS_KERNEL(kCpuVoxelize, voxelize_hash), .runs_on = simd::has_vectors},
     {GATHEROPS_KERNEL(kCpuVoxelize, voxelize_reference)},
 };
 
