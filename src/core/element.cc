@@ -15,7 +15,7 @@ namespace {
 struct SmallFloat {
   explicit SmallFloat(DType dtype)
       : format(info_of(dtype)),
-        sign(1 << (8 * size_of(dtype) - 1)),
+        sign(size_of(dtype) == 1 ? 0x80 : 0x8000),
         overflow(dtype == DType::kFloat8E4M3
                      ? sign - 1
                      : (2 * format.exponent_bias + 1) << format.fraction_bits) {}

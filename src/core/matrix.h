@@ -13,7 +13,7 @@ class Matrix {
  public:
   template <class Void>
   explicit Matrix(const BasicTensorView<Void>& view)
-      : data_(static_cast<std::byte*>(const_cast<void*>(view.data()))),
+      : data_(const_cast<std::byte*>(static_cast<const std::byte*>(view.data()))),
         row_bytes_(step_in_bytes(view, 0)),
         column_bytes_(step_in_bytes(view, 1)),
         dtype_(view.dtype()) {}

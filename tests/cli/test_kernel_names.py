@@ -30,7 +30,7 @@ PROGRAM = """
 def test_the_trace_has_a_line_for_each_call_and_follows_the_preference():
     settings = {"GATHEROPS_KERNELS": "flash_sm80, Attention_Prefill", "GATHEROPS_SIMD": "baseline"}
     trace = run_python(code=PROGRAM, GATHEROPS_TRACE="1", **settings).stderr
-    conv = "conv_simd threads=1 block_rows=1"
+    conv = "conv_simd threads=1 block_rows=1 block_columns=1"
     assert re.findall(r"^gatherops: (\S+) on (?:sse2|neon): (.*)", trace, re.MULTILINE) == [
         ("attention", "attention_prefill threads=1"),
         ("attention", "attention_reference"),

@@ -33,7 +33,7 @@ def test_a_request_too_large_for_memory_raises_and_later_calls_work():
         limit = psutil.Process().memory_info().vms + 2**30
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         one, rows = torch.zeros(1, 4, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)
-        kmap = sparse.kernel_map(one, (1, 1, 1), 1)
+        kmap = sparse.kernel_map(one.expand(1100, 4), (1, 1, 1), 1, submanifold=True)
         many, table = 2**30, gatherops.rope_table(4, 8)
         q = huge(1, 1, 1, 8)
         strided = q[..., :1].expand(1, 2**26, 1, 8)
@@ -53,8 +53,8 @@ def test_a_request_too_large_for_memory_raises_and_later_calls_work():
                 strided, [(2**13, 2**13)], huge(1, 1, 1, 1, 1, 2), huge(1, 1, 1, 1, 1)
             ),
             lambda: gatherops.attention(q.double(), keys, keys),
-            lambda: sparse.conv(huge(1, 2**15), huge(1, 1, 1, 2**15, 2**15), kmap),
-            lambda: sparse.kernel_map(one.expand(2**25, 4), (9, 9, 9), 3),
+            lambda: sparse.conv(huge(1100, 2**15), huge(1, 1, 1, 2**15, 2**15), kmap),
+            lambda: sparse.kernel_map(one.expand(9 * 2**22, 4), (9, 9, 9), 3),
         ]
         for calls, error in ((in_results, RuntimeError), (in_scratch, MemoryError)):
             for call in calls:

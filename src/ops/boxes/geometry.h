@@ -103,6 +103,7 @@ GATHEROPS_PORTABLE double shared_area(const Box& a, const Box& b) {
   // A separating axis makes the answer exactly zero.
   const double along = std::abs(cos);
   const double across = std::abs(sin);
+  // NOLINTNEXTLINE(modernize-min-max-use-initializer-list): a list goes through memory on a GPU.
   const double gap = std::max(
       std::max(std::abs(x) - a.half_length - (along * b.half_length + across * b.half_width),
                std::abs(y) - a.half_width - (across * b.half_length + along * b.half_width)),

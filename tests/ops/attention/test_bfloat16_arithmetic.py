@@ -40,7 +40,7 @@ def test_strict_keeps_the_guarantee(on_kernel, channels, value_channels, options
     batch.assert_accurate(on_kernel("attention_bf16", batch.paged))
 
 
-@pytest.mark.parametrize(("tokens", "channels"), [(19, 8), (201, 64), (300, 128)])
+@pytest.mark.parametrize(("tokens", "channels"), [(27, 8), (201, 64), (300, 128)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_fast_has_at_most_twice_the_error_of_sdpa(on_kernel, tokens, channels, causal):
     batch = make_batch([(tokens, tokens)], heads=2, channels=channels, dtype=torch.bfloat16)
@@ -71,7 +71,7 @@ def test_same_bits_at_any_thread_count_and_beside_any_batch_mates(on_kernel, pre
 
 
 def test_subnormal_keys_count_as_zeros_and_subnormal_values_only_when_fast(on_kernel):
-    q, k, v = (torch.full((1, 17, 1, 2), x).bfloat16() for x in (2.0**126, 2.0**-127, 2.0**-127))
+    q, k, v = (torch.full((1, 25, 1, 2), x).bfloat16() for x in (2.0**126, 2.0**-127, 2.0**-127))
     for precision, value in (("strict", 2.0**-127), ("fast", 0)):
         out, lse = on_kernel(
             KERNELS[precision],

@@ -124,7 +124,7 @@ def test_writing_divides_by_the_scale_and_rounds_once(backend, data, stored, sca
 
 @pytest.mark.parametrize("stored", EIGHT_BITS)
 @pytest.mark.parametrize("data", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("queries", "channels"), [(1, 32), (1, 5), (20, 32)])
+@pytest.mark.parametrize(("queries", "channels"), [(1, 32), (1, 5), (28, 32)])
 def test_all_256_values_are_read_as_they_are(backend, data, stored, queries, channels):
     values = all_values(stored)
     # Each is the one key and value of a sequence, in a channel of its own among zeros.

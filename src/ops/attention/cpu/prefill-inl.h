@@ -54,7 +54,7 @@ class PrefillKernel {
     const Range seen = intersect(task.keys, keys_seen(all_rows));
     const Index first = seen.begin - (seen.begin - task.keys.begin) % kTileKeys;
     for (const Range span : Parts({first, seen.end}, MaskSurvey::kMostKeys)) {
-      if (problem_.mask) survey_mask(span);
+      if (problem_.mask) survey_mask(*problem_.mask, span);
       for (const Range tile : Parts(span, kTileKeys))
         attend_to_tile(intersect(seen, tile), (tile.begin - span.begin) / kTileKeys);
     }
@@ -65,14 +65,14 @@ class PrefillKernel {
   static constexpr Index kSpanTiles = MaskSurvey::kMostKeys / kTileKeys;
   static_assert(MaskSurvey::kMostKeys % kTileKeys == 0);
 
-  HWY_NOINLINE void survey_mask(Range span) {
+  HWY_NOINLINE void survey_mask(const HeadRows& mask, Range span) {
     MaskSurvey::Finding* findings = findings_.data();
     for (const Range panel : Parts({0, task_->rows.size()}, kPanelWidth)) {
       const Range keys = intersect(intersect(span, task_->keys), keys_seen(panel));
       MaskSurvey survey(keys);
       const std::byte* previous = nullptr;
       for (Index i = panel.begin; i < panel.end && !keys.empty(); ++i) {
-        const Rows row = at_query(*problem_.mask, *sequence_, rows_[i].query, rows_[i].head);
+        const Rows row = at_query(mask, *sequence_, rows_[i].query, rows_[i].head);
         if (std::exchange(previous, row.data) != row.data && !survey.add(row)) break;
       }
       Index number = 0;

@@ -51,6 +51,7 @@ class Envelopes {
 
   /// Calls `test(index)`, in order, for those in `range` that meet `other`, until one returns true.
   template <class Test>
+  // NOLINTNEXTLINE(modernize-use-nodiscard): a test that never ends the search only visits.
   bool any_meeting(const Envelope& other, Range range, const Test& test) const {
     Hits hits;
     for (const Range part : Parts(range, kPerScan)) {

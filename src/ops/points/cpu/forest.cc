@@ -163,7 +163,8 @@ class Forest<Real>::Builder {
   void share_out(Index index, int depth) {
     Node<Real>& node = forest_.nodes_[index];
     const int parts = useful_threads(threads_, static_cast<double>(kWorkPerPoint * node.count));
-    if (parts == 1 || fits_a_leaf(node, depth) || node.count <= forest_.rows_ / (4 * threads_)) {
+    if (parts == 1 || fits_a_leaf(node, depth) ||
+        node.count <= forest_.rows_ / (Index{4} * threads_)) {
       subtrees_.push_back({node.count, index, depth});
       return;
     }

@@ -11,7 +11,7 @@
 namespace gatherops::sparse {
 namespace {
 
-std::vector<Index> coordinate_at(const StackReader<Matrix>& coords, Index row) {
+std::vector<Index> whole_coordinate(const StackReader<Matrix>& coords, Index row) {
   std::vector<Index> coordinate(coords.columns);
   for (Index c = 0; c < coords.columns; ++c) coordinate[c] = coords.index(row, c);
   return coordinate;
@@ -26,9 +26,9 @@ double weight_at(const Links& links, Index m, Index k) {
 void find_reference(const Context& /*context*/, const FindCall& call, const Config& /*config*/) {
   const StackReader<Matrix> coords(call.coords);
   std::map<std::vector<Index>, Index> lowest;
-  for (Index row = 0; row < coords.split; ++row) lowest.emplace(coordinate_at(coords, row), row);
+  for (Index row = 0; row < coords.split; ++row) lowest.emplace(whole_coordinate(coords, row), row);
   for (Index query = 0; query < call.rows.shape()[0]; ++query) {
-    const auto found = lowest.find(coordinate_at(coords, coords.split + query));
+    const auto found = lowest.find(whole_coordinate(coords, coords.split + query));
     *Matrix(call.rows).at<Index>(query) = found != lowest.end() ? found->second : -1;
   }
 }
@@ -43,7 +43,7 @@ UniqueResult unique_reference(const Context& context, const UniqueCall& call,
   std::map<std::vector<Index>, Index> numbers;
   std::vector<Index> first_rows;
   for (Index row = 0; row < call.coords.rows(); ++row) {
-    const auto [entry, is_new] = numbers.emplace(coordinate_at(coords, row), first_rows.size());
+    const auto [entry, is_new] = numbers.emplace(whole_coordinate(coords, row), first_rows.size());
     if (is_new) first_rows.push_back(row);
     data_of<Index>(inverse)[row] = entry->second;
   }

@@ -54,7 +54,7 @@ std::vector<Site> reached_sites(const MapProblem& problem, std::vector<Site> sit
       }
     }
     std::ranges::sort(moved);
-    moved.erase(std::unique(moved.begin(), moved.end()), moved.end());
+    moved.erase(std::ranges::unique(moved).begin(), moved.end());
     check_output_count(std::ssize(moved));
     sites = std::move(moved);
   }
