@@ -24,7 +24,7 @@ def _as_cuda(words: list[str]) -> list[str]:
     system = [words[i + 1] for i, word in enumerate(words) if word == "-isystem"]
     return [
         *("-xcuda", "-std=c++20", "--cuda-host-only", "-nocudalib", f"--cuda-path={toolkit}"),
-        *("-Wno-unknown-cuda-version", "-D__CUDA_ARCH_LIST__=900", *kept),
+        *("-Wno-unknown-cuda-version", "-U__CUDA_ARCH_LIST__", "-D__CUDA_ARCH_LIST__=900", *kept),
         *(f"-isystem{folder}" for folder in (*system, toolkit / "include/cccl")),
     ]
 

@@ -18,7 +18,7 @@ struct SmallFloat {
         sign(size_of(dtype) == 1 ? 0x80 : 0x8000),
         overflow(dtype == DType::kFloat8E4M3
                      ? sign - 1
-                     : (2 * format.exponent_bias + 1) << format.fraction_bits) {}
+                     : sign - static_cast<int>(Index{1} << format.fraction_bits)) {}
 
   DTypeInfo format;
   int sign;      ///< One less is NaN.
