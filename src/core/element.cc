@@ -11,6 +11,9 @@
 namespace gatherops {
 namespace {
 
+// The analyzer cannot tell that only small floats come here.
+// NOLINTBEGIN(clang-analyzer-core.BitwiseShift)
+
 /// The bits of a float of 8 or 16 bits. Of those, only float8_e4m3fn has no infinity.
 struct SmallFloat {
   explicit SmallFloat(DType dtype)
@@ -18,7 +21,7 @@ struct SmallFloat {
         sign(size_of(dtype) == 1 ? 0x80 : 0x8000),
         overflow(dtype == DType::kFloat8E4M3
                      ? sign - 1
-                     : sign - static_cast<int>(Index{1} << format.fraction_bits)) {}
+                     : (2 * format.exponent_bias + 1) << format.fraction_bits) {}
 
   DTypeInfo format;
   int sign;      ///< One less is NaN.
@@ -154,5 +157,7 @@ double ulp_at(DType dtype, double value) {
   const DTypeInfo format = info_of(dtype);
   return std::ldexp(1.0, exponent_of(format, value) - format.fraction_bits);
 }
+
+// NOLINTEND(clang-analyzer-core.BitwiseShift)
 
 }  // namespace gatherops
