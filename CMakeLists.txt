@@ -34,6 +34,8 @@ if(GATHEROPS_SANITIZE)
   foreach(option ${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer)
     add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>${option})
   endforeach()
+  # Sanitizers give g++ false alarms about empty optionals. The other builds keep this warning.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>)
   add_link_options(-fsanitize=${GATHEROPS_SANITIZE})
 endif()
 
