@@ -48,6 +48,8 @@ void relax() {
 #endif
 }
 
+}  // namespace
+
 /// Where threads wait for a change to some atomics: they spin for a while, and then sleep.
 class WaitingRoom {
  public:
@@ -84,8 +86,6 @@ class WaitingRoom {
   std::mutex mutex_;
   std::condition_variable changed_;
 };
-
-}  // namespace
 
 /// The threads and locks of one process. A forked child has neither the threads nor a sound view of
 /// the locks, so it abandons its parent's crew and starts its own.
