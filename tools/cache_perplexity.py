@@ -11,13 +11,16 @@ from torch import Tensor
 
 import gatherops
 
+PER_TOKEN = "per token"
 # Each setting's dtype, and the value that a head's largest calibrated element is stored as.
-SETTINGS = {
+SETTINGS: dict[str, tuple[torch.dtype, Any]] = {
     "float32": (torch.float32, None),
     "bfloat16": (torch.bfloat16, None),
     "float8_e4m3fn, scales of 1": (torch.float8_e4m3fn, None),
     "float8_e4m3fn, calibrated": (torch.float8_e4m3fn, 448),
     "int8, calibrated": (torch.int8, 127),
+    "float8_e4m3fn, per token": (torch.float8_e4m3fn, PER_TOKEN),
+    "int8, per token": (torch.int8, PER_TOKEN),
 }
 
 
@@ -26,7 +29,7 @@ class ThroughCache:
 
     def __init__(self) -> None:
         """The first sequence that it sees calibrates the scales."""
-        self.setting: tuple[torch.dtype, int | None] = SETTINGS["float32"]
+        self.setting = SETTINGS["float32"]
         self.largest: dict[int, list[Tensor]] = {}
 
     def __call__(
@@ -36,7 +39,10 @@ class ThroughCache:
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
         largest = self.largest.setdefault(layer.layer_idx, [x.abs().amax((0, 2)) for x in (k, v)])
         dtype, top = self.setting
-        scales = {"k_scale": largest[0] / top, "v_scale": largest[1] / top} if top else {}
+        if top == PER_TOKEN:
+            scales = {name: torch.empty(1, *k.shape[:2]) for name in ("k_scale", "v_scale")}
+        else:
+            scales = {"k_scale": largest[0] / top, "v_scale": largest[1] / top} if top else {}
         k_cache, v_cache = (torch.empty(1, *x.shape, dtype=dtype) for x in (k, v))
         gatherops.write_kv_cache(k, v, k_cache, v_cache, torch.arange(len(k)), **scales)
         ends = torch.tensor([0, len(q)])

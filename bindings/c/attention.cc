@@ -150,10 +150,16 @@ gatherops_status gatherops_write_kv_cache(const gatherops_context* context,
                                           const gatherops_write_kv_cache_args* given) {
   return guarded(__func__, context, [&](const Call& call) {
     const auto args = call.read("args", given);
-    write_kv_cache(call.context(), GATHEROPS_TENSOR(args.k), GATHEROPS_TENSOR(args.v),
-                   GATHEROPS_TENSOR(args.k_cache), GATHEROPS_TENSOR(args.v_cache),
-                   GATHEROPS_TENSOR(args.slots), scale_of(call, "args.k_scale", args.k_scale),
-                   scale_of(call, "args.v_scale", args.v_scale));
+    const CacheScale k_scale = scale_of(call, "args.k_scale", args.k_scale);
+    const CacheScale v_scale = scale_of(call, "args.v_scale", args.v_scale);
+    const auto write = [&](const auto&... scales) {
+      write_kv_cache(call.context(), GATHEROPS_TENSOR(args.k), GATHEROPS_TENSOR(args.v),
+                     GATHEROPS_TENSOR(args.k_cache), GATHEROPS_TENSOR(args.v_cache),
+                     GATHEROPS_TENSOR(args.slots), scales...);
+    };
+    const auto* const tensor = std::get_if<TensorView>(&k_scale);
+    if (tensor == nullptr || tensor->rank() != 3) return write(k_scale, v_scale);
+    write(TokenScales{GATHEROPS_TENSOR(args.k_scale.each), GATHEROPS_TENSOR(args.v_scale.each)});
   });
 }
 

@@ -105,6 +105,7 @@ void varlen_attention_backward(const Context& context, const TensorView& q, cons
 
 /// A value in a cache, times its scale, is the real value. A scale is positive: one number, or a
 /// float32 tensor [Hkv] on the cache's device. An int8 cache needs one, and for others none is 1.
+/// For reading, it may also be one of the TokenScales that a write chose.
 using CacheScale = std::variant<std::monostate, double, TensorView>;
 
 /// Keys and values in pages. Slots past kv_lens, unused table entries and pages wholly before the
@@ -126,11 +127,24 @@ void paged_attention(const Context& context, const TensorView& q, const PagedKv&
 /// Copies token t of k [T, Hkv, D] and v [T, Hkv, Dv] to slot slots[t] = block * page + offset.
 /// A negative slot is skipped, and a repeated one is an error. With a scale, or into a narrower
 /// cache, values are divided by the scale and rounded to nearest even. In 8 bits, finite values
-/// saturate; for an infinity or a NaN, float8 stores NaN and int8 is an error.
+/// saturate; for an infinity or a NaN, float8 stores NaN and int8 is an error. As in latent
+/// attention, v and v_cache may be the first channels of k and k_cache, with the same scale.
 void write_kv_cache(const Context& context, const TensorView& k, const TensorView& v,
                     const MutableTensorView& k_cache, const MutableTensorView& v_cache,
                     const TensorView& slots, const CacheScale& k_scale = {},
                     const CacheScale& v_scale = {});
+
+/// A scale for each token and head of an 8-bit cache: float32 [blocks, page, Hkv].
+struct TokenScales {
+  MutableTensorView k;
+  MutableTensorView v;
+};
+
+/// The same write, which first stores the scale that maps each head's largest finite magnitude to
+/// the largest value of the cache's dtype.
+void write_kv_cache(const Context& context, const TensorView& k, const TensorView& v,
+                    const MutableTensorView& k_cache, const MutableTensorView& v_cache,
+                    const TensorView& slots, const TokenScales& scales);
 
 /// Joins attention over two disjoint sets of keys. Outputs are [..., Dv] and LSEs [...]. A part
 /// whose LSE is -inf, or +inf as FlashAttention gives for no keys, is left out.

@@ -149,7 +149,8 @@ gatherops_status gatherops_fused_deform_attn_backward(
 // ---- Attention.
 
 /// One number, or a float32 tensor with one for each KV head. An int8 cache needs one of them,
-/// and for any other, neither is a scale of 1.
+/// and for any other, neither is a scale of 1. For an 8-bit cache, `each` may also be
+/// [blocks, page, Hkv]: a write then chooses and stores each token's scale, for both K and V.
 typedef struct gatherops_cache_scale {
   const double* all;
   const gatherops_tensor* each;

@@ -2,6 +2,7 @@
 
 from gatherops import _C, boxes, compat, lidar, onnx, points, sparse
 from gatherops._devices import cpu_backend, cuda_refusal, synchronize
+from gatherops._ops import append_plan  # noqa: F401 (exported programs name its op)
 from gatherops._ops.attention.functions import attention, paged_attention, varlen_attention
 from gatherops._ops.attention.merge import merge_attention
 from gatherops._ops.deform_attn.fused import fused_deform_attn

@@ -13,7 +13,7 @@ CacheScale = float | Tensor | None
 
 
 class Scales(NamedTuple):
-    """A tensor has one for each KV head, and comes before the number."""
+    """A tensor has one for each KV head, or for each token too, and comes before the number."""
 
     k_scales: Tensor | None = None
     v_scales: Tensor | None = None
@@ -32,6 +32,12 @@ class Tokens(NamedTuple):
 class WriteArgs(NamedTuple):
     tokens: Tokens
     scales: Scales
+
+
+class TokenScaleArgs(NamedTuple):
+    tokens: Tokens
+    k_scale: Tensor
+    v_scale: Tensor
 
 
 class RowArgs(NamedTuple):
@@ -62,6 +68,9 @@ def write_kv_cache(
     even. Finite values saturate in 8 bits. A float8 cache stores an infinity as NaN, and an int8
     cache refuses both.
 
+    For latent attention (MLA), `v` and `v_cache` may be the first channels of `k` and `k_cache`,
+    with the same scale.
+
     Args:
         k: `[T, Hkv, D]`.
         v: `[T, Hkv, Dv]`.
@@ -70,14 +79,19 @@ def write_kv_cache(
         v_cache: `[blocks, page, Hkv, Dv]`.
         slots: `[T]`: `block * page + offset`. A negative slot is skipped; a repeated one raises.
         k_scale: A stored key times this is the real one: a positive number, or a float32 `[Hkv]`.
-            An int8 cache needs it.
+            An int8 cache needs it. Beside an 8-bit cache it may also be a float32
+            `[blocks, page, Hkv]`, in which the write stores a scale for each token and head.
         v_scale: Likewise for the values.
     """
     name = "write_kv_cache"
     checks.require_tensors(name, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
     checks.require_writable(name, {"k_cache": k_cache, "v_cache": v_cache}, k, v)
-    scales = scales_of(name, k_cache, v_cache, k_scale, v_scale)
-    _write_op(WriteArgs(Tokens(k, v, k_cache, v_cache, slots), scales))
+    tokens = Tokens(k, v, k_cache, v_cache, slots)
+    if isinstance(k_scale, Tensor) and k_scale.dim() == 3 and isinstance(v_scale, Tensor):
+        checks.require_writable(name, {"k_scale": k_scale, "v_scale": v_scale}, k, v)
+        _scaling_op(TokenScaleArgs(tokens, k_scale, v_scale))
+    else:
+        _write_op(WriteArgs(tokens, scales_of(name, k_cache, v_cache, k_scale, v_scale)))
 
 
 def scales_of(
@@ -138,20 +152,40 @@ def _write_with_torch_writes(args: WriteArgs) -> None:
         # A skipped token may hold anything, and int8 refuses what is not finite.
         k, v = (tokens.where(slots[:, None, None] >= 0, 0) for tokens in (k, v))
         k, v = _rows_op(RowArgs(k, v, k_cache.dtype, v_cache.dtype, scales))
-    if slots.numel() == 0 or 0 in k_cache.shape[:2]:
+    _put_rows(slots, (k, k_cache), (v, v_cache))
+
+
+def _scale_with_torch_writes(args: TokenScaleArgs) -> None:
+    k, v, k_cache, v_cache, _ = args.tokens
+    slots = _slots_op(args.tokens)
+    k, v = (tokens.where(slots[:, None, None] >= 0, 0) for tokens in (k, v))
+    keys, values = (k_cache.new_zeros((1, *x.shape)) for x in (k, v))
+    k_scale, v_scale = (args.k_scale.new_zeros((1, *k.shape[:2])) for _ in "kv")
+    in_order = torch.arange(slots.shape[0], device=slots.device)
+    _scaling_op(TokenScaleArgs(Tokens(k, v, keys, values, in_order), k_scale, v_scale))
+    # K goes last, as V may be a part of it.
+    _put_rows(slots, (values[0], v_cache), (v_scale[0, ..., None], args.v_scale[..., None]))
+    _put_rows(slots, (keys[0], k_cache), (k_scale[0, ..., None], args.k_scale[..., None]))
+
+
+def _put_rows(slots: Tensor, *rows_and_caches: tuple[Tensor, Tensor]) -> None:
+    blocks, page = rows_and_caches[0][1].shape[:2]
+    if slots.numel() == 0 or 0 in (blocks, page):
         return
     # Shapes must not depend on data, so a skipped token repeats the write of a kept one. If none is
     # kept, they rewrite the first slot with what it holds.
     tokens = torch.arange(slots.shape[0], device=slots.device).where(slots >= 0, slots.argmax())
     slots = slots[tokens]
     kept, slots = (slots >= 0)[:, None, None], slots.clamp(min=0)
-    places = slots // k_cache.shape[1], slots % k_cache.shape[1]
-    for rows, cache in ((k, k_cache), (v, v_cache)):
+    places = slots // page, slots % page
+    for rows, cache in rows_and_caches:
         cache.index_put_(places, rows[tokens].where(kept, cache[places]))
 
 
 _write_op = Op("write_kv_cache", WriteArgs, lambda _: None)
 _write_op.define_writes(_write_with_torch_writes)
+_scaling_op = Op("write_kv_cache_and_scales", TokenScaleArgs, lambda _: None)
+_scaling_op.define_writes(_scale_with_torch_writes)
 _slots_op = Op(
     "checked_cache_slots(Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots)"
     " -> Tensor",

@@ -13,7 +13,10 @@ namespace gatherops::attend {
 /// `data` is floating: the queries, or the tokens to write.
 void check_cache_dtype(const Checker& check, const Argument& cache, const Argument& data);
 
-/// A tensor's values are checked wherever indices are.
+/// The tensor is already admitted.
+void check_token_scales(const Checker& check, const Argument& scales, const TensorView& cache);
+
+/// The values of a tensor [Hkv] are checked wherever indices are.
 Scale check_scale(Checker& check, const Context& context, std::string_view name,
                   const CacheScale& scale, const TensorView& data, const TensorView& cache);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <optional>
@@ -26,19 +27,26 @@ struct DTypes {
   DType output;
 };
 
-/// A cache's scale: one number, or a tensor [Hkv].
+/// A cache's scale: one number, a tensor [Hkv], or a tensor [blocks, page, Hkv].
 struct Scale {
   double all = 1;
   std::optional<TensorView> each{};
+  std::optional<TensorView> per_token{};
 
-  [[nodiscard]] bool is_one() const { return !each && all == 1; }
-  /// The tensor must be on the CPU.
+  [[nodiscard]] bool is_one() const { return !each && !per_token && all == 1; }
+  /// 1 if the scales are per token. The tensor must be on the CPU.
   [[nodiscard]] double of(Index kv_head) const;
 };
 
 template <class Real>
 constexpr bool is_valid_scale(Real scale) {
   return scale >= std::numeric_limits<float>::min() && scale <= std::numeric_limits<float>::max();
+}
+
+/// The scale that a write chooses for a row with that largest finite magnitude.
+constexpr float token_scale(float largest, float highest_stored) {
+  const float scale = std::min(largest, std::numeric_limits<float>::max()) / highest_stored;
+  return std::max(scale, std::numeric_limits<float>::min());
 }
 
 /// The three calls differ in which tables they have.
@@ -99,6 +107,8 @@ struct CacheWriteCall {
   std::array<MutableTensorView, 2> caches;
   TensorView slots;
   std::array<Scale, 2> scales{};
+  /// In place of `scales`, where the write chooses them. V has none if it is a part of K.
+  std::array<std::optional<MutableTensorView>, 2> token_scales{};
 
   /// Whether K, or V, takes more than copying bits.
   [[nodiscard]] bool converts(int i) const {

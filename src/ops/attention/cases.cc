@@ -24,7 +24,7 @@ enum class Data : std::uint8_t {
   kLong
 };
 
-enum class Extra : std::uint8_t { kNone, kBackward, kNarrowCache };
+enum class Extra : std::uint8_t { kNone, kBackward, kNarrowCache, kTokenScales };
 
 std::vector<Index> offsets_of(const std::vector<Index>& lengths) {
   std::vector<Index> offsets(lengths.size() + 1);
@@ -100,6 +100,7 @@ class AttentionDraft : Operands {
     add_keys();
     if (extra == Extra::kNarrowCache)
       narrow_cache(wide ? wide->cache : draw_cache_dtype(random, dtype));
+    if (extra == Extra::kTokenScales) scale_each_token();
     if (view != View::kDense)
       places_.cu_q = add_indices("cu_seqlens_q", {batch_ + 1}, offsets_of(queries_));
     add_optional_inputs(tokens, plain);
@@ -311,6 +312,18 @@ class AttentionDraft : Operands {
                       DraftScale::draw(*this, "v_scale", kv_heads_, 1 / range)};
   }
 
+  void scale_each_token() {
+    const DType stored = random.pick({DType::kFloat8E4M3, DType::kInt8});
+    narrow_cache(stored);
+    const Dims shape = without_last(list[places_.k].shape);
+    const double most = 1 / bounds_of(stored).highest;
+    for (const int i : {0, 1}) {
+      places_.scales[i] = {.tensor =
+                               add(i == 0 ? "k_token_scales" : "v_token_scales", DType::kFloat32,
+                                   shape, random.reals(shape, most / 8, most))};
+    }
+  }
+
   /// Draws blocks with replacement, so that they are shuffled and some are shared. Returns which
   /// slots hold a key.
   std::vector<bool> add_page_table(Index page) {
@@ -434,6 +447,29 @@ Case write_case(int index, std::optional<DType> dtype = {}) {
           }};
 }
 
+Case scale_choosing_case(int index) {
+  Operands draft(index);
+  const Dims pool{draft.random.integer(1, 4), draft.random.integer(1, 9),
+                  draft.random.integer(1, 3)};
+  std::vector<Index> slots;
+  for (Index slot = pool[0] * pool[1] - 1; slot >= 0; slot -= draft.random.integer(1, 3))
+    slots.push_back(draft.random.chance(0.2) ? -1 : slot);
+  const DType stored = draft.random.pick({DType::kFloat8E4M3, DType::kInt8});
+  for (const char* name : {"k", "v"}) {
+    const Index channels = draft.random.integer(1, 70);
+    draft.add_random(name, draft.dtype, {std::ssize(slots), pool[2], channels});
+    draft.add_random(concat(name, "_cache"), stored, with_last(pool, channels));
+    draft.list.back().in_place = true;
+    draft.add_random(concat(name, "_scale"), DType::kFloat32, pool);
+    draft.list.back().in_place = true;
+  }
+  draft.add_indices("slots", {std::ssize(slots)}, slots);
+  return {concat("case ", index), std::move(draft.list), [](const Context& context, Views views) {
+            write_kv_cache(context, views[0], views[3], views[1], views[4], views[6],
+                           TokenScales{views[2], views[5]});
+          }};
+}
+
 Case long_case(View view, int index, Extra extra) {
   Case test = AttentionDraft(view, index, Data::kLong, extra).finish();
   test.spared_kernels = {"attention_simt", "attention_backward_simt"};
@@ -543,6 +579,13 @@ Suite merge_attention_suite() {
 Suite write_kv_cache_suite() {
   return {"write_kv_cache", 48, [](int index) { return write_case(index); }};
 }
+Suite read_token_scales_suite() {
+  return {
+      "read_token_scales", 16, [](int index) {
+        return AttentionDraft(View::kPaged, 6000 + index, Data::kAny, Extra::kTokenScales).finish();
+      }};
+}
+Suite write_token_scales_suite() { return {"write_token_scales", 16, scale_choosing_case}; }
 Suite float64_suite() {
   return {"float64_merge_and_write", 2, [](int index) {
             return index == 0 ? merge_case(1, DType::kFloat64) : write_case(2, DType::kFloat64);
@@ -552,13 +595,14 @@ Suite float64_suite() {
 }  // namespace
 
 std::vector<Suite> attention_suites() {
-  return {attention_suite(),       varlen_attention_suite(),
-          paged_attention_suite(), merge_attention_suite(),
-          write_kv_cache_suite(),  aligned_attention_suite(),
-          narrow_cache_suite(),    attention_backward_suite(),
-          long_attention_suite(),  long_attention_backward_suite(),
-          append_plan_suite(),     wide_8_bit_cache_suite(),
-          float64_suite()};
+  return {attention_suite(),         varlen_attention_suite(),
+          paged_attention_suite(),   merge_attention_suite(),
+          write_kv_cache_suite(),    aligned_attention_suite(),
+          narrow_cache_suite(),      attention_backward_suite(),
+          long_attention_suite(),    long_attention_backward_suite(),
+          append_plan_suite(),       wide_8_bit_cache_suite(),
+          float64_suite(),           read_token_scales_suite(),
+          write_token_scales_suite()};
 }
 
 }  // namespace gatherops::conformance

@@ -20,6 +20,12 @@ void run_write_kv_cache(const Context& context, Frame& frame) {
                  scale("v_scales", "v_scale"));
 }
 
+void run_write_with_token_scales(const Context& context, Frame& frame) {
+  write_kv_cache(context, frame.tensor("k"), frame.tensor("v"), frame.tensor("k_cache"),
+                 frame.tensor("v_cache"), frame.tensor("slots"),
+                 TokenScales{frame.tensor("k_scale"), frame.tensor("v_scale")});
+}
+
 void run_merge(const Context& context, Frame& frame) {
   merge_attention(context, frame.tensor("out_a"), frame.tensor("lse_a"), frame.tensor("out_b"),
                   frame.tensor("lse_b"), frame.result("out", frame.tensor("out_a").shape()),
@@ -69,6 +75,11 @@ std::vector<OpDef> attention_calls() {
         real("v_scale").or_else("1.")},
        {},
        run_write_kv_cache},
+      {"write_kv_cache_and_scales",
+       {tensor("k"), tensor("v"), tensor("k_cache").written(), tensor("v_cache").written(),
+        tensor("slots"), tensor("k_scale").written(), tensor("v_scale").written()},
+       {},
+       run_write_with_token_scales},
       {"plan_cache_append",
        {tensor("cos"), tensor("sin"), tensor("cache_seqlens"), tensor("block_table").optional(),
         integer("steps").symbolic(), integer("queries").symbolic(),

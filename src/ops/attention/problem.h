@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "core/element.h"
 #include "core/head_rows.h"
 #include "ops/attention/call.h"
 
@@ -62,6 +63,13 @@ struct Problem {
   /// Likewise its sums of the stored values.
   [[nodiscard]] double value_scale_of(Index head) const {
     return v_scale.each ? v_scale.of(head / group()) : v_scale.all;
+  }
+
+  /// A seen key's own scale in K or V, or 1.
+  [[nodiscard]] double token_scale_of(const Scale& of_cache, const Sequence& sequence, Index key,
+                                      Index kv_head) const {
+    if (!of_cache.per_token) return 1;
+    return get(from_key(HeadRows(*of_cache.per_token), sequence, key, kv_head), 0, 0);
   }
 
   /// The keys that any of a run of queries can see, masks apart.

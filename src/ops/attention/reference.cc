@@ -30,7 +30,9 @@ class Reference {
     std::fill_n(sums_.data(), problem_.value_channels, 0.0);
     for (const ReferenceRow::Key& key : row_.keys()) {
       const Rows v = problem_.from_key(problem_.v, sequence, key.number, head / problem_.group());
-      const double weight = key.weight * key.dropout;
+      const double weight =
+          key.weight * key.dropout *
+          problem_.token_scale_of(problem_.v_scale, sequence, key.number, head / problem_.group());
       for (Index c = 0; c < problem_.value_channels; ++c) sums_[c] += weight * get(v, 0, c);
     }
 
@@ -47,6 +49,15 @@ class Reference {
   Scratch<double> sums_;
 };
 
+float choose_scale(const Rows& row, DType stored) {
+  float largest = 0;
+  for (Index c = 0; c < row.columns; ++c) {
+    const double value = get(row, 0, c);
+    if (std::isfinite(value)) largest = std::max(largest, std::abs(static_cast<float>(value)));
+  }
+  return token_scale(largest, static_cast<float>(bounds_of(stored).highest));
+}
+
 }  // namespace
 
 void attention_reference(const Context& context, const Problem& problem, const Config& /*config*/) {
@@ -56,18 +67,19 @@ void attention_reference(const Context& context, const Problem& problem, const C
 
 void write_kv_cache_reference(const Context& context, const CacheWriteProblem& problem,
                               const Config& config) {
-  for_each_written_row(context, problem, config,
-                       [](int /*worker*/, const Rows& from, const MutableRows& to, double scale) {
-                         for (Index c = 0; c < from.columns; ++c) {
-                           const double value = get(from, 0, c);
-                           const double quotient =
-                               to.dtype == DType::kFloat64
-                                   ? value / scale
-                                   : static_cast<float>(value) / static_cast<float>(scale);
-                           const bool is_lost = is_quantized(to.dtype) && !std::isfinite(value);
-                           set(to, 0, c, is_lost ? std::nan("") : quotient);
-                         }
-                       });
+  for_each_written_row(
+      context, problem, config,
+      [](int /*worker*/, const Rows& from, const MutableRows& to, double scale, float* chosen) {
+        if (chosen != nullptr) scale = *chosen = choose_scale(from, to.dtype);
+        for (Index c = 0; c < from.columns; ++c) {
+          const double value = get(from, 0, c);
+          const double quotient = to.dtype == DType::kFloat64
+                                      ? value / scale
+                                      : static_cast<float>(value) / static_cast<float>(scale);
+          const bool is_lost = is_quantized(to.dtype) && !std::isfinite(value);
+          set(to, 0, c, is_lost ? std::nan("") : quotient);
+        }
+      });
 }
 
 void merge_reference(const Context& context, const MergeCall& call, const Config& /*config*/) {

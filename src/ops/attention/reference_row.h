@@ -90,7 +90,8 @@ class ReferenceRow {
     const Rows k = problem_.from_key(problem_.k, sequence, key, head / problem_.group());
     double result = 0;
     for (Index c = 0; c < problem_.channels; ++c) result += query_[c] * get(k, 0, c);
-    double slope = problem_.scale_of(head);
+    double slope = problem_.scale_of(head) * problem_.token_scale_of(problem_.k_scale, sequence,
+                                                                     key, head / problem_.group());
     result *= slope;
     if (problem_.softcap) {
       const double ratio = std::tanh(result / *problem_.softcap);

@@ -10,7 +10,8 @@
 namespace gatherops::attend {
 
 /// Walks a write on the CPU. It copies the rows that need no more, and for the others calls
-/// `convert(worker, a token's head, its row in the cache, scale)`.
+/// `convert(worker, a token's head, its row in the cache, scale, chosen)`. Unless `chosen` is
+/// null, `convert` chooses the scale and stores it there.
 template <class Convert>
 void for_each_written_row(const Context& context, const CacheWriteProblem& problem,
                           const Config& config, const Convert& convert) {
@@ -19,6 +20,10 @@ void for_each_written_row(const Context& context, const CacheWriteProblem& probl
   const std::array caches{MutableHeadRows(problem.caches[0]), MutableHeadRows(problem.caches[1])};
   const Index page = problem.caches[0].shape()[1];
   const Index heads = problem.caches[0].shape()[2];
+  const auto chosen = [&](int i, Index slot, Index head) -> float* {
+    const std::optional<MutableTensorView>& scales = problem.token_scales[i];
+    return scales ? reinterpret_cast<float*>(element_at(*scales, slot * heads + head)) : nullptr;
+  };
   const auto write_token = [&](int worker, Index token) {
     const Index slot = problem.checked_slots[token];
     if (slot < 0) return;
@@ -27,7 +32,7 @@ void for_each_written_row(const Context& context, const CacheWriteProblem& probl
         const Rows from = tokens[i].from(0, token, head);
         const MutableRows to = caches[i].from(slot / page, slot % page, head);
         if (problem.converts(i)) {
-          convert(worker, from, to, problem.scales[i].of(head));
+          convert(worker, from, to, problem.scales[i].of(head), chosen(i, slot, head));
         } else {
           copy_columns(from, to, 0, {.begin = 0, .end = from.columns});
         }

@@ -63,6 +63,13 @@ def written(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
     return k_cache, v_cache
 
 
+def written_with_scales(k, v, k_cache, v_cache, slots, k_scale, v_scale):
+    scales = [x.abs().amax(-1, keepdim=True) / 127 for x in (k, v)]
+    written((k / scales[0]).round(), (v / scales[1]).round(), k_cache, v_cache, slots)
+    written(*scales, k_scale[..., None], v_scale[..., None], slots)
+    return k_cache, v_cache, k_scale, v_scale
+
+
 def merged(out_a, lse_a, out_b, lse_b):
     lse = lse_a.logaddexp(lse_b)
     return (lse_a - lse).exp()[..., None] * out_a + (lse_b - lse).exp()[..., None] * out_b, lse
@@ -140,6 +147,17 @@ def samples():
             with_caches(gatherops.write_kv_cache),
             written,
             draw(k=(3, 2, 8), v=(3, 2, 8)) | caches | {"slots": torch.tensor([19, -1, 2])} | scales,
+        ),
+        "write_kv_cache_and_scales": Sample(
+            lambda **given: (
+                *with_caches(gatherops.write_kv_cache)(**given),
+                given["k_scale"],
+                given["v_scale"],
+            ),
+            written_with_scales,
+            draw(k=(3, 2, 8), v=(3, 2, 8), k_scale=(5, 4, 2), v_scale=(5, 4, 2))
+            | {name: torch.zeros(5, 4, 2, 8, dtype=torch.int8) for name in caches}
+            | {"slots": torch.tensor([19, -1, 2])},
         ),
         "merge_attention": Sample(
             gatherops.merge_attention,

@@ -15,7 +15,12 @@ from gatherops._cli.bench.case import DTYPES, TOLERANCES, Call, Case, Contender,
 from gatherops._cli.bench.sizes import sized
 
 _PAGE = 16
-_EIGHT_BITS = {"float8 cache": torch.float8_e4m3fn, "int8 cache": torch.int8}
+# The dtype, and whether each token has its own scales.
+_EIGHT_BITS = {
+    "float8 cache": (torch.float8_e4m3fn, False),
+    "int8 cache": (torch.int8, False),
+    "int8 per token": (torch.int8, True),
+}
 
 
 @dataclass(frozen=True)
@@ -83,15 +88,18 @@ def _in_pages(sequences: Sequence[Tensor], table: Tensor) -> Tensor:
     return cache
 
 
-def _quantized(cache: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _quantized(cache: Tensor, dtype: torch.dtype, per_token: bool) -> tuple[Tensor, Tensor]:
     """The cache in 8 bits, and the scale that takes each head's largest element to 127."""
-    scale = cache.abs().amax((0, 1, 3)).float() / 127
-    scaled = cache / scale[:, None]
+    scale = cache.abs().amax(3 if per_token else (0, 1, 3)).float().clamp(min=1e-9) / 127
+    scaled = cache / scale[..., None]
     return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scale
 
 
 def _ours(
-    workload: Workload, inputs: Inputs, stored: torch.dtype | None = None, **options: Any
+    workload: Workload,
+    inputs: Inputs,
+    stored: tuple[torch.dtype, bool] | None = None,
+    **options: Any,
 ) -> Call:
     options |= {"causal": True, "window": None if workload.left is None else (workload.left, None)}
     queries, keys = zip(*workload.sequences, strict=True)
@@ -103,7 +111,7 @@ def _ours(
     table = torch.randperm(len(keys) * -(-max(keys) // _PAGE)).view(len(keys), -1)
     k, v = _in_pages(inputs.k, table), _in_pages(inputs.v, table)
     if stored is not None:
-        (k, options["k_scale"]), (v, options["v_scale"]) = (_quantized(x, stored) for x in (k, v))
+        (k, options["k_scale"]), (v, options["v_scale"]) = (_quantized(x, *stored) for x in (k, v))
     lengths = torch.tensor(keys)
     offsets = None if set(queries) == {1} else torch.tensor([0, *accumulate(queries)])
     options["cu_seqlens_q"] = offsets

@@ -173,7 +173,7 @@ def paged_attention(
 
     The caches have q's dtype, or are `float8_e4m3fn` or `int8`, or have 16 bits beside a float32 q.
     A stored value times `k_scale` or `v_scale`, a number or a float32 `[Hkv]`, is the real value.
-    An int8 cache needs both.
+    An int8 cache needs both. Each may be the `[blocks, page, Hkv]` that `write_kv_cache` fills.
 
     `causal` has no default: a wrong one would pass every decode test and leak the future in
     prefill. The other options are as in `varlen_attention`, but there is no dropout, and a backward

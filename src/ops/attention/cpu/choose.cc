@@ -54,7 +54,7 @@ bool supports_bf16(const Problem& problem, const Capabilities& cpu) {
 
 bool supports_bf16_fast(const Problem& problem, const Capabilities& cpu) {
   return problem.precision == Precision::kFast && !problem.dropout.active() &&
-         supports_bf16(problem, cpu);
+         !problem.v_scale.per_token && supports_bf16(problem, cpu);
 }
 
 Config attention_config(const Problem& problem, const Capabilities& cpu) {

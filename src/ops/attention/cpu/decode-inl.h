@@ -14,6 +14,7 @@
 
 #include "ops/attention/cpu/decode_loops-inl.h"
 #include "ops/attention/cpu/results-inl.h"
+#include "ops/attention/cpu/token_scales-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatherops::attend::HWY_NAMESPACE {
@@ -37,7 +38,9 @@ class DecodeKernel {
         row_max_(context, capacity_),
         row_sums_(context, capacity_ * kLanes),
         scores_(context, capacity_ * kDecodeKeys, 0.0F),
-        rescale_(context, capacity_) {}
+        rescale_(context, capacity_),
+        k_scales_(problem, problem.k_scale),
+        v_scales_(problem, problem.v_scale) {}
 
   void run(const Task& task) {
     task_ = &task;
@@ -59,11 +62,15 @@ class DecodeKernel {
       const bool plain = !mask.changes_some && !rules_.change_every_score() &&
                          intersect(tile, seen_by_all).size() == keys;
       walk_.open(tile);
+      if (k_scales_) k_scales_.open(sequence, tile, task.kv_heads);
+      if (v_scales_) v_scales_.open(sequence, tile, task.kv_heads);
       with_loops([&]<class T>(T, auto count) HWY_ATTR {
         score_keys<T, count()>(walk_.keys(), queries(), problem_.channels, scores_.data());
       });
+      if (k_scales_) k_scales_.multiply_rows(task.kv_heads, head_rows, scores_.data());
       if (!plain) adjust(rows, tile, mask.changes_some);
       softmax_step(rows, keys);
+      if (v_scales_) v_scales_.multiply_rows(task.kv_heads, head_rows, scores_.data());
       with_loops([&]<class T>(T, auto count) HWY_ATTR {
         add_values<T, count()>(walk_.values(), tile_sums(), problem_.value_channels,
                                scores_.data());
@@ -196,6 +203,8 @@ class DecodeKernel {
   Scratch<float> row_sums_;  // [rows, kLanes], summed over lanes at the end.
   Scratch<float> scores_;    // [rows, kDecodeKeys]
   Scratch<float> rescale_;
+  TileScales<kDecodeKeys> k_scales_;
+  TileScales<kDecodeKeys> v_scales_;
 };
 
 }  // namespace gatherops::attend::HWY_NAMESPACE

@@ -16,6 +16,7 @@
 
 #include "ops/attention/cpu/panels-inl.h"
 #include "ops/attention/cpu/results-inl.h"
+#include "ops/attention/cpu/token_scales-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatherops::attend::HWY_NAMESPACE {
@@ -43,7 +44,9 @@ class PrefillKernel {
         scores_(context, kTileKeys * kPanelWidth),
         staging_(context, kLanes * tile_stride_, 0.0F),
         findings_(context, problem.mask ? capacity_ / kPanelWidth * kSpanTiles : 0),
-        seeds_(context, problem, capacity_) {}
+        seeds_(context, problem, capacity_),
+        k_scales_(problem, problem.k_scale),
+        v_scales_(problem, problem.v_scale) {}
 
   void run(const Task& task) {
     task_ = &task;
@@ -136,11 +139,17 @@ class PrefillKernel {
     }
   }
 
-  void load_tiles(Range keys) const {
+  void load_tiles(Range keys) {
+    k_scales_.open(*sequence_, keys, task_->kv_heads);
+    v_scales_.open(*sequence_, keys, task_->kv_heads);
     load_tile(problem_.k, keys, k_tile_.data());
     for (Index i = 0; packs_scores_ && i < keys.size(); ++i)
       pack_row(&k_tile_[i * tile_stride_], problem_.channels, &k_tile_[i * tile_stride_]);
     load_tile(problem_.v, keys, v_tile_.data());
+    if (v_scales_) {
+      v_scales_.multiply_keys({0, keys.size()}, task_->kv_heads.begin, v_tile_.data(), tile_stride_,
+                              problem_.value_channels);
+    }
     if (packs_weights_)
       pack_columns(v_tile_.data(), tile_stride_, keys.size(), problem_.value_channels);
   }
@@ -173,7 +182,11 @@ class PrefillKernel {
               .packed = packs_scores_,
               .scale = score_scale(problem_, rows_[0].head)},
              vectors);
-
+    // Not in K's tile, which packing needs to hold bfloat16 values.
+    if (k_scales_) {
+      k_scales_.multiply_keys({first, first + keys.size()}, task_->kv_heads.begin, scores_.data(),
+                              kPanelWidth, panel.size());
+    }
     rules_.apply(task_->sequence, rows, keys, masked, scores_.data());
 
     std::array<float, kPanelWidth> rescale;
@@ -237,6 +250,8 @@ class PrefillKernel {
   Scratch<float> staging_;                 // kLanes rows on their way to or from a transpose.
   Scratch<MaskSurvey::Finding> findings_;  // [panels, kSpanTiles]
   DropoutLanes seeds_;
+  TileScales<kTileKeys> k_scales_;
+  TileScales<kTileKeys> v_scales_;
 };
 
 }  // namespace gatherops::attend::HWY_NAMESPACE

@@ -18,9 +18,23 @@ namespace {
 
 using namespace simd::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
-HWY_NOINLINE void convert_row(const Rows& from, const MutableRows& to, double scale, float* row) {
-  const Floats divisor = hn::Set(kFloats, static_cast<float>(scale));
+HWY_INLINE float largest_finite(const float* row, Index columns) {
+  Floats largest = hn::Zero(kFloats);
+  for (Index c = 0; c < columns; c += kLanes) {
+    const Floats value = load(row + c, columns - c);
+    largest = hn::Max(largest, hn::IfThenElseZero(hn::IsFinite(value), hn::Abs(value)));
+  }
+  return hn::ReduceMax(kFloats, largest);
+}
+
+HWY_NOINLINE void convert_row(const Rows& from, const MutableRows& to, double scale, float* chosen,
+                              float* row) {
   widen_rows(from, 1, 0, row, 0);
+  if (chosen != nullptr) {
+    scale = *chosen = token_scale(largest_finite(row, from.columns),
+                                  static_cast<float>(bounds_of(to.dtype).highest));
+  }
+  const Floats divisor = hn::Set(kFloats, static_cast<float>(scale));
   if (is_quantized(to.dtype)) {
     const Floats lowest = hn::Set(kFloats, static_cast<float>(bounds_of(to.dtype).lowest));
     const Floats highest = hn::Set(kFloats, static_cast<float>(bounds_of(to.dtype).highest));
@@ -42,10 +56,11 @@ void convert_tokens(const Context& context, const CacheWriteProblem& problem,
   const Index stride =
       round_up(std::max(problem.tokens[0].shape()[2], problem.tokens[1].shape()[2]), kCacheLine);
   const Scratch<float> rows(context, config["threads"] * stride);
-  for_each_written_row(context, problem, config,
-                       [&](int worker, const Rows& from, const MutableRows& to, double scale) {
-                         convert_row(from, to, scale, &rows[worker * stride]);
-                       });
+  for_each_written_row(
+      context, problem, config,
+      [&](int worker, const Rows& from, const MutableRows& to, double scale, float* chosen) {
+        convert_row(from, to, scale, chosen, &rows[worker * stride]);
+      });
 }
 
 }  // namespace
@@ -59,7 +74,7 @@ void write_kv_cache_copy(const Context& context, const CacheWriteProblem& proble
                          const Config& config) {
   for_each_written_row(
       context, problem, config,
-      [](int, const Rows&, const MutableRows& to, double) { unsupported(to.dtype); });
+      [](int, const Rows&, const MutableRows& to, double, float*) { unsupported(to.dtype); });
 }
 
 void write_kv_cache_simd(const Context& context, const CacheWriteProblem& problem,

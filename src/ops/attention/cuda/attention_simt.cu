@@ -20,6 +20,13 @@ struct Arguments : KernelArguments {
   bool split;
 };
 
+/// The scale of a key that may be read, where each token has one, or else 1.
+GATHEROPS_DEVICE float token_scale_of(const Arguments& a, const View<3>& scales, const Work& work,
+                                      int key, const KeyPlace& place) {
+  if (!scales.present() || place.k == KeyPlace::kNowhere) return 1;
+  return *scales.at<float>(sample_of_key(a, work, key), key % a.page_size, work.kv_head);
+}
+
 template <class Real>
 __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant__ Arguments a) {
   using Outputs = std::array<std::array<Real, kLaneChannels>, kWarpRows>;
@@ -50,6 +57,8 @@ __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant
     const std::array<Real, kWarpRows> dots = dot_products(
         {a.q, shared.queries, a.k, shared.places, &KeyPlace::k, a.channels}, shared.staging);
     if (work.first_row + first_row < work.rows) {
+      const Real k_scale = token_scale_of(a, a.k_scale.per_token, work, key, shared.places[lane]);
+      const Real v_scale = token_scale_of(a, a.v_scale.per_token, work, key, shared.places[lane]);
       std::array<Real, kWarpRows> rescale;
       GATHEROPS_UNROLL
       for (int r = 0; r < kWarpRows; ++r) {
@@ -57,14 +66,14 @@ __global__ void __launch_bounds__(kThreads, 1) simt_kernel(const __grid_constant
         const bool seen = key >= std::max(work.key_begin, row.query + work.first_seen) &&
                           key < std::min(work.key_end, row.query + work.end_seen);
         const Real score =
-            seen ? adjust_score(a, work, row, key, dots[r] * scale) : -kInfinity<Real>;
+            seen ? adjust_score(a, work, row, key, dots[r] * scale * k_scale) : -kInfinity<Real>;
         const Real new_max = std::fmax(row_max[r], max_of_lanes(score));
         const Real origin = new_max == -kInfinity<Real> ? 0 : new_max;
         rescale[r] = std::exp(row_max[r] - origin);
         row_max[r] = new_max;
         const Real weight = std::exp(score - origin);
         const bool kept = !a.dropout.active() || a.dropout.keeps(seed_of_row(a, work, row), key);
-        shared.weights[first_row + r][lane] = kept ? weight : 0;
+        shared.weights[first_row + r][lane] = kept ? weight * v_scale : 0;
         row_sum[r] = row_sum[r] * rescale[r] + weight;
       }
       sync_warp();

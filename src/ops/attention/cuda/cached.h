@@ -12,7 +12,7 @@ using namespace cuda;  // NOLINT(google-build-using-namespace)
 
 struct DeviceScale {
   DeviceScale() = default;
-  DeviceScale(const Scale& scale) : all(scale.all), each(scale.each) {}
+  DeviceScale(const Scale& scale) : all(scale.all), each(scale.each), per_token(scale.per_token) {}
 
   /// NaN for a bad scale in a tensor, which the host has not read.
   template <class Real>
@@ -27,6 +27,7 @@ struct DeviceScale {
 
   double all = 1;
   View<1> each;
+  View<3> per_token;
 };
 
 /// As load_number.

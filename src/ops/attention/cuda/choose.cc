@@ -60,6 +60,7 @@ bool has_usual_mask(const Call& call) {
 bool supports_flash(const Call& call, const Capabilities& card) {
   const auto [q, cache, output] = call.dtypes();
   return is_half(q) && has_usual_mask(call) && (cache == q || is_quantized(cache)) && output == q &&
+         !call.k_scale.per_token && !call.v_scale.per_token &&
          all_aligned(call.q, call.k, call.v, call.output) && flash_tile(call, card, false) &&
          flash_tile(call, card, true);
 }

@@ -39,6 +39,12 @@ class Slots {
     return slot;
   }
 
+  /// The same, with no check for repeats and no alarm.
+  [[nodiscard]] GATHEROPS_DEVICE Index in_cache(Index token) const {
+    const Index slot = slots_.index(token);
+    return slot < capacity_ ? slot : -1;
+  }
+
   [[nodiscard]] GATHEROPS_DEVICE const Alarm& alarm() const { return alarm_; }
 
  private:
