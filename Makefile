@@ -5,7 +5,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
-	$(shell find include src bindings plugins cmake tests/cpp tests/softgpu/CMakeLists.txt -type f -not -name '*.pyc')
+	$(shell find include src bindings plugins/onnxruntime cmake tests/cpp tests/softgpu/CMakeLists.txt -type f -not -name '*.pyc')
 CXX_FILES := $(shell find include src bindings plugins tests examples -name '*.[hc]' -o -name '*.c[cu]')
 DOWNLOADS := GATHEROPS_DOWNLOAD_DIR=$(CURDIR)/build/downloads
 CONFIGURE := $(BIN)/cmake -G Ninja -D$(DOWNLOADS) -DGATHEROPS_TESTS=ON -DGATHEROPS_WERROR=ON
@@ -33,9 +33,13 @@ PYTHONS ?= $(PYTHON)
 OLDEST_PYTHON ?= python3.10
 # The fuzzer needs clang 16 or later, with its sanitizer runtimes.
 CLANG ?= clang++
+SEE_DEVELOPMENT_PACKAGES = $(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	> "$$(echo $(1)/lib/*/site-packages)/development.pth"
+# vLLM sends no statistics, and its processes meet on the loopback interface.
+QUIET_VLLM := VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
 
 .PHONY: build softgpu demo test test-cpp test-python test-cuda test-softgpu test-sanitize test-neon test-threads test-large \
-	test-slow test-models test-toolboxes test-install test-oldest wheel docs record-release fuzz bench gpu-report sm90-report lint format clean
+	test-slow test-models test-toolboxes test-vllm bench-vllm test-install test-oldest wheel docs record-release fuzz bench gpu-report sm90-report lint format clean
 
 build: .venv/.built
 
@@ -97,9 +101,22 @@ test-toolboxes: build .venv/.group-test
 	$(BIN)/python -m venv build/toolboxes
 	$(BIN)/python -m pip --python build/toolboxes install --quiet --group toolboxes
 	$(BIN)/python -m pip --python build/toolboxes install --quiet --no-deps mmdet3d==1.4.0
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$(echo build/toolboxes/lib/*/site-packages)/development.pth"
+	$(call SEE_DEVELOPMENT_PACKAGES,build/toolboxes)
 	$(BIN)/python -m pytest -m toolboxes $(ARGS)
+
+# vLLM pins its own torch, and takes 9 GB.
+build/vllm/.installed: pyproject.toml plugins/vllm/pyproject.toml .venv/.created
+	$(BIN)/python -m venv build/vllm
+	$(BIN)/python -m pip --python build/vllm install --quiet --group vllm
+	$(BIN)/python -m pip --python build/vllm install --quiet --no-deps --editable plugins/vllm
+	$(call SEE_DEVELOPMENT_PACKAGES,build/vllm)
+	touch $@
+
+test-vllm: build build/vllm/.installed
+	cd plugins/vllm && $(QUIET_VLLM) ../../build/vllm/bin/python -m pytest $(ARGS)
+
+bench-vllm: build build/vllm/.installed
+	$(QUIET_VLLM) build/vllm/bin/python -m benchmarks.serving $(ARGS)
 
 test-large: build .venv/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)

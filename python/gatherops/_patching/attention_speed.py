@@ -29,12 +29,17 @@ def _working_dtype(query: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if narrowed else query.dtype
 
 
+def has_enough_keys(keys: int) -> bool:
+    """For heads that share no keys."""
+    return keys >= _LEAST_KEYS
+
+
 def infers_faster(query: Tensor, key: Tensor, *, than_sdpa: bool) -> bool:
     """For `[B, H, S, D]`. No GPU has timed our kernels, and a compiled graph serves any length."""
     if (
         than_sdpa
         and not torch.compiler.is_compiling()
-        and key.shape[-2] < _LEAST_KEYS
+        and not has_enough_keys(key.shape[-2])
         and key.shape[1] == query.shape[1]
     ):
         return False

@@ -10,6 +10,7 @@ from torch import nn
 from gatherops._patching import (
     fallback,
     rewire,
+    sdpa_layers,
     transformers_batching,
     transformers_fused_deform,
     transformers_layers,
@@ -25,7 +26,9 @@ _SWITCHES: dict[str, Switch] = {
             transformers_fused_deform.switch(module) or upstream_deform_attn.switch(module)
         )
     ),
-    "attention": transformers_layers.switch,
+    "attention": lambda model, left: (
+        transformers_layers.switch(model, left) + each_module(sdpa_layers.switch)(model, left)
+    ),
     "rope": each_module(transformers_rope.switch),
 }
 
@@ -55,8 +58,8 @@ class Patch:
 def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
     """Switch a loaded model to gatherops, in place.
 
-    It takes transformers models, and the deformable attention of RT-DETR, D-FINE, rf-detr,
-    Grounding DINO, mmcv and BEVFormer in their own code.
+    It takes transformers models, any layer that calls `scaled_dot_product_attention`, and the
+    deformable attention of RT-DETR, D-FINE, rf-detr, Grounding DINO, mmcv and BEVFormer.
 
     It changes speed, and nothing else beyond rounding. The patched model can be trained, compiled,
     saved, copied and pickled. A layer that cannot be shown to be served rightly stays stock, and so
@@ -81,7 +84,8 @@ def patch(model: nn.Module, *, ops: Iterable[str] | None = None) -> Patch:
     is_detector = any("Deform" in type(module).__name__ for module in model.modules())
     if "attention" in names and not is_detector:
         for path in transformers_layers.own_attention_layers(model):
-            record.left.setdefault(path, "it computes attention in code of its own")
+            if not sdpa_layers.is_switched(model.get_submodule(path)):
+                record.left.setdefault(path, "it computes attention in code of its own")
 
     if record.left:
         warnings.warn(f"patch: {_summary(record.left)}", stacklevel=2)

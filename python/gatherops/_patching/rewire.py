@@ -45,6 +45,12 @@ def _make_subclass(stock: Any, recipes: tuple[Recipe, ...], _functions: object) 
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
         return restore, (stock, *recipes), self.__getstate__()
 
+    def as_stock(self: Any) -> Any:
+        """TorchScript compiles source, so it gets a stock module with the same parameters."""
+        twin = object.__new__(stock)
+        vars(twin).update(vars(self))
+        return twin.__prepare_scriptable__() if hasattr(twin, "__prepare_scriptable__") else twin
+
     seen, ours = stock.forward, recipes[-1](_subclass(stock, *recipes[:-1]))
 
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
@@ -55,11 +61,14 @@ def _make_subclass(stock: Any, recipes: tuple[Recipe, ...], _functions: object) 
     members = {
         "forward": functools.wraps(ours)(forward),
         "__reduce_ex__": reduce,
+        "__prepare_scriptable__": as_stock,
         "_gatherops": (stock, *recipes),
         "_gatherops_saw": staticmethod(seen),
     }
     # The name stays, as transformers finds layers by it.
-    return type(stock.__name__, (stock,), {"__module__": __name__, **members})
+    # torch.fx knows its leaves by their module.
+    home = stock.__module__ if stock.__module__.startswith("torch.") else __name__
+    return type(stock.__name__, (stock,), {"__module__": home, **members})
 
 
 def restore(stock: type, *recipes: Recipe) -> nn.Module:

@@ -9,7 +9,7 @@ from typing import Any
 import wrapt
 from torch import nn
 
-from gatherops._patching import upstream_deform_attn
+from gatherops._patching import sdpa_layers, upstream_deform_attn
 from gatherops._patching.patch import switch_layers
 from gatherops._running import session
 from gatherops._torch import versions
@@ -22,11 +22,11 @@ class _Nesting(threading.local):
 _MODELS = _Nesting()
 
 
-def _then_patch_layer(construct: Callable[..., None]) -> Callable[..., None]:
+def _then_patch_layer(construct: Callable[..., None], operator: str) -> Callable[..., None]:
     @functools.wraps(construct)
     def __init__(self: nn.Module, *arguments: Any, **keywords: Any) -> None:
         construct(self, *arguments, **keywords)
-        for reason in switch_layers(self, ["deform_attn"]).left.values():
+        for reason in switch_layers(self, [operator]).left.values():
             kind = type(self).__name__
             session.say_once(kind, f"leaving stock code in {kind}, as {reason}")
 
@@ -66,12 +66,13 @@ def _on_new_class(kind: Any, wrap: Callable[[Any], None]) -> None:
 
 def _watch_layer(cls: Any) -> None:
     forward = vars(cls).get("forward")
-    if (
-        inspect.isfunction(forward)
-        and not cls.__module__.startswith("transformers.")
-        and upstream_deform_attn.may_sample(forward)
-    ):
-        cls.__init__ = _then_patch_layer(cls.__init__)
+    is_ours = "_gatherops" in vars(cls)
+    if not inspect.isfunction(forward) or is_ours or cls.__module__.startswith("transformers."):
+        return
+    if upstream_deform_attn.may_sample(forward):
+        cls.__init__ = _then_patch_layer(cls.__init__, "deform_attn")
+    if sdpa_layers.may_call_sdpa(cls):
+        cls.__init__ = _then_patch_layer(cls.__init__, "attention")
 
 
 def _watch_model(cls: Any) -> None:
@@ -91,4 +92,6 @@ def _watch_transformers(modeling_utils: Any) -> None:
 def watch_new_classes() -> None:
     """Only the classes that may hold such a layer get another `__init__`."""
     _on_new_class(nn.Module, _watch_layer)
+    for kind in sdpa_layers.TORCH_LAYERS:
+        _watch_layer(kind)
     wrapt.register_post_import_hook(_watch_transformers, "transformers.modeling_utils")

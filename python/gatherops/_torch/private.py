@@ -90,6 +90,7 @@ is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
 set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 parse_to = _find("torch._C._nn:_parse_to")  # How `Module.to` reads its arguments.
 increment_version = _find("torch._C:_increment_version")  # The public one takes twice as long.
+saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
 CreationMeta = _find("torch._C:_autograd.CreationMeta")
 creation_meta = _find("torch._C:_autograd._get_creation_meta")
 
