@@ -47,6 +47,7 @@ demo: build .venv/.group-demo
 	$(BIN)/python examples/detect.py --device $(DEVICE)
 	$(BIN)/python examples/generate.py --device $(DEVICE)
 	$(BIN)/python examples/lidar_backbone.py --device $(DEVICE)
+	$(BIN)/python examples/lidar_detect.py --device $(DEVICE)
 
 test: test-cpp test-python test-cuda
 

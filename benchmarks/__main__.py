@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import Tensor
 
-from benchmarks import attention_runtimes, exported, models, runtimes, sparse_backbones
+from benchmarks import attention_runtimes, exported, models, runtimes, sdpa_models, sparse_backbones
 from gatherops._cli.bench import attention, command, gpu_cases
 from gatherops._cli.bench.case import Case, Formula, Work
 
@@ -39,7 +39,13 @@ def all_cases(scan: Tensor | None = None, on_gpu: bool = False) -> list[Case]:
             *(_on_a_gpu(case, "stock") for case in whole),
         ]
     operators = [replace(case, build=partial(_with_runtimes, case.build)) for case in operators]
-    return [*operators, *sparse_backbones.cases(scan), *models.cases(), *exported.cases()]
+    return [
+        *operators,
+        *sparse_backbones.cases(scan),
+        *models.cases(),
+        *sdpa_models.cases(),
+        *exported.cases(),
+    ]
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -19,7 +19,7 @@ from gatherops._cli.bench.sizes import sized
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 1e-1}
 
 
-def _beside_stock(stock: Any, bind: Callable[[Any], Call], dtype: str = "float32") -> Work:
+def beside_stock(stock: Any, bind: Callable[[Any], Call], dtype: str = "float32") -> Work:
     """The two share their parameters, so that neither finds them in a warmer cache."""
     stock.to(torch.get_default_device())  # Some parameters ignore the default device.
     patched = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
@@ -45,7 +45,7 @@ def _detect(training: bool) -> Work:
         deformable_detr(sized(6, 1), sized(300, 10)),
         torch.randn(1, 3, sized(800, 64), sized(1200, 64)),
     )
-    return _beside_stock(model, partial(_step, training=training, pixel_values=image))
+    return beside_stock(model, partial(_step, training=training, pixel_values=image))
 
 
 def _language_model(dtype: str) -> Any:
@@ -58,7 +58,7 @@ def _read(lengths: tuple[int, ...], dtype: str, training: bool = False) -> Work:
     mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
     inputs = {"input_ids": tokens, "attention_mask": mask.long(), "use_cache": not training}
     bind = partial(_step, training=training, logits_to_keep=0 if training else 1, **inputs)
-    return _beside_stock(model, bind, dtype)
+    return beside_stock(model, bind, dtype)
 
 
 def _decode(batch: int, context: int, dtype: str) -> Work:
@@ -76,7 +76,7 @@ def _decode(batch: int, context: int, dtype: str) -> Work:
         step = _step(model, False, **inputs)
         return lambda: (step(), cache.crop(-1))[0]
 
-    return _beside_stock(stock, bind, dtype)
+    return beside_stock(stock, bind, dtype)
 
 
 def cases() -> Iterator[Case]:

@@ -73,6 +73,7 @@ def main() -> None:
     parser.add_argument(
         "--batch-tokens", nargs="*", type=int, default=[512, 2048], help="the peer's"
     )
+    parser.add_argument("--step-tokens", type=int, default=512, help="vLLM's")
     parser.add_argument("--profile", action="store_true", help="list the plugin's Python time")
     options = parser.parse_args()
 
@@ -80,7 +81,12 @@ def main() -> None:
     from vllm import LLM
 
     stock = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
-    server = LLM(options.model, dtype=options.dtype, enable_prefix_caching=False)
+    server = LLM(
+        options.model,
+        dtype=options.dtype,
+        enable_prefix_caching=False,
+        max_num_batched_tokens=options.step_tokens,
+    )
     contenders: dict[str, Callable[[Prompts], Run]] = {"vLLM": partial(run_vllm, server.llm_engine)}
     for size in options.batch_tokens:
         contenders[f"generate_batch, {size}"] = partial(run_transformers, stock, size)

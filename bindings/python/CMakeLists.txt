@@ -14,7 +14,14 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 
+if(TARGET gatherops_onnx_nodes)
+  # The module is ONNX Runtime's library too, so a wheel holds each kernel once. Its references to
+  # Python are weak, so that it loads in a process without Python.
+  target_link_libraries(_C PRIVATE gatherops_onnx_nodes)
+  target_compile_options(nanobind-static PUBLIC "SHELL:-include \"${CMAKE_CURRENT_SOURCE_DIR}/weak_python.h\"")
+endif()
+
 # All that a wheel holds.
-add_custom_target(gatherops_python DEPENDS _C $<TARGET_NAME_IF_EXISTS:gatherops_onnxruntime>)
+add_custom_target(gatherops_python DEPENDS _C)
 install(TARGETS _C LIBRARY DESTINATION gatherops COMPONENT python)
 install(FILES gatherops.pth DESTINATION . COMPONENT python)

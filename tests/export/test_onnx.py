@@ -1,5 +1,6 @@
 """gatherops.onnx.export, in a real ONNX Runtime and at other sizes than those exported."""
 
+import shutil
 import subprocess
 from collections import Counter
 
@@ -271,13 +272,14 @@ def test_what_cannot_be_exported_is_named_and_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_library_exports_one_symbol_and_needs_no_python():
-    def listed(option):
-        command = ["nm", "--dynamic", option, gatherops.onnx.library_path()]
-        return [x.split()[-1] for x in subprocess.check_output(command, text=True).splitlines()]
-
-    assert listed("--defined-only") == ["RegisterCustomOps"]
-    assert not [x for x in listed("--undefined-only") if x.startswith(("Py", "Ort", "cu"))]
+def test_the_library_needs_no_python(tmp_path):
+    copy = shutil.copy(gatherops.onnx.library_path(), tmp_path / "libgatherops_onnxruntime.so")
+    alone = {"LD_PRELOAD": str(copy), "LD_BIND_NOW": "1"}
+    process = subprocess.run([shutil.which("true")], env=alone, capture_output=True, check=True)
+    assert not process.stderr
+    defined = subprocess.check_output(["nm", "-DC", "--defined-only", copy], text=True)
+    assert "RegisterCustomOps" in defined
+    assert "gatherops::attention(" not in defined
 
 
 class MultiscaleDeformableAttnPlugin_TRT(OpRun):

@@ -73,6 +73,20 @@ def test_segment_learns_and_draws(tmp_path):
     assert sum(pixels > 500 for pixels, _ in colours) == 5  # White, and the four classes.
 
 
+@pytest.mark.slow
+def test_lidar_detect_finds_cars_and_draws_them(tmp_path):
+    output = run_python(
+        ROOT / "examples" / "lidar_detect.py", "--device", "cpu", cwd=tmp_path
+    ).stdout
+    found, cars, others = map(
+        int, re.search(r"found (\d+) of (\d+) .* (\d+) other", output).groups()
+    )
+    assert found > 0.75 * cars
+    assert others < 0.25 * cars
+    colours = {colour for _, colour in Image.open(tmp_path / "lidar_boxes.png").getcolors(10_000)}
+    assert {(255, 0, 0), (0, 128, 0), (128, 128, 128)} <= colours
+
+
 def test_a_photograph_of_16_bits_keeps_its_greys(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     ramp = np.tile(np.arange(256, dtype=np.uint16), (8, 1))

@@ -97,16 +97,18 @@ def test_two_processes_give_the_same_tokens(monkeypatch):
 @pytest.mark.parametrize(
     ("config", "cache", "stored", "tolerance"),
     [
+        (LLAMA, "auto", torch.bfloat16, 0.03),
         (LLAMA, "fp8", torch.float8_e4m3fn, 0.1),
         (LLAMA, "fp8_per_token_head", torch.float8_e4m3fn, 0.1),
         (LLAMA, "int8_per_token_head", torch.int8, 0.02),
         (LATENT, "fp8", torch.float8_e4m3fn, 0.1),
     ],
 )
-def test_caches_of_8_bits_stay_close(config, cache, stored, tolerance):
+def test_narrow_dtypes_stay_close(config, cache, stored, tolerance):
     stock = seeded(config)
     watched = mock.patch.object(gatherops, "paged_attention", wraps=gatherops.paged_attention)
-    with serving(stock, kv_cache_dtype=cache) as engine, watched as attend:
+    dtype = "bfloat16" if cache == "auto" else "float32"
+    with serving(stock, dtype=dtype, kv_cache_dtype=cache) as engine, watched as attend:
         results = generate(engine)
     assert attend.call_args.kwargs["k_cache"].dtype == stored
     for result in results:

@@ -1,8 +1,8 @@
 """ONNX export that keeps our operators, for ONNX Runtime and TensorRT."""
 
+import ctypes
 import importlib.util
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -20,12 +20,14 @@ _NAME = "gatherops.onnx.export"
 def library_path() -> str:
     """The library of our operators, for `SessionOptions.register_custom_ops_library`.
 
-    It needs neither Python nor torch, so you can copy it to wherever ONNX Runtime runs.
+    It is our compiled module, but needs neither Python nor torch,
+    so you can copy it to wherever ONNX Runtime runs.
     """
-    path = Path(_C.__file__).with_name("libgatherops_onnxruntime.so")
-    if not path.exists():
-        raise FileNotFoundError(f"{path} is missing: build with GATHEROPS_ONNXRUNTIME=ON")
-    return str(path)
+    if not hasattr(ctypes.CDLL(_C.__file__), "RegisterCustomOps"):
+        raise FileNotFoundError(
+            "this build has no such library: build with GATHEROPS_ONNXRUNTIME=ON"
+        )
+    return _C.__file__
 
 
 def export(

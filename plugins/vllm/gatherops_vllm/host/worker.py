@@ -5,6 +5,7 @@ from typing import Any
 from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_info
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from gatherops_vllm.host.linear import choose_products
 from gatherops_vllm.transformers_rotary import switch_rotation
 
 _USUAL_CACHE_BYTES = 4 << 30
@@ -15,6 +16,7 @@ class Worker(CPUWorker):
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
+        choose_products(self.get_model())
         switch_rotation(self.get_model())
 
     def determine_available_memory(self) -> int:
