@@ -94,7 +94,7 @@ class Denoiser(nn.Module):
         return self.unet(x, 3).sample
 
 
-TOKENS = (2, 256, 64)
+TOKENS = (2, 512, 64)
 MODELS = {
     HandWritten: TOKENS,
     MultiHead: TOKENS,
@@ -151,10 +151,10 @@ def test_results_and_strides_are_sdpas(
         x = torch.randn(*batch, tokens, heads, channels).transpose(-2, -3)
         return x if tokens_first else x.contiguous()
 
-    inputs = draw(2 * group, queries, 32), draw(2, 140, 32), draw(2, 140, value_channels)
+    inputs = draw(2 * group, queries, 32), draw(2, 270, 32), draw(2, 270, value_channels)
     options = {"is_causal": mask == "causal", "enable_gqa": group > 1, "scale": 0.2}
     if isinstance(mask, torch.dtype):
-        options["attn_mask"] = torch.randn(queries, 140).relu().to(mask)
+        options["attn_mask"] = torch.randn(queries, 270).relu().to(mask)
         options["attn_mask"][0] = 0
     gatherops.patch(patched := Bare())
     with torch.autocast("cpu", enabled=autocast):
@@ -167,22 +167,22 @@ def test_results_and_strides_are_sdpas(
 @pytest.mark.parametrize(
     "change",
     [
-        {"k": torch.ones(1, 2, 200, 16), "v": torch.ones(1, 2, 200, 16)},
-        {"v": torch.ones(1, 4, 200, 16).half()},
-        {"attn_mask": torch.ones(200, 200, dtype=torch.int64)},
-        {"attn_mask": torch.ones(200, 300)},
+        {"k": torch.ones(1, 2, 300, 16), "v": torch.ones(1, 2, 300, 16)},
+        {"v": torch.ones(1, 4, 300, 16).half()},
+        {"attn_mask": torch.ones(300, 300, dtype=torch.int64)},
+        {"attn_mask": torch.ones(300, 30)},
     ],
 )
 def test_what_sdpa_refuses_is_still_refused(change, served):
     gatherops.patch(patched := Bare())
     with pytest.raises(RuntimeError):
-        patched(**dict.fromkeys("qkv", torch.ones(1, 4, 200, 16)) | change)
+        patched(**dict.fromkeys("qkv", torch.ones(1, 4, 300, 16)) | change)
     assert served == [False]
 
 
 def test_dropout_keeps_torchs_random_numbers():
     gatherops.patch(patched := Bare())
-    x, results = torch.randn(1, 4, 200, 16), []
+    x, results = torch.randn(1, 4, 300, 16), []
     for layer in (Bare(), patched):
         torch.manual_seed(1)
         results.append(layer(x, x, x, dropout_p=0.5))
@@ -192,7 +192,7 @@ def test_dropout_keeps_torchs_random_numbers():
 @torch.no_grad()
 def test_padding_and_weights_of_torchs_layers_stay_the_same():
     stock, patched, x = stock_and_patched(encoder)
-    padding = torch.arange(256) >= torch.tensor([[256], [150]])
+    padding = torch.arange(512) >= torch.tensor([[512], [150]])
     assert_close(*(model(x, src_key_padding_mask=padding) for model in (patched, stock)), **CLOSE)
     assert_close(
         *(model.layers[0](x, src_key_padding_mask=padding) for model in (patched, stock)), **CLOSE

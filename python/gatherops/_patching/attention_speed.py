@@ -10,6 +10,10 @@ _LEAST_QUERIES = 128
 _LEAST_SCORES = 1 << 19
 # With fewer, and no groups of heads that share them, our fixed costs outweigh the gain over SDPA.
 _LEAST_KEYS = 128
+# In a layer whose calls we watch, where no causal rule or group of heads saves us work.
+LEAST_WATCHED_KEYS = 256
+# Where torch's own layer would otherwise take its fused path.
+LEAST_UNFUSED_KEYS = 512
 
 
 @private.constant_when_compiled
@@ -29,17 +33,12 @@ def _working_dtype(query: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if narrowed else query.dtype
 
 
-def has_enough_keys(keys: int) -> bool:
-    """For heads that share no keys."""
-    return keys >= _LEAST_KEYS
-
-
 def infers_faster(query: Tensor, key: Tensor, *, than_sdpa: bool) -> bool:
     """For `[B, H, S, D]`. No GPU has timed our kernels, and a compiled graph serves any length."""
     if (
         than_sdpa
         and not torch.compiler.is_compiling()
-        and not has_enough_keys(key.shape[-2])
+        and key.shape[-2] < _LEAST_KEYS
         and key.shape[1] == query.shape[1]
     ):
         return False

@@ -72,6 +72,9 @@ def _attend(
         return None
     if not (query.dim() == key.dim() == value.dim() == 4 and fallback.runs_on(query)):
         return None
+    takes_any_length = is_causal or enable_gqa or torch.compiler.is_compiling()
+    if not takes_any_length and key.shape[2] < attention_speed.LEAST_WATCHED_KEYS:
+        return None
     trains = needs_gradient(*tensors)
     if query.shape[0] != key.shape[0] or not attention_speed.infers_faster(
         query, key, than_sdpa=True

@@ -99,7 +99,7 @@ def _beats_fused_path(
     attention = layer if is_attention else layer.self_attn
     keys = keywords.get("key", tensors[min(1, len(tensors) - 1) if is_attention else 0])
     axis = int(getattr(attention, "batch_first", False) and keys.dim() == 3)
-    return keys.dim() >= 2 and attention_speed.has_enough_keys(keys.shape[axis])
+    return keys.dim() >= 2 and keys.shape[axis] >= attention_speed.LEAST_UNFUSED_KEYS
 
 
 def recipe(layer: type[nn.Module]) -> Callable[..., Any]:

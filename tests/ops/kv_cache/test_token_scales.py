@@ -52,7 +52,7 @@ def read(q, k_cache, v_cache, table, length, **options):
     keys=st.integers(1, 220),
     queries=st.sampled_from([1, 3, 40]),
     page=st.sampled_from([1, 5, 16]),
-    heads=st.integers(1, 3),
+    heads=st.sampled_from([1, 2, 5, 8]),
     channels=st.integers(1, 40),
 )
 def test_tokens_of_any_size_are_kept_and_read(

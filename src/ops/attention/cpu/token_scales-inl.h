@@ -11,6 +11,7 @@
 #include <optional>
 
 #include "ops/attention/cpu/common-inl.h"
+#include "simd/shuffles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatherops::attend::HWY_NAMESPACE {
@@ -31,7 +32,7 @@ class TileScales {
     head_bytes_ = tensor_->head_bytes();
     locate_keys(problem_, *tensor_, sequence, keys, addresses_.data());
     for (Index key = 0; key < count_; key += 2)
-      prefetch_bytes(addresses_[key] + kv_heads.begin * head_bytes_, 1);
+      prefetch_bytes<Cache::kL2>(addresses_[key] + kv_heads.begin * head_bytes_, 1);
   }
 
   [[nodiscard]] HWY_INLINE float of(Index key, Index kv_head) const {
@@ -40,17 +41,26 @@ class TileScales {
 
   /// Multiplies rows of kMaxKeys scores or weights, of which each KV head has `head_rows`.
   HWY_NOINLINE void multiply_rows(Range kv_heads, Index head_rows, float* rows) const {
-    const Index count = count_;
-    for (Index head = kv_heads.begin; head < kv_heads.end; ++head, rows += head_rows * kMaxKeys) {
-      std::array<float, kMaxKeys> scales;
-      if (count < kMaxKeys) scales.fill(0);
-      HWY_UNROLL(8)
-      for (Index key = 0; key < count; ++key) scales[key] = of(key, head);
-      for (Index key = 0; key < count; key += kLanes) {
-        const Floats scale = load(&scales[key]);
-        for (float* at = rows + key; at < rows + head_rows * kMaxKeys; at += kMaxKeys)
-          store(hn::Mul(load(at), scale), at);
+    Index head = kv_heads.begin;
+    // Where heads adjoin, four are transposed at once.
+    for (; head_bytes_ == sizeof(float) && count_ == kMaxKeys && head + 4 <= kv_heads.end;
+         head += 4) {
+      for (Index key = 0; key < kMaxKeys; key += kLanes) {
+        const auto scales = load_columns(
+            [&](Index i) { return reinterpret_cast<const float*>(addresses_[key + i]) + head; });
+        HWY_UNROLL(4)
+        for (Index i = 0; i < 4; ++i)
+          multiply_column(scales[i], rows + i * head_rows * kMaxKeys + key, head_rows);
       }
+      rows += 4 * head_rows * kMaxKeys;
+    }
+    for (; head < kv_heads.end; ++head, rows += head_rows * kMaxKeys) {
+      std::array<float, kMaxKeys> scales;
+      if (count_ < kMaxKeys) scales.fill(0);
+      HWY_UNROLL(8)
+      for (Index key = 0; key < count_; ++key) scales[key] = of(key, head);
+      for (Index key = 0; key < count_; key += kLanes)
+        multiply_column(load(&scales[key]), rows + key, head_rows);
     }
   }
 
@@ -64,6 +74,10 @@ class TileScales {
   }
 
  private:
+  static HWY_INLINE void multiply_column(Floats scales, float* at, Index rows) {
+    for (; rows > 0; --rows, at += kMaxKeys) store(hn::Mul(load(at), scales), at);
+  }
+
   const Problem& problem_;
   std::optional<HeadRows> tensor_;
   std::array<const std::byte*, kMaxKeys> addresses_{};  // At KV head 0.
