@@ -1,5 +1,5 @@
-// docs/onnx_operators.md lists each operator's inputs and attributes. Stored graphs depend on them,
-// so only ever add optional ones.
+// docs/deploy/onnx_operators.md lists each operator's inputs and attributes. Stored graphs depend
+// on them, so only ever add optional ones.
 
 #include "operators.h"
 

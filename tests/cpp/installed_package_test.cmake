@@ -41,7 +41,7 @@ expect_output("${from_c}" "${work}/by_pkg_config")
 
 # A snippet is a whole program, whose exit status says whether it got the right answer.
 set(project "cmake_minimum_required(VERSION 3.25)\nproject(snippets CXX)\nfind_package(gatherops)\n")
-file(GLOB pages "${DOCS}/*.md")
+file(GLOB_RECURSE pages "${DOCS}/*.md")
 foreach(page IN LISTS pages)
   file(READ "${page}" text)
   while(text MATCHES "```cpp\n([^`]*)```(.*)")

@@ -52,7 +52,7 @@ def test_it_installs_and_works(how, tmp_path):
     run(python, "-c", "import gatherops; gatherops.onnx.library_path()", cwd=tmp_path)
     for page in (
         "README.md",
-        *(f"docs/{n}.md" for n in ("deform_attn", "sparse", "attention", "rope")),
+        *(f"docs/operators/{n}.md" for n in ("deform_attn", "sparse", "attention", "rope")),
     ):
         program = "\n".join(snippets(ROOT / page, "python"))
         assert program

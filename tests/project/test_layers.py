@@ -1,4 +1,4 @@
-"""Includes point one way. docs/architecture.md has the order."""
+"""Includes point one way. docs/internals/architecture.md has the order."""
 
 import re
 from pathlib import PurePosixPath

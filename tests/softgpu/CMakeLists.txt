@@ -1,4 +1,4 @@
-# The software GPU, which docs/softgpu.md describes. Nothing here is built unless it is asked for.
+# The software GPU, which docs/internals/softgpu.md describes. It is built only on request.
 
 # Every function of CUDA's runtime that is not modelled says so when it is called.
 execute_process(COMMAND "${CMAKE_NM}" --dynamic --defined-only "${CUDA_cudart_LIBRARY}"

@@ -1,4 +1,4 @@
-"""The tests that torch 2.5 cannot run, by reason. docs/pytorch.md tells users the same."""
+"""The tests that torch 2.5 cannot run, by reason. docs/operators/pytorch.md tells users."""
 
 SKIPPED = {
     "its compiler cannot trace this as one graph": [
