@@ -128,8 +128,8 @@ test-install: build wheel .venv/.group-test
 wheel: .venv/.group-build .venv/.group-wheel
 	$(BIN)/python tools/build_wheels.py $(PYTHONS)
 
-docs: .venv/.group-docs
-	$(BIN)/mkdocs build --quiet
+docs: build .venv/.group-docs .venv/.group-test
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 record-release: build .venv/.group-test
 	PYTHONPATH=tests/support:tests/export $(BIN)/python tests/released/record.py

@@ -9,6 +9,7 @@ import pytest
 import torch
 from benchmarks import __main__ as benchmarks
 
+import support_table
 from gatherops.__main__ import main
 from helpers import ROOT, snippets
 
@@ -55,3 +56,25 @@ def test_its_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), flags=re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_messages_that_it_explains_exist():
+    files = [
+        x
+        for folder in ("python", "src", "plugins")
+        for x in (ROOT / folder).rglob("*")
+        if x.suffix in (".py", ".cc")
+    ]
+    source = "".join(x.read_text() for x in files)
+    for row in (ROOT / "docs" / "troubleshooting.md").read_text().splitlines():
+        for words in re.findall("`(.*?)`", row.split("|")[1]) if row.startswith("|") else ():
+            assert words in source
+
+
+def test_its_table_of_calls_comes_from_the_code():
+    rows = support_table.markdown().splitlines()
+    (paged,) = (row for row in rows if "`paged_attention`" in row)
+    assert paged.endswith(
+        "| float16, bfloat16, float32, float64 | CPU, CUDA | none | torch.export |"
+    )
+    assert any("`sparse.conv`" in row and "`weight`" in row and "ONNX" in row for row in rows)

@@ -56,7 +56,7 @@ def copied(inputs):
     return tree_map_only(torch.Tensor, lambda x: x.detach().clone(), tuple(inputs))
 
 
-class _Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = {}
@@ -70,7 +70,7 @@ class _Recorder(TorchDispatchMode):
 @functools.cache
 def op_calls():
     """The first call of each op that the samples lead to, as its flat inputs."""
-    with _Recorder() as recorder:
+    with Recorder() as recorder:
         for sample in all_samples().values():
             sample.call(**sample.fresh_arguments())
             if sample.differentiable:

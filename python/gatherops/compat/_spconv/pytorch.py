@@ -41,7 +41,7 @@ __all__ = [
     "is_sparse_conv",
     "is_spconv_module",
 ]
-__all__ += LAYERS
+__all__.extend(LAYERS)
 
 
 def expand_nd(ndim: int, val: PerAxis) -> list[int]:
