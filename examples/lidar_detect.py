@@ -180,7 +180,7 @@ def main() -> None:
         points, cars = (x.to(device) for x in make_scene(step))
         loss = loss_of(detector(to_voxels(points)), cars)
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         schedule.step()
         if step % 100 == 0 or step == options.steps:
@@ -191,8 +191,8 @@ def main() -> None:
     overlaps = [boxes.iou(x.cars, y) for x, y in zip(scenes, found, strict=True)]
     matched = sum(int((x > MATCHING_IOU).any(1).sum()) for x in overlaps)
     print(
-        f"On {len(scenes)} new scenes it found {matched} of {sum(map(len, overlaps))} cars at an IoU "
-        f"above {MATCHING_IOU}, with {sum(map(len, found)) - matched} other boxes."
+        f"On {len(scenes)} new scenes it found {matched} of {sum(map(len, overlaps))} cars at an "
+        f"IoU above {MATCHING_IOU}, with {sum(map(len, found)) - matched} other boxes."
     )
     draw(scenes[0], found[0], options.picture)
     print(f"Wrote {options.picture}")

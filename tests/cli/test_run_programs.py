@@ -163,3 +163,29 @@ def test_a_signal_reaches_the_program_and_ends_both(tmp_path, sent):
         assert process.wait(60) == -sent
         assert process.stdout.read() == b""  # The program held this pipe too.
     assert tmp_path.exists() == (sent == signal.SIGKILL)
+
+
+def test_layers_that_call_sdpa_are_patched_as_they_are_made(tmp_path):
+    code = """
+        import copy, torch
+        from torch import nn
+
+        class Attention(nn.Module):
+            def forward(self, x):
+                return nn.functional.scaled_dot_product_attention(x, x, x)
+
+        class Scaled(Attention):
+            def __init__(self, factor):
+                super().__init__()
+                self.factor = factor
+
+            def forward(self, x):
+                return self.factor * super().forward(x)
+
+        x = torch.randn(1, 2, 512, 16)
+        with torch.no_grad():
+            expected = 2 * nn.functional.scaled_dot_product_attention(x, x, x)
+            torch.testing.assert_close(copy.deepcopy(Scaled(2))(x), expected)
+            nn.TransformerEncoderLayer(16, 2, batch_first=True).eval()(x[0])
+    """
+    assert "attention 2" in run(tmp_path, code, "train.py")[-1]

@@ -270,6 +270,21 @@ TEST_F(CApi, AnInt8CacheNeedsItsScalesAndFiniteTokens) {
   EXPECT_EQ(bytes[0], 0);
 }
 
+TEST_F(CApi, AWriteChoosesTheScalesOfTokens) {
+  std::array<std::int8_t, 2> bytes{};
+  const gatherops_tensor k_cache{bytes.data(), GATHEROPS_INT8, 4, {1, 1, 1, 1}};
+  const gatherops_tensor v_cache{&bytes[1], GATHEROPS_INT8, 4, {1, 1, 1, 1}};
+  const Both &k = floats({1, 1, 1}), &k_scale = floats(k.shape()), &v_scale = floats(k.shape());
+  *static_cast<float*>(k.data()) = -254;
+  gatherops_write_kv_cache_args args{sizeof args, k, k, &k_cache, &v_cache, indices({1}, {0})};
+  args.k_scale.each = k_scale;
+  EXPECT_TRUE(refused(gatherops_write_kv_cache(nullptr, &args), "v_scale"));
+  args.v_scale.each = v_scale;
+  EXPECT_EQ(gatherops_write_kv_cache(nullptr, &args), GATHEROPS_OK);
+  EXPECT_EQ(bytes[1], -127);
+  EXPECT_EQ(*static_cast<float*>(v_scale.data()), 2);
+}
+
 TEST_F(CApi, MergingAttention) {
   const Dims rows{3, 4};
   const Both &a = floats(rows), &lse_a = floats({3}), &b = floats(rows), &lse_b = floats({3});

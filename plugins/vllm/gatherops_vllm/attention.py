@@ -130,7 +130,7 @@ class Impl(AttentionImpl):
         if (step := attn_metadata) is None:  # The run only measures memory.
             return output.zero_()
         tokens, starts = step.num_actual_tokens, step.query_start_loc
-        options = self._options | {"sinks": self.sinks, "out": output[:tokens]}
+        options: dict[str, Any] = self._options | {"sinks": self.sinks, "out": output[:tokens]}
         if self.attn_type in _UNCACHED:
             q, k, v = query[:tokens], key[:tokens], value[:tokens]
             gatherops.varlen_attention(q, k, v, starts, starts, **options)

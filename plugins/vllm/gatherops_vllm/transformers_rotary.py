@@ -12,7 +12,7 @@ import gatherops
 
 
 @functools.cache
-def _with_forward(kind: type[nn.Module], forward: Callable[..., Any]) -> type[nn.Module]:
+def _with_forward(kind: Any, forward: Callable[..., Any]) -> type[nn.Module]:
     return type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
 
 

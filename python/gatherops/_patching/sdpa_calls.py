@@ -17,7 +17,7 @@ from gatherops._torch import private
 SDPA = "scaled_dot_product_attention"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FLASH_TAKES_GROUPS = torch.__version__ >= "2.9"
-_stock_sdpa = functional.scaled_dot_product_attention
+_stock_sdpa: Callable[..., Tensor] = functional.scaled_dot_product_attention
 _stock_multi_head = functional.multi_head_attention_forward
 
 
@@ -65,10 +65,16 @@ def _attend(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    **unknown: Any,
 ) -> Tensor | None:
     """SDPA's result, or None where SDPA has to give it."""
     tensors = [x for x in (query, key, value, attn_mask) if x is not None]
-    if dropout_p or (is_causal and attn_mask is not None) or not all(map(is_ordinary, tensors)):
+    if (
+        unknown
+        or dropout_p
+        or (is_causal and attn_mask is not None)
+        or not all(map(is_ordinary, tensors))
+    ):
         return None
     if not (query.dim() == key.dim() == value.dim() == 4 and fallback.runs_on(query)):
         return None
@@ -86,7 +92,7 @@ def _attend(
     if not _fits(q, k, v, attn_mask, enable_gqa):
         return None
 
-    def in_stock_code(*qkv: Tensor) -> Tensor:
+    def in_stock_code(*qkv: Any) -> Tensor:
         options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return _stock_sdpa(*qkv, attn_mask=attn_mask, **options).transpose(1, 2)
 

@@ -74,13 +74,11 @@ def _is_worth_watching(layer: nn.Module, arguments: Any, keywords: dict[str, Any
     tensors = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
     if not tensors or not all(map(is_ordinary, tensors)):
         return False
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return False
     if torch.compiler.is_compiling():
         return _COMPILES_MODES
-    if (
-        _WATCHING.already
-        or torch.jit.is_tracing()
-        or sum(x.numel() for x in tensors) < _MIN_ELEMENTS
-    ):  # type: ignore[attr-defined,no-untyped-call]
+    if _WATCHING.already or sum(x.numel() for x in tensors) < _MIN_ELEMENTS:
         return False
     if isinstance(layer, TORCH_LAYERS):
         return _beats_fused_path(layer, tensors, arguments, keywords)
@@ -99,14 +97,13 @@ def _beats_fused_path(
     attention = layer if is_attention else layer.self_attn
     keys = keywords.get("key", tensors[min(1, len(tensors) - 1) if is_attention else 0])
     axis = int(getattr(attention, "batch_first", False) and keys.dim() == 3)
-    return keys.dim() >= 2 and keys.shape[axis] >= attention_speed.LEAST_UNFUSED_KEYS
+    return bool(keys.dim() >= 2 and keys.shape[axis] >= attention_speed.LEAST_UNFUSED_KEYS)
 
 
 def recipe(layer: type[nn.Module]) -> Callable[..., Any]:
     """The layer's own `forward`, with its calls of SDPA sent to us."""
     stock = layer.forward
 
-    @functools.wraps(stock)
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         if not _is_worth_watching(self, arguments, keywords):
             return stock(self, *arguments, **keywords)
@@ -121,7 +118,7 @@ def recipe(layer: type[nn.Module]) -> Callable[..., Any]:
             _WATCHING.already = False
 
     forward.__code__ = forward.__code__.replace()  # torch.compile caches by code object.
-    return forward
+    return functools.wraps(stock)(forward)
 
 
 def is_switched(module: nn.Module) -> bool:

@@ -18,8 +18,9 @@ void check_cache_dtype(const Checker& check, const Argument& cache, const Argume
                    "float8_e4m3fn or int8, got ", stored);
 }
 
-void check_token_scales(const Checker& check, const Argument& scales, const TensorView& cache) {
-  check.dtype(scales, DType::kFloat32);
+void check_token_scales(const Checker& check, const Argument& scales, const TensorView& data,
+                        const TensorView& cache) {
+  if (scales.view.dtype() != sum_dtype(data.dtype())) check.dtype(scales, DType::kFloat32);
   check.shape(scales, without_last(cache.shape()), "[blocks, page, Hkv]");
   if (!is_quantized(cache.dtype()))
     check.fail_dtype(scales.name, " of [blocks, page, Hkv] needs an 8-bit cache, got ",
@@ -44,7 +45,7 @@ Scale check_scale(Checker& check, const Context& context, std::string_view name,
   const Argument tensor{name, std::get<TensorView>(scale)};
   check.input(tensor);
   if (tensor.view.rank() == 3) {
-    check_token_scales(check, tensor, cache);
+    check_token_scales(check, tensor, data, cache);
     return {.per_token = tensor.view};
   }
   if (tensor.view.dtype() != sum_dtype(data.dtype())) check.dtype(tensor, DType::kFloat32);

@@ -14,7 +14,8 @@ namespace gatherops::attend {
 void check_cache_dtype(const Checker& check, const Argument& cache, const Argument& data);
 
 /// The tensor is already admitted.
-void check_token_scales(const Checker& check, const Argument& scales, const TensorView& cache);
+void check_token_scales(const Checker& check, const Argument& scales, const TensorView& data,
+                        const TensorView& cache);
 
 /// The values of a tensor [Hkv] are checked wherever indices are.
 Scale check_scale(Checker& check, const Context& context, std::string_view name,

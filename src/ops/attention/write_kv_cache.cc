@@ -183,7 +183,7 @@ void write_kv_cache(const Context& context, const TensorView& k, const TensorVie
   check_tensors(check, call);
   const auto admit = [&](int i, std::string_view name, const MutableTensorView& view) {
     check.output({name, view});
-    attend::check_token_scales(check, {name, view}, call.caches[i]);
+    attend::check_token_scales(check, {name, view}, call.tokens[i], call.caches[i]);
     call.token_scales[i] = view;
   };
   admit(0, "k_scale", scales.k);

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/config.h"
+#include "core/element.h"
 #include "core/parallel.h"
 #include "core/views.h"
 #include "ops/attention/problem.h"
@@ -20,10 +21,6 @@ void for_each_written_row(const Context& context, const CacheWriteProblem& probl
   const std::array caches{MutableHeadRows(problem.caches[0]), MutableHeadRows(problem.caches[1])};
   const Index page = problem.caches[0].shape()[1];
   const Index heads = problem.caches[0].shape()[2];
-  const auto chosen = [&](int i, Index slot, Index head) -> float* {
-    const std::optional<MutableTensorView>& scales = problem.token_scales[i];
-    return scales ? reinterpret_cast<float*>(element_at(*scales, slot * heads + head)) : nullptr;
-  };
   const auto write_token = [&](int worker, Index token) {
     const Index slot = problem.checked_slots[token];
     if (slot < 0) return;
@@ -32,7 +29,11 @@ void for_each_written_row(const Context& context, const CacheWriteProblem& probl
         const Rows from = tokens[i].from(0, token, head);
         const MutableRows to = caches[i].from(slot / page, slot % page, head);
         if (problem.converts(i)) {
-          convert(worker, from, to, problem.scales[i].of(head), chosen(i, slot, head));
+          const std::optional<MutableTensorView>& scales = problem.token_scales[i];
+          float chosen = 0;
+          convert(worker, from, to, problem.scales[i].of(head), scales ? &chosen : nullptr);
+          if (scales)
+            store_element(scales->dtype(), element_at(*scales, slot * heads + head), chosen);
         } else {
           copy_columns(from, to, 0, {.begin = 0, .end = from.columns});
         }

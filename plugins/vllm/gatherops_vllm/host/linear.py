@@ -30,7 +30,7 @@ def _widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def choose_products(model: nn.Module) -> None:
     """Set the `cpu_linear` that each of vLLM's layers calls."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return
     has_products = {
         torch.bfloat16: _onednn._is_mkldnn_bf16_supported(),

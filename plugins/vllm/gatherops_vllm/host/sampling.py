@@ -10,7 +10,7 @@ from torch import Tensor
 from gatherops_vllm.host.operators import operator
 
 
-def _splitmix64(state: NDArray[Any]) -> NDArray[Any]:
+def _splitmix64(state: NDArray[Any]) -> Any:
     state = state + np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

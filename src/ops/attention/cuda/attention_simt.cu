@@ -24,7 +24,7 @@ struct Arguments : KernelArguments {
 GATHEROPS_DEVICE float token_scale_of(const Arguments& a, const View<3>& scales, const Work& work,
                                       int key, const KeyPlace& place) {
   if (!scales.present() || place.k == KeyPlace::kNowhere) return 1;
-  return *scales.at<float>(sample_of_key(a, work, key), key % a.page_size, work.kv_head);
+  return scales.get<float>(sample_of_key(a, work, key), key % a.page_size, work.kv_head);
 }
 
 template <class Real>

@@ -60,7 +60,7 @@ __global__ void choose_scales_kernel(const __grid_constant__ ConversionArguments
     }
     const float scale = token_scale(max_of_lanes(largest), static_cast<float>(part.bounds.highest));
     if (thread_index() % kWarp == 0)
-      *part.token_scales.at<float>(slot / args.page, slot % args.page, head) = scale;
+      part.token_scales.set(scale, slot / args.page, slot % args.page, head);
   }
 }
 
@@ -84,7 +84,7 @@ __global__ void convert_kernel(const __grid_constant__ ConversionArguments args)
       convert(part, token, head, channel, to, part.scale.of<double>(head, alarm), alarm);
     } else {
       const float scale = part.token_scales.present()
-                              ? *part.token_scales.at<float>(block, slot - block * args.page, head)
+                              ? part.token_scales.get<float>(block, slot - block * args.page, head)
                               : part.scale.of<float>(head, alarm);
       convert(part, token, head, channel, to, scale, alarm);
     }
