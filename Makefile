@@ -132,7 +132,7 @@ docs: build .venv/.group-docs .venv/.group-test
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 record-release: build .venv/.group-test
-	PYTHONPATH=tests/support:tests/export $(BIN)/python tests/released/record.py
+	PYTHONPATH=tests/support:tests/export:tests/patching $(BIN)/python tests/released/record.py
 
 # transformers 5.17 is a version that still takes torch 2.5.
 test-oldest: PYTHONS = $(OLDEST_PYTHON)

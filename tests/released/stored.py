@@ -1,5 +1,6 @@
 """What users store. Released state_dicts load into these networks, so only ever add to them."""
 
+import contextlib
 import copy
 import inspect
 import json
@@ -266,6 +267,8 @@ def other_models(folder):
         gatherops.patch(layer)
     models = {name: (layer, *sampled, [(3, 5), (2, 2)]) for name, layer in detectors.items()}
     models["functions"] = HoldsFunctions(), torch.randn(1, 6, 3, 2, 8)
+    models["sdpa"] = torch.nn.TransformerEncoderLayer(16, 2, 16).eval(), torch.randn(512, 1, 16)
+    gatherops.patch(models["sdpa"][0])
     models["fused"] = sparse.fuse(native().eval()), sparse.SparseTensor(*_cloud())
     for name, (model, *arguments) in models.items():
         call = _call(model, *arguments)
@@ -290,5 +293,9 @@ def sparse_tensors(folder):
 def references(folder):
     """A pickle names the file that defines a function or a class."""
     names = {member: name for name, member in reversed(public_objects().items())}
-    pickles = {name: pickle.dumps(member, protocol=0).decode() for member, name in names.items()}
+    pickles = {}
+    for member, name in names.items():
+        # No file can name a function that is made inside another.
+        with contextlib.suppress(AttributeError, pickle.PicklingError):
+            pickles[name] = pickle.dumps(member, protocol=0).decode()
     (folder / "references.json").write_text(json.dumps(pickles, indent=0) + "\n")
