@@ -59,7 +59,7 @@ def nms(boxes, scores, threshold, labels=None, max_boxes=None):
 
 def contains(boxes, points, margin=0.0):
     (flat, bottom, top), points = _parts(boxes), points.double()
-    moved = torch.view_as_complex((points[:, None, :2] - flat[:, :2]).contiguous())
+    moved = torch.complex(*(points[:, None, :2] - flat[:, :2]).unbind(-1))
     local = torch.view_as_real(moved * (-1j * flat[:, 4]).exp())
     inside = ((local.abs() < flat[:, 2:4] / 2 + float(margin)) & (flat[:, 2:4] >= 0)).all(2)
     if boxes.shape[1] == 7:

@@ -26,6 +26,10 @@ SKIPPED = {
         "test_a_direct_call_runs_in_onnxruntime_at_any_size",
         "test_level_tables_stay_inputs_of_the_onnx_graph",
     ],
+    "its compiled autograd fails inside Dynamo on this graph": [
+        "test_compiled_autograd_matches_autograd[conv with a residual]",
+    ],
+    "diffusers does not import on it": ["[Denoiser]"],
     "its vmap rules for custom ops fail inside torch.func.grad": [
         "test_vmap_gives_each_samples_gradient_inside_and_outside_grad",
     ],

@@ -8,7 +8,6 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
 
 from gatherops._torch import private
 
@@ -36,6 +35,8 @@ def guarded(features: _Rows) -> _Rows:
         return features
     if torch.is_inference_mode_enabled() or torch.is_grad_enabled():
         return features
+    from torch.utils.checkpoint import CheckpointFunction  # In torch 2.5, it brings sympy.
+
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code is not CheckpointFunction.forward.__code__:
         frame = frame.f_back
