@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from gatherops import _C
 from gatherops._ops.attention.ops import AttentionArgs, IntoArgs, forward_op, into_op
@@ -269,6 +268,8 @@ def new_seed(device: torch.device) -> Tensor:
     """Drawn on the device, so that compiled graphs and CUDA graphs get a new one at each run."""
     if not (torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()) or is_exporting():
         return torch.randint(2**62, (1,), device=device)
+    from torch.utils.checkpoint import checkpoint  # In torch 2.5, it brings sympy.
+
     # Under a memory budget, the backward pass may draw again. Only in a checkpoint does the
     # compiler then restore the generator.
     return checkpoint(_draw_seed, torch.empty(0, device=device), use_reentrant=False)
