@@ -89,6 +89,7 @@ def test_transformers_serves_on_our_kernels_under_run(tmp_path):
     with (tmp_path / "log").open("w") as log, server(command, os.environ, stderr=log) as client:
         reply = chat(client, QUESTIONS[0])
     assert "Paris" in reply["choices"][0]["message"]["content"]
-    last_line = (tmp_path / "log").read_text().splitlines()[-1]
+    lines = (tmp_path / "log").read_text().splitlines()
+    last_line = [line for line in lines if line.startswith("gatherops: ")][-1]
     assert "attention" in last_line
     assert "rope" in last_line

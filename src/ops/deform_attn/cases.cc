@@ -174,17 +174,17 @@ class DeformDraft {
     add_random("value", dtype, {sizes.batch, pixels_, sizes.heads, sizes.channels});
     add("spatial_shapes", index_dtype, {sizes.levels(), 2},
         std::vector<double>(sizes.sides.begin(), sizes.sides.end()));
-    if (fused) {
-      add("offsets", point_dtype(), locations, random_offsets(random_, locations));
-    } else {
-      add("sampling_locations", point_dtype(), locations, random_locations(random_, sizes));
-    }
+    // Drawn apart, as the order in which arguments are evaluated differs between processors.
+    const std::vector<double> places =
+        fused ? random_offsets(random_, locations) : random_locations(random_, sizes);
+    add(fused ? "offsets" : "sampling_locations", point_dtype(), locations, places);
     add_random(fused ? "logits" : "attention_weights", point_dtype(), weights);
     add("level_start_index", index_dtype, {sizes.levels()}, starts);
     if (fused) {
       const Dims shape{sizes.batch, sizes.queries, random_.pick({Index{1}, sizes.levels()}),
                        random_.pick({2, 4})};
-      add("reference_points", point_dtype(), shape, random_references(random_, shape));
+      const std::vector<double> references = random_references(random_, shape);
+      add("reference_points", point_dtype(), shape, references);
     }
 
     output_shape_ = {sizes.batch, sizes.queries, sizes.heads * sizes.channels};
