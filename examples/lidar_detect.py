@@ -1,6 +1,5 @@
 """Trains a small LiDAR detector on scenes that it generates, and draws its boxes from above."""
 
-import argparse
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import devices
+import training
 from gatherops import boxes, sparse
 from gatherops.sparse import nn
 
@@ -162,30 +162,16 @@ def draw(scene: Scene, found: Tensor, path: Path, pixels: int = 720) -> None:
 
 def main() -> None:
     """Train, test on new scenes, and draw one."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=800)
-    parser.add_argument("--picture", type=Path, default=Path("lidar_boxes.png"))
-    devices.add_option(parser)
-    options = parser.parse_args()
-    if options.steps < 1 or not options.picture.parent.is_dir():
-        parser.error("--steps must be at least 1, and --picture in a folder that exists")
-
+    options = training.parse_options(__doc__, 800, "lidar_boxes.png")
     device = devices.choose(options.device)
     torch.manual_seed(0)
     detector = build_detector().to(device)
-    optimizer = torch.optim.AdamW(detector.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=options.steps)
-    start = devices.clock(device)
-    for step in range(1, options.steps + 1):
-        points, cars = (x.to(device) for x in make_scene(step))
-        loss = loss_of(detector(to_voxels(points)), cars)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-        if step % 100 == 0 or step == options.steps:
-            print(f"step {step}: loss {loss.item():.3f}, {devices.clock(device) - start:.0f} s")
 
+    def loss_at(step: int) -> Tensor:
+        points, cars = (x.to(device) for x in make_scene(step))
+        return loss_of(detector(to_voxels(points)), cars)
+
+    training.train(detector, loss_at, steps=options.steps, peak_rate=0.01, report_every=100)
     scenes = [make_scene(seed) for seed in HELD_OUT_SCENES]
     found = [detect(detector, scene.points.to(device)) for scene in scenes]
     overlaps = [boxes.iou(x.cars, y) for x, y in zip(scenes, found, strict=True)]

@@ -1,6 +1,5 @@
 """Trains a small sparse U-Net to label the voxels of generated scenes by shape alone."""
 
-import argparse
 from pathlib import Path
 
 import torch
@@ -9,6 +8,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 import devices
+import training
 from gatherops import sparse
 from gatherops.sparse import nn
 
@@ -104,33 +104,19 @@ def draw(coords: Tensor, views: dict[str, Tensor], path: Path) -> None:
 
 def main() -> None:
     """Train, test on new scenes, and draw one."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--picture", type=Path, default=Path("segmentation.png"))
-    devices.add_option(parser)
-    options = parser.parse_args()
-    if options.steps < 1 or not options.picture.parent.is_dir():
-        parser.error("--steps must be at least 1, and --picture in a folder that exists")
-
+    options = training.parse_options(__doc__, 600, "segmentation.png")
     device = devices.choose(options.device)
     torch.manual_seed(0)
     held_out, truth = batch(HELD_OUT_SCENES)
     model = nn.Sequential(
         unit(nn.SubMConv3d(1, 16, 3)), Level(16, 32, 48, 64), torch.nn.Linear(16, len(CLASSES))
     ).to(device)
-    optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=options.steps)
-    start = devices.clock(device)
-    for step in range(1, options.steps + 1):
-        x, labels = batch(2)
-        loss = F.cross_entropy(model(x.to(device)).features, labels.to(device))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-        if step % 50 == 0 or step == options.steps:
-            print(f"step {step}: loss {loss.item():.3f}, {devices.clock(device) - start:.0f} s")
 
+    def loss_at(_step: int) -> Tensor:
+        x, labels = batch(2)
+        return F.cross_entropy(model(x.to(device)).features, labels.to(device))
+
+    training.train(model, loss_at, steps=options.steps, peak_rate=0.02, report_every=50)
     with torch.no_grad():
         predicted = model.eval()(held_out.to(device)).features.argmax(1).cpu()
     right = (predicted == truth).float()

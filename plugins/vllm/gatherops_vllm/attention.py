@@ -156,16 +156,20 @@ def _supported(*_: Any) -> bool:
     return True
 
 
-class Backend(AttentionBackend):
-    """What we serve. The base class refuses each feature that is not claimed here."""
+class BaseBackend(AttentionBackend):
+    """What both back ends serve. vLLM's class refuses each feature that is not claimed."""
 
     supported_dtypes = (torch.bfloat16, torch.float16, torch.float32)
+    supported_kv_cache_dtypes: tuple[str, ...] = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
+
+    @classmethod
+    def supports_kv_connector(cls) -> bool:
+        return False  # Those for a CPU assume the layout of vLLM's own kernel.
+
+
+class Backend(BaseBackend):
     supported_kv_cache_dtypes = (
-        "auto",
-        "float16",
-        "bfloat16",
-        "fp8",
-        "fp8_e4m3",
+        *BaseBackend.supported_kv_cache_dtypes,
         "int8_per_token_head",
         "fp8_per_token_head",
     )
@@ -184,10 +188,6 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type:
         return Builder
-
-    @classmethod
-    def supports_kv_connector(cls) -> bool:
-        return False  # Those for a CPU assume the layout of vLLM's own kernel.
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:

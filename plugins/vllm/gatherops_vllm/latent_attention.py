@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl
+from vllm.v1.attention.backend import MLAAttentionImpl
 
 import gatherops
-from gatherops_vllm.attention import Builder, Step, typed_pool
+from gatherops_vllm.attention import BaseBackend, Builder, Step, typed_pool
 
 
 class LatentStep(Step):
@@ -93,12 +93,7 @@ class LatentImpl(MLAAttentionImpl):
         return output, None
 
 
-class LatentBackend(AttentionBackend):
-    """What we serve. The base class refuses each feature that is not claimed here."""
-
-    supported_dtypes = (torch.bfloat16, torch.float16, torch.float32)
-    supported_kv_cache_dtypes = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
-
+class LatentBackend(BaseBackend):
     @staticmethod
     def get_name() -> str:
         return "CPU_MLA"
@@ -114,7 +109,3 @@ class LatentBackend(AttentionBackend):
     @classmethod
     def is_mla(cls) -> bool:
         return True
-
-    @classmethod
-    def supports_kv_connector(cls) -> bool:
-        return False
