@@ -75,7 +75,7 @@ file(GLOB_RECURSE gatherops_cuda_kernels CONFIGURE_DEPENDS src/ops/*.cu src/cuda
 set(gatherops_cuda_choosers ${host_sources})
 set(conformance_cases ${host_sources})
 list(FILTER gatherops_cuda_choosers INCLUDE REGEX "/cuda/[^/]*$")
-list(FILTER conformance_cases INCLUDE REGEX "/cases.cc$")
+list(FILTER conformance_cases INCLUDE REGEX "[/_]cases.cc$")
 list(REMOVE_ITEM host_sources ${gatherops_cuda_choosers} ${conformance_cases})
 
 foreach(source IN LISTS host_sources)

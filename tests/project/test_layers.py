@@ -42,7 +42,7 @@ def layer_of(name, includes):
         return "api" if parts[0] == "gatherops" else parts[0]
     if parts[-2] in ("cpu", "cuda"):
         return f"{parts[-2]} kernels"
-    if parts[-1] == "cases.cc":
+    if PurePosixPath(name).stem.endswith("cases"):
         return "conformance"
     above = (x.startswith("frontend/") or is_entry(x, includes) for x in includes[name])
     return "entry" if not BELOW_THE_FRONT_END.fullmatch(parts[-1]) and any(above) else "call"

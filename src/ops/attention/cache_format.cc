@@ -7,6 +7,14 @@
 #include "cuda/queue.h"
 
 namespace gatherops::attend {
+namespace {
+
+/// float32 always serves, and float64 data may have float64 scales too.
+void check_scale_dtype(const Checker& check, const Argument& scales, const TensorView& data) {
+  if (scales.view.dtype() != sum_dtype(data.dtype())) check.dtype(scales, DType::kFloat32);
+}
+
+}  // namespace
 
 void check_cache_dtype(const Checker& check, const Argument& cache, const Argument& data) {
   const DType stored = cache.view.dtype();
@@ -20,7 +28,7 @@ void check_cache_dtype(const Checker& check, const Argument& cache, const Argume
 
 void check_token_scales(const Checker& check, const Argument& scales, const TensorView& data,
                         const TensorView& cache) {
-  if (scales.view.dtype() != sum_dtype(data.dtype())) check.dtype(scales, DType::kFloat32);
+  check_scale_dtype(check, scales, data);
   check.shape(scales, without_last(cache.shape()), "[blocks, page, Hkv]");
   if (!is_quantized(cache.dtype()))
     check.fail_dtype(scales.name, " of [blocks, page, Hkv] needs an 8-bit cache, got ",
@@ -48,7 +56,7 @@ Scale check_scale(Checker& check, const Context& context, std::string_view name,
     check_token_scales(check, tensor, data, cache);
     return {.per_token = tensor.view};
   }
-  if (tensor.view.dtype() != sum_dtype(data.dtype())) check.dtype(tensor, DType::kFloat32);
+  check_scale_dtype(check, tensor, data);
   const TensorView each = check.broadcast(tensor, {cache.shape()[2]}, "[Hkv]");
   if (check.reads_indices(context)) {
     for (const double value : load_numbers(cuda::on_host(context, tensor.view))) check_value(value);
