@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers as tf
+from vllm import EngineArgs
 from vllm.model_executor.models import registry
 
 import gatherops
@@ -148,7 +149,19 @@ def test_an_encoder_gives_transformers_embeddings():
         ),
         (LLAMA, {"quantization": "fp8", "dtype": "bfloat16"}, "quantised weights"),
         (LLAMA, {"enable_lora": True}, "LoRA"),
-        (LLAMA, {"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2"),
+        (LLAMA, {"pipeline_parallel_size": 2}, "does not serve pipeline parallelism"),
+        (
+            tf.MixtralConfig(**GROUPED),
+            {"enable_expert_parallel": True},
+            "does not serve expert parallelism",
+        ),
+        (LLAMA, {"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2 not supported"),
+        (
+            LLAMA,
+            {"kv_transfer_config": {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}},
+            "model: KV connector not supported",
+        ),
+        (LLAMA, {"hf_overrides": {"is_mm_prefix_lm": True}}, "model: partial multimodal token"),
         (
             LLAMA,
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
@@ -162,3 +175,10 @@ def test_what_is_not_served_is_refused_at_the_start(config, options, named):
         serving(seeded(config), **options),
     ):
         pass
+
+
+def test_data_parallelism_is_refused_as_the_server_reads_its_arguments(tmp_path):
+    seeded(LLAMA).save_pretrained(tmp_path)
+    arguments = EngineArgs(model=str(tmp_path), skip_tokenizer_init=True, data_parallel_size=2)
+    with pytest.raises(NotImplementedError, match="does not serve data parallelism"):
+        arguments.create_engine_config()

@@ -34,10 +34,11 @@ class GatheropsPlatform(CpuPlatform):
         backend = LatentBackend if attn_selector_config.use_mla else Backend
         wanted = attn_selector_config._asdict()
         if reasons := backend.validate_configuration(device_capability=None, **wanted):
-            raise NotImplementedError(
-                f"gatherops-vllm cannot serve this model with --kv-cache-dtype "
-                f"{wanted['kv_cache_dtype']}: {'; '.join(reasons)}"
+            # vLLM's reason does not say which dtype was asked for.
+            named = "; ".join(reasons).replace(
+                "kv_cache_dtype", f"--kv-cache-dtype {wanted['kv_cache_dtype']}"
             )
+            raise NotImplementedError(f"gatherops-vllm cannot serve this model: {named}")
         return f"{backend.__module__}.{backend.__name__}"
 
     @classmethod
