@@ -154,6 +154,7 @@ def _register(kind: type[SparseTensor], name: str) -> None:
 
 
 _register(SparseTensor, "gatherops.sparse.SparseTensor")
+torch.serialization.add_safe_globals([SparseTensor])
 declare_fields(SparseTensor, "features", "coords", "spatial_shape", "_sites")
 
 

@@ -148,8 +148,7 @@ def test_a_saved_tensor_opens_with_torch_loads_defaults():
     y = spconv.SparseConv3d(2, 2, 2, 2, indice_key="a")(spconv.SparseConvTensor(*cloud(), GRID, 2))
     torch.save((x, y), file := io.BytesIO())
     file.seek(0)
-    with torch.serialization.safe_globals([sparse.SparseTensor, spconv.SparseConvTensor]):
-        loaded = torch.load(file, weights_only=True)
+    loaded = torch.load(file, weights_only=True)
     assert_close([z.dense() for z in loaded], [x.dense(), y.dense()])
 
 

@@ -271,4 +271,4 @@ def _register(kind: type[SparseConvTensor], name: str) -> None:
 
 _register(SparseConvTensor, "gatherops.compat.SparseConvTensor")
 declare_fields(SparseConvTensor, "features", "indices", "spatial_shape", "batch_size", "_others")
-torch.serialization.add_safe_globals([Record])
+torch.serialization.add_safe_globals([SparseConvTensor, Record])
