@@ -137,3 +137,16 @@ def test_small_things(capsys):
     assert labels[1].tolist() == [-100, 3]
     assert utils.summary(ME.MinkowskiSinusoidal(3, 2).double(), x) == (10, 10)
     assert "[50, 2]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_tensors_operators_and_conversions_act_on_its_features(compiled):
+    def compute(x, like):
+        y = (x + x) * x - x / 2
+        y += x
+        y -= x**2
+        y *= x
+        return like(y.detach().float().double().requires_grad_(requires_grad=False))
+
+    x, run = draw(), torch.compile(compute, backend="eager") if compiled else compute
+    assert_close(run(x, lambda y: y.F), compute(x.F, lambda y: y))

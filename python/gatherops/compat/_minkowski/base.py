@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from functools import partialmethod
 from typing import Any
 
 from torch import Tensor
@@ -185,15 +184,26 @@ class FeatureRows:
         """Of the features."""
         return self._F.get_device()
 
-    def _change(self, method: str, *arguments: Any) -> Self:
-        """As in MinkowskiEngine, these change the tensor itself."""
-        self._F = getattr(self._F, method)(*arguments)
+    def _change(self, features: Tensor) -> Self:
+        """As in MinkowskiEngine, the methods below change the tensor itself."""
+        self._F = features
         return self
 
-    float = partialmethod(_change, "float")
-    double = partialmethod(_change, "double")
-    detach = partialmethod(_change, "detach")
-    requires_grad_ = partialmethod(_change, "requires_grad_")
+    def float(self, *arguments: Any) -> Self:
+        """Of the features."""
+        return self._change(self._F.float(*arguments))
+
+    def double(self, *arguments: Any) -> Self:
+        """Of the features."""
+        return self._change(self._F.double(*arguments))
+
+    def detach(self, *arguments: Any) -> Self:
+        """Of the features."""
+        return self._change(self._F.detach(*arguments))
+
+    def requires_grad_(self, *arguments: Any, **keywords: Any) -> Self:
+        """Of the features."""
+        return self._change(self._F.requires_grad_(*arguments, **keywords))
 
     @property
     def decomposition_permutations(self) -> list[Tensor]:
@@ -265,14 +275,30 @@ class FeatureRows:
         self._F = operation(self._F, other._F)
         return self
 
-    __add__ = partialmethod(_binary, operator.add)
-    __sub__ = partialmethod(_binary, operator.sub)
-    __mul__ = partialmethod(_binary, operator.mul)
-    __truediv__ = partialmethod(_binary, operator.truediv)
-    __iadd__ = partialmethod(_in_place, operator.iadd)
-    __isub__ = partialmethod(_in_place, operator.isub)
-    __imul__ = partialmethod(_in_place, operator.imul)
-    __pow__ = partialmethod(_binary, operator.pow)
+    # Plain methods, as the compiler of torch 2.14 fails on a `partialmethod`.
+    def __add__(self, other: Any) -> Any:
+        return self._binary(operator.add, other)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._binary(operator.sub, other)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._binary(operator.mul, other)
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._binary(operator.truediv, other)
+
+    def __pow__(self, other: Any) -> Any:
+        return self._binary(operator.pow, other)
+
+    def __iadd__(self, other: Any) -> Self:
+        return self._in_place(operator.iadd, other)
+
+    def __isub__(self, other: Any) -> Self:
+        return self._in_place(operator.isub, other)
+
+    def __imul__(self, other: Any) -> Self:
+        return self._in_place(operator.imul, other)
 
     def __neg__(self) -> Self:
         return self._like(-self._F)
