@@ -374,7 +374,11 @@ def test_one_function_serves_every_form_of_plain_node(dtype):
     assert_close(session_of(model, library=False)(*inputs), forms(*inputs))
 
 
-@pytest.mark.parametrize("ours", [True, False], ids=["function", "torch.onnx.export"])
+@pytest.mark.parametrize(
+    "ours",
+    [True, pytest.param(False, marks=needs_torch("2.8", "its exporter does not say that it runs"))],
+    ids=["function", "torch.onnx.export"],
+)
 def test_a_formula_refuses_levels_that_do_not_fit_the_value(ours):
     value, *points = sampling_inputs()
     inputs = [value, torch.tensor(LEVELS), *points]
@@ -469,6 +473,8 @@ def test_a_sum_on_other_sites_has_the_eager_order_of_rows(sizes):
         return [x for n in sizes for x in (torch.randn(n, 2), random_coords(n, (3, 3, 3)))]
 
     shapes = ([{0: FREE}] * 4,)
-    program = torch.export.export(Calling(add), (parts((5, 12)),), dynamic_shapes=shapes)
+    program = torch.export.export(
+        Calling(add), (parts((5, 12)),), dynamic_shapes=shapes, strict=False
+    )
     inputs = parts(sizes)
     assert_close(program.module()(inputs), add(*inputs))

@@ -165,6 +165,8 @@ def test_checkpoints_load_into_a_stock_model(family, tmp_path):
 
 @every_entry_point
 def test_compiled_layers_keep_their_own_kernels(family):
+    if family in ("rt_detr_v2", "d_fine") and torch.__version__ < "2.13":
+        pytest.skip("before torch 2.13, their stock layers do not compile whole")
     torch.compiler.reset()
     model, inputs, _ = build(family)
     arguments, keywords, expected = record_first_layer(model, inputs)

@@ -242,7 +242,8 @@ def test_compiled_and_exported_graphs_hold_our_op(make):
         assert_close(program.module()(x), stock(x), **CLOSE)
         assert_close(torch.compile(patched, backend=backend, fullgraph=True)(x), stock(x), **CLOSE)
     assert "gatherops" in program.graph_module.code
-    assert "gatherops" in graphs[0].code
+    takes_fused_path = make is encoder and torch.__version__ < "2.16"
+    assert ("_transformer_encoder_layer_fwd" if takes_fused_path else "gatherops") in graphs[0].code
 
 
 def test_undo_gives_the_stock_class_back():

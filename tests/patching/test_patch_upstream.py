@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import gatherops
 from gatherops._patching import rewire
-from helpers import NEW_TORCH, counted_ops
+from helpers import counted_ops
 from upstream_layers import ByAttribute, LikeMmcv, LikeRfDetr, core_of_levels, flat_core
 
 WIDE, SQUARE = [(3, 5), (2, 2)], [(4, 4), (2, 2)]
@@ -39,7 +39,7 @@ def test_a_patched_layer_gives_stock_results(layer, shapes, is_ours):
         first = torch.autograd.grad(
             output.square().sum(), inputs, create_graph=True, materialize_grads=True
         )
-        if not NEW_TORCH:  # Its grid_sample has no second derivative.
+        if torch.__version__ < "2.12":  # Its grid_sample has no second derivative.
             return output, *first
         second = torch.autograd.grad(first[0].square().sum(), inputs[2])
         return output, *first, *second

@@ -173,6 +173,8 @@ def test_onnx_graphs_run(path):
 
 @needs_torch("2.10", "it cannot open the programs that later versions save")
 @each("*.pt2")
-def test_exported_programs_run(path):
+def test_exported_programs_run(path, caplog):
+    # torch 2.10 cannot format its own warning about example inputs of an unlisted class.
+    caplog.set_level("ERROR", "torch._export.serde.serialize")
     call = load(path.with_name(f"{path.stem}_call.pt"))
     assert_runs_as_recorded(torch.export.load(path).module(), call)

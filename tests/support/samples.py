@@ -1,7 +1,8 @@
 """One sample of each call drives the shared tests. `tests/ops/*/*_samples.py` hold them."""
 
 import functools
-import runpy
+import importlib.util
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,13 +43,21 @@ class Sample(NamedTuple):
         return function, tuple(self.arguments[name].clone() for name in self.differentiable)
 
 
+def _imported(path):
+    """Some versions of Dynamo import the module of each function that they trace."""
+    spec = importlib.util.spec_from_file_location(f"_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 @functools.cache
 def all_samples():
     found = {}
     with torch.random.fork_rng(devices=[]):
         for path in sorted(ROOT.glob("tests/ops/*/*_samples.py")):
             torch.manual_seed(0)
-            found |= runpy.run_path(str(path))["samples"]()
+            found |= _imported(path).samples()
     return found
 
 
