@@ -1,4 +1,4 @@
 #pragma once
 
 /// The project's one version number. CMake and pip read it from this line.
-#define GATHEROPS_VERSION "0.3.0"
+#define GATHEROPS_VERSION "0.3.1"
