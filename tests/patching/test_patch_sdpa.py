@@ -230,6 +230,7 @@ def test_a_patched_model_can_be_converted(make, convert, stays_ours, served):
 @pytest.mark.parametrize("make", [HandWritten, MultiHead, encoder])
 @needs_torch("2.10", "it compiles no modes")
 def test_compiled_and_exported_graphs_hold_our_op(make):
+    torch.compiler.reset()  # Older torch cannot trace its own fused layer for dynamic sizes.
     stock, patched, x = stock_and_patched(make)
     graphs = []
 

@@ -7,6 +7,8 @@
 
 #include "device_vector.h"
 
+// At global scope, nvcc's stubs would confuse this unnamed namespace with CuTe's.
+namespace cute_test {
 namespace {
 
 using namespace cute;  // NOLINT(google-build-using-namespace)
@@ -102,3 +104,4 @@ TEST(CuTe, ItsProductsAreExact) {
 }
 
 }  // namespace
+}  // namespace cute_test
