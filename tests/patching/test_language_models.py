@@ -90,9 +90,9 @@ def test_generation_matches_eager(family, cache, padding, length):
         "disable_compile": True,
     }
     options |= {"output_logits": True, "return_dict_in_generate": True, **prompts(padding, length)}
-    expected = build(family).generate(**options)
+    expected, model = build(family).generate(**options), patched(family)
     with counted_ops() as counts:
-        actual = patched(family).generate(**options)
+        actual = model.generate(**options)
     assert counts[ATTENTION] == 6 * LAYERS
     assert_close(actual.logits, expected.logits, **CLOSE)
     assert torch.equal(actual.sequences, expected.sequences)
